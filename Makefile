@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# uidmap lets mmdebstrap build an image without root.
+APT := debian-archive-keyring e2fsprogs mmdebstrap patchelf python3-venv qemu-system-x86 \
+       squashfs-tools uidmap zstd
+
+.PHONY: demo test lint setup system-packages lock
+
+demo: setup
+	@$(BIN)/python examples/demo/demo.py
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: .venv/ready
+
+system-packages:
+	@missing=$$(for name in $(APT); do \
+	    dpkg-query -W -f='$${db:Status-Status}' $$name 2>/dev/null | grep -qx installed || echo $$name; \
+	done); \
+	if [ -n "$$missing" ]; then \
+	    sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+	    echo "Installing with $${sudo:+sudo }apt-get:" $$missing >&2; \
+	    $$sudo apt-get update -qq; \
+	    $$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $$missing >&2; \
+	fi
+
+.venv/ready: requirements.lock pyproject.toml | system-packages
+	@echo "Installing Python packages into .venv" >&2
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet --no-deps --requirement requirements.lock
+	@$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	@touch $@
+
+# Needs uv. Afterwards, bring build/keelvm_build/guest-requirements.txt in line.
+lock:
+	uv pip compile --quiet --upgrade --extra dev --python-version 3.11 --no-header --no-annotate \
+	    pyproject.toml --output-file requirements.lock

@@ -1,0 +1,1 @@
+"""The host's side: written once on anyio, with a blocking face."""

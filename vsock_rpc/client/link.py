@@ -1,0 +1,156 @@
+"""All of one client's connections to a guest, and the watch on whether it still lives."""
+
+import os
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+import anyio
+
+from ..wire.base import Call, Empty
+from ..wire.errors import GuestError, GuestLost
+from ..wire.system import Leave, Ping
+from .address import Address
+from .connection import Connection, Cut
+from .exchange import Exchange, plain
+from .lanes import Lane
+from .tasks import Background, helpers
+
+T = TypeVar("T")
+
+# Together, with the ping's, these stay under the guest's 1,000 connections.
+SHORT_CONNECTIONS = 64
+STREAM_CONNECTIONS = 512
+STDIN_CONNECTIONS = 128
+TUNNEL_CONNECTIONS = 256
+
+_PING_INTERVAL = 1.0
+_TICK = 0.25
+_LEAVE_TIMEOUT = 5.0
+
+
+def new_id() -> str:
+    return os.urandom(6).hex()
+
+
+class Link:
+    def __init__(self, address: Address, patience: float) -> None:
+        self.address = address
+        self.patience = patience
+        self.owner = new_id()
+        self.short = Lane(SHORT_CONNECTIONS, self._new_connection, resumable=False)
+        self.streams = Lane(STREAM_CONNECTIONS, self._new_connection, resumable=True)
+        self.stdin = Lane(STDIN_CONNECTIONS, self._new_connection, resumable=True)
+        self.tunnels = Lane(TUNNEL_CONNECTIONS, self._new_connection, resumable=False)
+        self._pings = Lane(1, self._new_connection, resumable=False)
+        self.claims: set[str] = set()  # What the guest would end if we stayed away.
+        self._releases: deque[str] = deque()
+        self.losses = 0
+        self.closed = False
+        self._pending = 0
+        self._heard = False
+        self._keeper: Background | None = None
+        self._nap: anyio.CancelScope | None = None
+
+    async def wait_for_boot(self, timeout: float | None) -> None:
+        reason = "it did not answer"
+        with anyio.move_on_after(timeout):
+            while True:
+                connection = await self.short.take()
+                try:
+                    await connection.open()
+                    return
+                except Cut as cut:
+                    reason = str(cut)
+                finally:
+                    self.short.give_back(connection, reusable=connection.greeted)
+                await anyio.sleep(0.02)
+        raise GuestLost(f"no guest at {self.address} after {timeout:g} s: {reason}")
+
+    async def call(self, call: Call, reply: type[T], boot: str | None = None) -> T:
+        return await Exchange(self, self.short, plain(call), boot).result(reply)
+
+    def release(self, job: str) -> None:
+        """Tell the guest, with the next start or ping, that we want no more of a job's output.
+
+        Safe in any thread, since the garbage collector calls it.
+        """
+        self._releases.append(job)
+
+    @contextmanager
+    def releases(self) -> Iterator[list[str]]:
+        """The jobs to release. They are kept for another call if this one fails."""
+        jobs = [self._releases.popleft() for _ in range(len(self._releases))]
+        try:
+            yield jobs
+        except BaseException:
+            self._releases.extend(jobs)
+            raise
+
+    @contextmanager
+    def pending(self) -> Iterator[None]:
+        """While a call waits, the guest is pinged."""
+        if self.closed:
+            raise GuestError("the client is closed")
+        self._keeper = self._keeper or Background(self._keep)
+        if self._nap:
+            self._nap.cancel()
+        self._pending += 1
+        try:
+            yield
+        finally:
+            self._pending -= 1
+
+    async def close(self, *, leave: bool = True) -> None:
+        if self.closed:
+            return
+        try:
+            if leave and (self.claims or self._releases):
+                with anyio.move_on_after(_LEAVE_TIMEOUT, shield=True), suppress(GuestError):
+                    await self.call(Leave(self.owner), Empty)
+        finally:
+            self.closed = True
+            self._cut_all()
+            if self._keeper:
+                await self._keeper.stop()
+
+    def _new_connection(self) -> Connection:
+        return Connection(self.address, self._hear)
+
+    def _hear(self) -> None:
+        self._heard = True
+
+    def _cut_all(self) -> None:
+        self.losses += 1
+        for lane in (self.short, self.streams, self.stdin, self.tunnels, self._pings):
+            lane.close_all()
+
+    async def _keep(self) -> None:
+        while True:
+            await anyio.sleep(_PING_INTERVAL)
+            await self._ping()
+            if self._pending:
+                continue
+            if not (self.claims and self._pings.idle):
+                self._keeper = None
+                return
+            # The open connection proves that we are here. If it ends, we come back at once.
+            with anyio.CancelScope() as self._nap, suppress(Cut):
+                await self._pings.idle[0].wait_readable()
+            self._nap = None
+
+    async def _ping(self) -> None:
+        with suppress(GuestError, OSError), self.releases() as jobs:
+            async with helpers() as group:
+                group.start_soon(self._count_silence)
+                await Exchange(self, self._pings, plain(Ping(self.owner, jobs))).result(Empty)
+
+    async def _count_silence(self) -> None:
+        # In ticks, not by the clock, so that a pause of our own process is not held against it.
+        silence = 0.0
+        while silence < self.patience:
+            self._heard = False
+            await anyio.sleep(_TICK)
+            silence = 0 if self._heard else silence + _TICK
+        self._cut_all()

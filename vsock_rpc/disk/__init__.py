@@ -1,0 +1,1 @@
+"""Blocking work on the local disk that both ends of a transfer do alike."""

@@ -1,0 +1,118 @@
+"""Messages about jobs."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from .base import Call, Change, Count, Id, Message, Seconds
+
+Cells = Annotated[int, Meta(ge=0, le=0xFFFF)]
+
+EXITED = "exited"
+SIGNALLED = "signalled"
+TIMED_OUT = "timed_out"
+OUT_OF_MEMORY = "out_of_memory"
+
+
+class Command(Message):
+    """Exactly one of `argv` and `shell` is given."""
+
+    argv: list[bytes] = []
+    shell: bytes | None = None
+    env: dict[bytes, bytes] = {}
+    workdir: bytes | None = None
+    user: str | None = None
+    stdin: bool = False
+    tty: tuple[Cells, Cells] | None = None  # Rows, columns.
+    timeout: Seconds | None = None
+    max_memory: Annotated[int, Meta(ge=1 << 20)] | None = None
+    max_pids: Annotated[int, Meta(ge=1, le=1 << 22)] | None = None
+    max_cpus: Annotated[float, Meta(ge=0.01, le=4096)] | None = None
+
+
+class Start(Change, tag="start"):
+    command: Command
+    owner: Id | None = None  # Without one, the job is detached.
+    follow: bool = False
+    release: list[Id] = []
+
+
+class Output(Call, tag="output"):
+    job: Id
+    offset: Count = 0
+    owner: Id | None = None
+    follow: bool = True
+
+
+class Stdin(Call, tag="stdin"):
+    job: Id
+    writer: Id
+    offset: Count = 0
+    close: bool = False
+
+
+class Signal(Change, tag="signal"):
+    job: Id
+    signal: Annotated[int, Meta(ge=1, le=64)]
+
+
+class Kill(Call, tag="kill"):
+    job: Id
+    grace: Seconds = 2.0
+
+
+class Resize(Call, tag="resize"):
+    job: Id
+    rows: Cells
+    columns: Cells
+
+
+class Detach(Call, tag="detach"):
+    job: Id
+
+
+class GetJob(Call, tag="job"):
+    job: Id
+
+
+class ListJobs(Call, tag="jobs"):
+    pass
+
+
+class Outcome(Message):
+    kind: str
+    exit_code: int  # As a shell shows it: 128+n for a signal, and 124 for a timeout.
+    wall_time: float
+    signal: int | None = None
+    cpu_time: float = 0.0
+    peak_memory: int = 0
+    oom_kills: int = 0
+
+
+class JobInfo(Message):
+    id: str
+    pid: int
+    command: bytes  # For display: the first 1,024 bytes.
+    user: str
+    started: float  # Unix time.
+    detached: bool = False
+    tty: bool = False
+    stdin: bool = False
+    output: int = 0  # Bytes written so far.
+    pids: list[int] = []  # What is still running, also after the command has ended.
+    outcome: Outcome | None = None
+
+
+class JobList(Message):
+    jobs: list[JobInfo]
+
+
+class Progress(Message):
+    """An event: the pid once a job runs, or the offset at which output goes on after a gap."""
+
+    pid: int | None = None
+    offset: Count | None = None
+
+
+class Finished(Message):
+    outcome: Outcome | None = None  # None when the job still runs and was not followed.

@@ -1,0 +1,59 @@
+"""Messages about the guest as a whole."""
+
+from .base import Call, Count, Id, Message, Seconds
+
+
+class Ping(Call, tag="ping"):
+    owner: Id | None = None
+    release: list[Id] = []
+
+
+class Leave(Call, tag="leave"):
+    owner: Id
+
+
+class Configure(Call, tag="configure"):
+    clock_ns: Count | None = None
+    entropy: bytes = b""
+    hostname: str | None = None
+    env: dict[bytes, bytes] | None = None
+    hosts: dict[str, str] | None = None
+
+
+class Shutdown(Call, tag="shutdown"):
+    grace: Seconds = 5.0
+
+
+class GetInfo(Call, tag="info"):
+    pass
+
+
+class Usage(Message):
+    """In bytes."""
+
+    total: int
+    available: int
+
+
+class Mount(Message):
+    path: bytes
+    source: bytes
+    type: str
+    read_only: bool
+
+
+class Info(Message):
+    boot: str
+    capabilities: list[str]
+    hostname: str
+    kernel: str
+    pid: int
+    uptime: float
+    cpus: int
+    cpu_time: float  # Busy seconds since boot, summed over all CPUs.
+    load: tuple[float, float, float]
+    memory: Usage
+    disk: Usage  # Of `/`.
+    mounts: list[Mount]
+    harnesses: dict[str, str]  # Name to mount point.
+    timeline: dict[str, float]  # Step to the kernel's uptime at its end.
