@@ -1,0 +1,1 @@
+"""Harnesses: programs on read-only disks, each with a manifest that says where it belongs."""

@@ -1,0 +1,37 @@
+"""Telling harness disks from other disks, and putting them in place."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from . import manifest
+from .manifest import HarnessError, Manifest
+
+
+class Harness(NamedTuple):
+    disk: str
+    manifest: Manifest
+
+
+def find(folders: Mapping[str, str]) -> list[Harness]:
+    """The harnesses among the given disks, each mapped to the folder where it can be read."""
+    found = [
+        Harness(disk, manifest.load(folder, f"{manifest.FILENAME} on {disk}"))
+        for disk, folder in folders.items()
+        if os.path.lexists(os.path.join(folder, manifest.FILENAME))
+    ]
+    manifest.check_together(found)
+    return found
+
+
+def mount_all(harnesses: list[Harness], mount: Callable[[str, str], None]) -> None:
+    """Call `mount(disk, folder)` for each harness, once the real root is in place."""
+    for disk, spec in harnesses:
+        try:
+            # The root outlives boots, and a job may have left a link on the way.
+            target = os.path.realpath(spec.mount_point)
+            manifest.check_mount_point(target)
+            os.makedirs(target, exist_ok=True)
+            mount(disk, target)
+        except (OSError, HarnessError) as error:
+            raise HarnessError(f"cannot mount harness {spec.name!r} on {disk}: {error}") from None

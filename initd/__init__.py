@@ -1,0 +1,1 @@
+"""The guest: PID 1 and its RPC services."""

@@ -1,0 +1,140 @@
+"""PID 1, from its first line to the VM's end."""
+
+import fcntl
+import gc
+import os
+import resource
+import signal
+import socket
+import struct
+import sys
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+import trio
+
+from harness_loader import disks as harness_disks
+from harness_loader.manifest import HarnessError
+from vsock_rpc.wire.base import PORT
+
+from .. import console, identity, linux
+from ..fds import write_setting
+from ..jobs.children import Children
+from ..jobs.groups import Cgroups
+from ..machine import Machine, memory
+from ..services import serve
+from . import mounts, settings
+from .settings import BootError
+
+_MODULES = "/modules"
+_OPEN_FILES = 16384, 524288  # Jobs inherit these.
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 1
+
+
+def main() -> NoReturn:
+    arguments = settings.guest_arguments()
+    if arguments is None:
+        sys.exit("keelvm: not PID 1 of a kernel booted with keelvm.init, so doing nothing")
+    root = mounts.Root()
+    try:
+        machine = _boot(settings.parse(arguments), root)
+        with _listen() as listener:
+            trio.run(serve, machine, listener)
+    except (BootError, HarnessError, OSError) as error:
+        console.say(f"fatal: {error}")
+    except BaseException as error:
+        console.report(error)
+        console.say(f"fatal: {error!r}")
+    try:
+        _kill_everything()
+        root.settle()
+    except BaseException as error:
+        console.say(f"the disk was not left clean: {error!r}")
+    else:
+        console.say("stopped")
+    while True:
+        # On x86 Firecracker, powering off leaves the VMM running. A restart ends both VMMs.
+        linux.reboot(linux.RB_AUTOBOOT)
+
+
+def _boot(options: settings.Settings, root: mounts.Root) -> Machine:
+    machine = Machine(is_init=True, owner_grace=options.owner_grace)
+    machine.mark("python")
+    _prepare_process()
+    mounts.mount_early()
+    write_setting("/proc/self/comm", "keelvm-init")
+    _load_modules()
+    machine.mark("modules")
+    _close_imports()
+    harnesses = root.assemble(options)
+    mounts.mount_late()
+    harness_disks.mount_all(harnesses, mounts.mount_harness)
+    machine.harnesses = {spec.name: spec.mount_point for _, spec in harnesses}
+    machine.mark("mounts")
+    machine.new_group = Cgroups(mounts.CGROUPS, memory()[1]).new
+    _raise_loopback()
+    identity.check_names(options.hostname, {})
+    socket.sethostname(options.hostname)
+    return machine
+
+
+def _prepare_process() -> None:
+    # Python's own handler would raise KeyboardInterrupt. PID 1 never gets a default action.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    linux.reboot(linux.RB_DISABLE_CAD)
+    os.umask(0o022)
+    resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
+    # With no console, the next descriptors that we open would become standard streams.
+    while (fd := os.open("/dev/null", os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)
+    gc.freeze()
+    gc.enable()  # The launcher turns it off: importing makes no garbage.
+
+
+def _load_modules() -> None:
+    """The builder has numbered them in the order of their dependencies."""
+    for name in sorted(os.listdir(_MODULES)) if os.path.isdir(_MODULES) else ():
+        path = f"{_MODULES}/{name}"
+        with open(path, "rb", buffering=0) as file:
+            try:
+                linux.load_module(file.fileno())
+            except FileExistsError:
+                pass
+            except OSError as error:
+                raise BootError(f"cannot load module {name}: {error.strerror}") from None
+        os.unlink(path)
+
+
+def _close_imports() -> None:
+    """After the root switch, a late import would run whatever a job had put at that path."""
+    sys.meta_path.clear()
+    sys.path_hooks.clear()
+    sys.path_importer_cache.clear()
+    sys.path.clear()
+
+
+def _raise_loopback() -> None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
+        fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+
+
+def _listen() -> socket.socket:
+    try:
+        listener = socket.socket(socket.AF_VSOCK)
+        listener.bind((socket.VMADDR_CID_ANY, PORT))
+    except OSError as error:
+        raise BootError(f"cannot listen on vsock port {PORT}: {error.strerror}") from None
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+def _kill_everything() -> None:
+    """Jobs have had their TERM and their grace time by now."""
+    with suppress(ProcessLookupError):
+        os.kill(-1, signal.SIGKILL)
+    deadline = time.monotonic() + 2
+    while Children().reap() and time.monotonic() < deadline:
+        time.sleep(0.01)

@@ -1,0 +1,1 @@
+"""File calls. They use no program of the guest's, and never touch a disk from the event loop."""

@@ -1,0 +1,145 @@
+"""Streams from the host. Each comes in parts, outlives its connections, and lands once."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+import trio
+from msgspec import msgpack, structs
+
+from vsock_rpc.wire.errors import (
+    Conflict,
+    Failure,
+    GuestError,
+    InvalidArgument,
+    LimitExceeded,
+    ProtocolError,
+    from_failure,
+    to_failure,
+)
+from vsock_rpc.wire.files import Upload
+
+from ..accounts import Account
+from ..connection import Connection
+from ..intake import Intake
+from ..ledger import Ledger, fingerprint
+from .workers import Workers
+
+MAX_UPLOADS = 512
+_BATCH = 1 << 20
+
+
+class Sink(Protocol):
+    """Where a stream goes. All of it runs in a worker thread."""
+
+    def write(self, data: memoryview) -> None: ...
+
+    def commit(self) -> None: ...
+
+    def close(self) -> None:
+        """Free everything. What was not committed leaves no trace."""
+
+
+class _Transfer:
+    def __init__(
+        self, call: Upload, mark: int, workers: Workers, open_sink: Callable[[Account], Sink]
+    ) -> None:
+        self.call = call
+        self.fingerprint = mark
+        self.intake = Intake()
+        self._workers = workers
+        self._open_sink = open_sink
+        self._sink: Sink | None = None
+        self._pending: list[memoryview] = []
+        self._pending_size = 0
+
+    async def write(self, data: memoryview) -> int:
+        # Flush first: a cancelled flush must not leave `data` both kept and not counted.
+        if self._pending_size >= _BATCH:
+            await self.flush()
+        self._pending.append(data)
+        self._pending_size += len(data)
+        return len(data)
+
+    async def flush(self, *, commit: bool = False) -> None:
+        def work(account: Account) -> None:
+            self._sink = self._sink or self._open_sink(account)
+            for data in self._pending:
+                self._sink.write(data)
+            self._pending, self._pending_size = [], 0
+            if commit:
+                self._sink.commit()
+                self._sink.close()
+                self._sink = None
+
+        await self._workers.run_as(self.call.user, work)
+
+    def close(self) -> None:
+        if self._sink:
+            with suppress(OSError):
+                self._sink.close()
+
+
+class Uploads:
+    def __init__(self, ledger: Ledger, workers: Workers) -> None:
+        self._ledger = ledger
+        self._workers = workers
+        self._transfers: dict[str, _Transfer] = {}
+
+    async def receive(
+        self, call: Upload, connection: Connection, open_sink: Callable[[Account], Sink]
+    ) -> None:
+        mark = fingerprint(structs.replace(call, age=0.0, offset=0, more=False))
+        if transfer := self._find(call, mark, open_sink):
+            async with transfer.intake.attempt():
+                if call.id in self._transfers:  # Or the earlier attempt has just finished it.
+                    await self._take_part(transfer, call, connection)
+        record = self._ledger.find(call.id, mark, 0)
+        if record and record.result:
+            raise from_failure(msgpack.decode(record.result, type=Failure))
+
+    async def abort(self, upload_id: str) -> None:
+        if transfer := self._transfers.get(upload_id):
+            await transfer.intake.stop()
+            if upload_id in self._transfers:
+                await self._finish(transfer, Conflict("the upload was abandoned"))
+
+    async def dismiss(self, owner: str) -> None:
+        for transfer in list(self._transfers.values()):
+            if transfer.call.owner == owner:
+                await self.abort(transfer.call.id)
+
+    def _find(
+        self, call: Upload, mark: int, open_sink: Callable[[Account], Sink]
+    ) -> _Transfer | None:
+        if transfer := self._transfers.get(call.id):
+            if transfer.fingerprint != mark:
+                raise Conflict(f"id {call.id!r} was used with other arguments")
+        elif not self._ledger.find(call.id, mark, call.age):
+            if len(self._transfers) >= MAX_UPLOADS:
+                raise LimitExceeded(f"{MAX_UPLOADS} uploads are under way")
+            transfer = self._transfers[call.id] = _Transfer(call, mark, self._workers, open_sink)
+        return transfer
+
+    async def _take_part(self, transfer: _Transfer, call: Upload, connection: Connection) -> None:
+        try:
+            await transfer.intake.receive(connection, call.offset, transfer.write)
+            await transfer.flush(commit=not call.more)
+        except ProtocolError:
+            raise
+        except (OSError, GuestError) as error:
+            await self._finish(transfer, error)
+        except (ValueError, OverflowError) as error:
+            await self._finish(transfer, InvalidArgument(f"{call.method}: {error}"))
+        else:
+            if not call.more:
+                await self._finish(transfer, None)
+
+    async def _finish(self, transfer: _Transfer, error: OSError | GuestError | None) -> None:
+        call = transfer.call
+        del self._transfers[call.id]
+        result = msgpack.encode(to_failure(error, call.method)) if error else b""
+        self._ledger.record(call.id, transfer.fingerprint, result)
+        if error:
+            with trio.CancelScope(shield=True):
+                await self._workers.run(transfer.close)

@@ -1,0 +1,31 @@
+"""Running blocking file work in a thread, under a user's ids."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import trio
+
+from .. import accounts
+from ..accounts import Account
+
+T = TypeVar("T")
+
+MAX_THREADS = 16
+
+
+class Workers:
+    def __init__(self) -> None:
+        self._limiter = trio.CapacityLimiter(MAX_THREADS)
+
+    async def run(self, work: Callable[[], T]) -> T:
+        return await trio.to_thread.run_sync(work, limiter=self._limiter)
+
+    async def run_as(self, user: str | None, work: Callable[[Account], T]) -> T:
+        """The kernel checks that user's permissions for all that `work` does."""
+
+        def acting() -> T:
+            account = accounts.lookup(user)
+            with account.acting(real=False):
+                return work(account)
+
+        return await self.run(acting)

@@ -1,0 +1,1 @@
+"""Jobs: a command and all its descendants."""

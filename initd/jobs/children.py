@@ -1,0 +1,61 @@
+"""The one place that spawns and reaps. Nothing else may wait for a child."""
+
+import os
+import resource
+from collections.abc import Callable
+from typing import NamedTuple
+
+import trio
+
+
+class Exit(NamedTuple):
+    status: int
+    usage: resource.struct_rusage
+
+
+class Child:
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.exit: Exit | None = None
+        self.on_exit: Callable[[], None] = lambda: None
+
+
+class Children:
+    def __init__(self) -> None:
+        self._waiting: dict[int, Child] = {}
+        # A fast child can be reaped before its spawning thread has returned the pid, so each
+        # spawn under way collects the exits that no one has claimed.
+        self._unclaimed: dict[object, dict[int, Exit]] = {}
+        # Spawning blocks until exec, which a slow disk or a tight CPU limit can delay.
+        self._spawns = trio.CapacityLimiter(8)
+        self._threads = trio.CapacityLimiter(8)
+
+    async def spawn(self, launch: Callable[[], int]) -> Child:
+        """Call `launch`, which returns a pid, in a thread."""
+        async with self._spawns:
+            key = object()
+            unclaimed = self._unclaimed.setdefault(key, {})
+            try:
+                child = Child(await trio.to_thread.run_sync(launch, limiter=self._threads))
+            finally:
+                del self._unclaimed[key]
+            child.exit = unclaimed.get(child.pid)
+            if child.exit is None:
+                self._waiting[child.pid] = child
+        return child
+
+    def reap(self) -> bool:
+        """Collect every child that has ended. Returns whether any is left."""
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if not pid:
+                return True
+            if child := self._waiting.pop(pid, None):
+                child.exit = Exit(status, usage)
+                child.on_exit()
+            else:
+                for unclaimed in self._unclaimed.values():
+                    unclaimed[pid] = Exit(status, usage)

@@ -1,0 +1,206 @@
+"""One job, from its first instruction until its last process has gone."""
+
+import os
+import signal
+import time
+from collections import OrderedDict
+from contextlib import suppress
+
+import trio
+
+from vsock_rpc.wire import jobs as wire
+from vsock_rpc.wire.jobs import Command, JobInfo, Outcome
+
+from ..intake import Intake
+from ..tasks import Tasks
+from . import launch
+from .children import Child, Children, Exit
+from .groups import Group
+from .output import Log
+from .stdio import Stdio
+
+KILL_GRACE = 2.0
+_MAX_WRITERS = 64
+
+
+class Job:
+    """After `start` has succeeded, `run` must follow."""
+
+    stdio: Stdio
+    _child: Child
+
+    def __init__(self, name: str, mark: int, owner: str | None, log: Log, group: Group) -> None:
+        self.id = name
+        self.fingerprint = mark
+        self.owner = owner
+        self.log = log
+        self.outcome: Outcome | None = None
+        self.gone = trio.Event()  # No process is left.
+        self.input_turn = trio.StrictFIFOLock()
+        self._group = group
+        self._intakes: OrderedDict[str, Intake] = OrderedDict()
+        self._phase = trio.CancelScope()
+        self._ending = False
+        self._timed_out = False
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    async def start(self, command: Command, env: launch.Env, children: Children) -> None:
+        self._children = children
+        self._timeout = command.timeout
+        self._tty = command.tty is not None
+        self._title = (command.shell or b" ".join(command.argv))[:1024]
+
+        def spawn() -> int:
+            self.stdio = Stdio(command)
+            pid, account = launch.launch(command, env, self.stdio, self._group)
+            self._user = account.name.decode(errors="replace")
+            return pid
+
+        try:
+            self._child = await children.spawn(spawn)
+        except BaseException:
+            if hasattr(self, "stdio"):
+                self.stdio.close()
+            self._group.remove()
+            raise
+        self._group.leader = self._child.pid
+        self._started = time.time()
+        self._started_at = trio.current_time()
+
+    async def run(self, tasks: Tasks) -> None:
+        try:
+            ended = await self._follow_command(tasks)
+            if self._ending:
+                await self._follow_leftovers()
+            self.outcome = self._outcome(ended)
+            if self._group.is_empty():
+                self._set_gone()
+                await self._drain()
+            else:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._outlive_command)
+                    await self._drain()
+                    self.log.finish()
+                    with trio.CancelScope() as self._phase:
+                        if not self.gone.is_set():
+                            await self._pump()
+                await self._drain()
+        finally:
+            self.log.finish()
+            self.gone.set()
+            self.stdio.close()
+            await trio.lowlevel.cancel_shielded_checkpoint()  # The reply goes out first.
+            self._group.remove()
+
+    async def kill(self, grace: float = KILL_GRACE) -> None:
+        """Return once every process has gone, and the outcome is known."""
+        if self.gone.is_set():
+            return
+        self._ending = True
+        if grace:
+            self._group.signal(signal.SIGTERM)
+            if self._tty:
+                self._group.signal(signal.SIGHUP)  # An interactive shell ignores TERM.
+            self._group.signal(signal.SIGCONT)
+            with trio.move_on_after(grace):
+                await self.gone.wait()
+        if not self.gone.is_set():
+            self._group.kill()
+            await self.gone.wait()
+
+    def signal(self, number: int) -> None:
+        if self._child.exit is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, number)
+        elif not self.gone.is_set():
+            self._group.signal(number)
+
+    def intake(self, writer: str) -> Intake:
+        """Each writer counts its own offsets, so that several clients can type into one job."""
+        intake = self._intakes.setdefault(writer, Intake())
+        self._intakes.move_to_end(writer)
+        if len(self._intakes) > _MAX_WRITERS:
+            self._intakes.popitem(last=False)
+        return intake
+
+    def describe(self) -> JobInfo:
+        return JobInfo(
+            self.id,
+            self.pid,
+            self._title,
+            self._user,
+            self._started,
+            detached=self.owner is None,
+            tty=self._tty,
+            stdin=self.stdio.takes_input,
+            output=self.log.end,
+            pids=[] if self.gone.is_set() else self._group.pids(),
+            outcome=self.outcome,
+        )
+
+    async def _follow_command(self, tasks: Tasks) -> Exit:
+        self._child.on_exit = lambda: self._phase.cancel()
+        deadline = self._started_at + (float("inf") if self._timeout is None else self._timeout)
+        while self._child.exit is None:
+            with trio.CancelScope(deadline=deadline) as self._phase:
+                await self._pump()
+            if self._child.exit is None:
+                self._timed_out = not self._ending
+                self._ending, deadline = True, float("inf")
+                tasks.start(self.kill)
+        self.stdio.command_ended()
+        return self._child.exit
+
+    async def _follow_leftovers(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._pump)
+            await self._group.wait_empty()
+            nursery.cancel_scope.cancel()
+
+    async def _outlive_command(self) -> None:
+        await self._group.wait_empty()
+        self._set_gone()
+        self._phase.cancel()
+
+    def _set_gone(self) -> None:
+        self._children.reap()  # A cgroup reads as empty while its last zombies are still listed.
+        self.gone.set()
+
+    async def _pump(self) -> None:
+        """Move output to the log until cancelled."""
+        while True:
+            await self.log.wait_for_room()
+            await trio.lowlevel.wait_readable(self.stdio.ready)
+            for fd, _ in self.stdio.ready.poll(0):
+                self._move(fd)
+
+    async def _drain(self) -> None:
+        """Take what is buffered now, without waiting for the end: a daemon may hold the pipe."""
+        for fd in list(self.stdio.outputs):
+            left = self.stdio.capacity(fd)
+            while left > 0:
+                await self.log.wait_for_room()
+                if not (count := self._move(fd)):
+                    break
+                left -= count
+
+    def _move(self, fd: int) -> int:
+        kind, room = self.stdio.outputs[fd], self.log.room()
+        data = self.stdio.read(fd, room) if room else b""
+        if data:
+            self.log.append(kind, data)
+        return len(data)
+
+    def _outcome(self, ended: Exit) -> Outcome:
+        usage = self._group.usage(ended)
+        code = os.waitstatus_to_exitcode(ended.status)
+        kind, number = (wire.SIGNALLED, -code) if code < 0 else (wire.EXITED, None)
+        code = code if number is None else 128 + number
+        if self._timed_out:
+            kind, code = wire.TIMED_OUT, 124
+        elif usage.oom_kills and code == 128 + signal.SIGKILL:  # Also as a shell passes it on.
+            kind = wire.OUT_OF_MEMORY
+        return Outcome(kind, code, trio.current_time() - self._started_at, number, *usage)

@@ -1,0 +1,148 @@
+"""Bounded logs of jobs' output. Stdout and stderr share one log, and so one offset."""
+
+from collections import deque
+
+import trio
+
+from vsock_rpc.wire.frames import Frame, Kind
+
+MAX_LOG = 1 << 20
+MIN_LOG = 16 << 10  # What a job can count on when others have used up the shared memory.
+SHARED_MEMORY = 32 << 20
+
+_BATCH = 256 << 10
+_MERGE_BELOW = 8 << 10
+# What a chunk costs beyond its bytes. Without it, tiny writes would dodge the bounds.
+_OVERHEAD = 128
+
+
+class Pool:
+    """The memory that all logs share."""
+
+    def __init__(self) -> None:
+        self.used = 0
+        # Logs of jobs that are over, oldest first: those that their owner has read, and the rest.
+        self.read: dict[Log, None] = {}
+        self.unread: dict[Log, None] = {}
+
+    def free(self, wanted: int) -> int:
+        """How much is free, after dropping old jobs' output to get `wanted`."""
+        for logs in (self.read, self.unread):
+            while logs and SHARED_MEMORY - self.used < wanted:
+                next(iter(logs)).clear()
+        return SHARED_MEMORY - self.used
+
+
+class Log:
+    def __init__(self, pool: Pool, *, held: bool) -> None:
+        self._pool = pool
+        self._chunks: deque[Frame] = deque()
+        self._cost = 0
+        self._acked = 0 if held else None  # Nothing past this may be dropped.
+        self._unacked_chunks = 0
+        self._changed = trio.lowlevel.ParkingLot()
+        self._roomier = trio.lowlevel.ParkingLot()
+        self.start = 0
+        self.end = 0
+        self.complete = False  # All that the command wrote before it ended is in.
+
+    @property
+    def held(self) -> bool:
+        return self._acked is not None
+
+    def room(self) -> int:
+        """How much may be appended now."""
+        room = self._capacity(_BATCH) - _OVERHEAD
+        if self._acked is not None:
+            room -= self.end - self._acked + self._unacked_chunks * _OVERHEAD
+        return max(0, min(room, _BATCH))
+
+    async def wait_for_room(self) -> None:
+        while not self.room():
+            await self._roomier.park()
+
+    async def wait_for_change(self) -> None:
+        await self._changed.park()
+
+    def append(self, kind: Kind, data: bytes) -> None:
+        chunks, cost = self._chunks, len(data)
+        capacity = self._capacity(cost + _OVERHEAD)
+        if chunks and chunks[-1][0] is kind and len(chunks[-1][1]) + len(data) <= _MERGE_BELOW:
+            chunks[-1] = kind, chunks[-1][1] + data
+        else:
+            chunks.append((kind, data))
+            cost += _OVERHEAD
+            self._unacked_chunks += 1
+        self.end += len(data)
+        self._charge(cost)
+        self._shrink(capacity)
+        self._changed.unpark_all()
+
+    def finish(self) -> None:
+        self.complete = True
+        self._changed.unpark_all()
+
+    def read(self, offset: int, stop: int) -> list[Frame]:
+        """A batch of what lies between two offsets, the first no earlier than `start`."""
+        found = self._from(offset)
+        batch = []
+        stop = min(stop, offset + _BATCH)
+        while found and offset < stop:
+            kind, data = found.pop()
+            batch.append((kind, data[: stop - offset]))
+            offset += len(data)
+        return batch
+
+    def acknowledge(self, offset: int) -> None:
+        if self._acked is not None and self._acked < offset <= self.end:
+            self._acked = offset
+            self._unacked_chunks = len(self._from(offset))
+            self._roomier.unpark_all()
+
+    def release(self) -> None:
+        """Stop holding output back for the owner."""
+        self._acked = None
+        self._roomier.unpark_all()
+
+    def retire(self, *, was_read: bool) -> None:
+        """Nothing more will be written, so the memory may be taken when a live job needs it."""
+        if self._cost:
+            (self._pool.read if was_read else self._pool.unread)[self] = None
+
+    def clear(self) -> None:
+        self._pool.read.pop(self, None)
+        self._pool.unread.pop(self, None)
+        self._chunks.clear()
+        self._charge(-self._cost)
+        self.start = self.end
+
+    def _from(self, offset: int) -> list[Frame]:
+        """The chunks from `offset` on, newest first: readers are mostly near the end."""
+        found: list[Frame] = []
+        left = self.end - offset
+        for kind, data in reversed(self._chunks):
+            if left <= 0:
+                break
+            found.append((kind, data[-left:]))
+            left -= len(data)
+        return found
+
+    def _capacity(self, growth: int) -> int:
+        growth = min(growth, MAX_LOG - self._cost)
+        return max(MIN_LOG, min(MAX_LOG, self._cost + self._pool.free(growth)))
+
+    def _shrink(self, capacity: int) -> None:
+        limit = self.end if self._acked is None else self._acked
+        while self._cost > capacity and self.start < limit:
+            kind, data = self._chunks.popleft()
+            count = min(len(data), self._cost - capacity, limit - self.start)
+            self.start += count
+            self._charge(-count)
+            if count < len(data):
+                self._chunks.appendleft((kind, data[count:]))
+            else:
+                self._charge(-_OVERHEAD)
+
+    def _charge(self, cost: int) -> None:
+        self._cost += cost
+        self._pool.used += cost

@@ -1,0 +1,131 @@
+"""The calls about jobs."""
+
+import trio
+
+from vsock_rpc.wire import frames
+from vsock_rpc.wire import jobs as wire
+from vsock_rpc.wire.base import Offset
+from vsock_rpc.wire.errors import InvalidArgument
+from vsock_rpc.wire.jobs import Finished, JobInfo, JobList, Progress
+
+from ..connection import Connection
+from ..owners import Owners
+from ..server import Handlers
+from .job import Job
+from .output import Log
+from .table import JobTable
+
+
+class JobService:
+    def __init__(self, table: JobTable, owners: Owners) -> None:
+        self._table = table
+        self._owners = owners
+        owners.cleanups.append(table.dismiss)
+
+    def handlers(self) -> Handlers:
+        return {
+            wire.Start: self.start,
+            wire.Output: self.output,
+            wire.Stdin: self.stdin,
+            wire.Signal: self.signal,
+            wire.Kill: self.kill,
+            wire.Resize: self.resize,
+            wire.Detach: self.detach,
+            wire.GetJob: self.describe,
+            wire.ListJobs: self.list,
+        }
+
+    async def start(self, call: wire.Start, connection: Connection) -> Progress | Finished:
+        self._owners.vouch(call.owner, connection)
+        self._table.release(call.owner, call.release)
+        job = await self._table.start(call)
+        if not call.follow:
+            return Progress(pid=job.pid)
+        await connection.send_event(Progress(pid=job.pid))
+        return await _stream(job, connection, 0, call.owner, follow=True)
+
+    async def output(self, call: wire.Output, connection: Connection) -> Finished:
+        self._owners.vouch(call.owner, connection)
+        job = await self._table.get(call.job)
+        if call.offset > job.log.end:
+            raise InvalidArgument(f"offset {call.offset} is past the output's end, {job.log.end}")
+        return await _stream(job, connection, call.offset, call.owner, follow=call.follow)
+
+    async def stdin(self, call: wire.Stdin, connection: Connection) -> Offset:
+        job = await self._table.get(call.job)
+        intake = job.intake(call.writer)
+
+        async def write(data: memoryview) -> int:
+            while True:
+                with trio.move_on_after(1):
+                    return await job.stdio.write(data)
+                connection.check_alive()
+
+        async with intake.attempt(), job.input_turn:
+            await intake.receive(connection, call.offset, write)
+            if call.close and not intake.ended:
+                await job.stdio.end_input()
+                intake.ended = True
+        return Offset(intake.position)
+
+    async def signal(self, call: wire.Signal, connection: Connection) -> None:
+        (await self._table.get(call.job)).signal(call.signal)
+
+    async def kill(self, call: wire.Kill, connection: Connection) -> Finished:
+        job = await self._table.get(call.job)
+        await job.kill(call.grace)
+        return Finished(job.outcome)
+
+    async def resize(self, call: wire.Resize, connection: Connection) -> None:
+        (await self._table.get(call.job)).stdio.resize(call.rows, call.columns)
+
+    async def detach(self, call: wire.Detach, connection: Connection) -> None:
+        job = await self._table.get(call.job)
+        if job.log.held or job.outcome is None:
+            job.owner = None
+            self._table.release(None, [job.id])
+
+    async def describe(self, call: wire.GetJob, connection: Connection) -> JobInfo:
+        return (await self._table.get(call.job)).describe()
+
+    async def list(self, call: wire.ListJobs, connection: Connection) -> JobList:
+        jobs = []
+        for job in self._table.all():
+            jobs.append(job.describe())
+            if jobs[-1].pids:
+                await trio.lowlevel.checkpoint()
+        return JobList(jobs)
+
+
+async def _stream(
+    job: Job, connection: Connection, offset: int, owner: str | None, *, follow: bool
+) -> Finished:
+    def acknowledge(offset: int) -> None:
+        if owner is not None and owner == job.owner:
+            job.log.acknowledge(offset)
+
+    acknowledge(offset)
+    async with connection.watched(acknowledge):
+        while follow and not job.log.complete:
+            if offset == job.log.end:
+                await job.log.wait_for_change()
+            else:
+                offset = await _send(job.log, connection, offset, job.log.end)
+        complete = job.log.complete
+        # Up to the end as it is now: a daemon that the command left could write for ever.
+        await _send(job.log, connection, offset, job.log.end)
+    return Finished(job.outcome if complete else None)
+
+
+async def _send(log: Log, connection: Connection, offset: int, stop: int) -> int:
+    while offset < stop:
+        if offset < log.start:
+            offset = log.start
+            await connection.send_event(Progress(offset=offset))
+            continue
+        parts: list[bytes] = []
+        for kind, data in log.read(offset, stop):
+            parts += frames.header(kind, len(data)), data
+            offset += len(data)
+        await connection.send(*parts)
+    return offset

@@ -1,0 +1,130 @@
+"""All jobs: those still open, and a bounded history of the rest."""
+
+from collections.abc import Callable, Iterable
+
+import trio
+
+from vsock_rpc.wire.errors import Conflict, GuestError, LimitExceeded, NoSuchJob
+from vsock_rpc.wire.jobs import Start
+
+from ..ledger import Ledger, fingerprint
+from ..tasks import Tasks
+from . import launch
+from .children import Children
+from .groups import Group
+from .job import KILL_GRACE, Job
+from .output import Log, Pool
+
+MAX_OPEN_JOBS = 1024
+# Of each kind, so that a burst of short runs cannot push out a detached job's result.
+HISTORY = 256
+
+
+class JobTable:
+    def __init__(
+        self, tasks: Tasks, ledger: Ledger, children: Children, new_group: Callable[[], Group]
+    ) -> None:
+        self.env: launch.Env = {}
+        self._tasks = tasks
+        self._ledger = ledger
+        self._children = children
+        self._new_group = new_group
+        self._pool = Pool()
+        self._starting: dict[str, trio.Event] = {}
+        self._jobs: dict[str, Job] = {}  # In the order of their starts.
+        self._running: set[Job] = set()
+        self._open: set[Job] = set()  # Running, or holding output for an owner.
+        self._detached_history: list[Job] = []
+        self._foreground_history: list[Job] = []
+        self._closed = False
+
+    def all(self) -> list[Job]:
+        return list(self._jobs.values())
+
+    async def get(self, name: str) -> Job:
+        if job := await self._find(name):
+            return job
+        raise NoSuchJob(f"no job {name!r}")
+
+    async def start(self, call: Start) -> Job:
+        mark = fingerprint((call.command, call.owner is None))
+        if job := await self._find(call.id):
+            if job.fingerprint != mark:
+                raise Conflict(f"job {call.id!r} was started with other arguments")
+            job.owner = call.owner
+            return job
+        self._admit(call, mark)
+        log = Log(self._pool, held=call.owner is not None)
+        job = Job(call.id, mark, call.owner, log, self._new_group())
+        self._starting[job.id] = started = trio.Event()
+        try:
+            await job.start(call.command, self.env, self._children)
+        finally:
+            del self._starting[job.id]
+            started.set()
+        self._ledger.record(job.id, mark)
+        self._jobs[job.id] = job
+        self._running.add(job)
+        self._open.add(job)
+        self._tasks.start(self._run, job)
+        return job
+
+    def release(self, owner: str | None, names: Iterable[str]) -> None:
+        for name in names:
+            job = self._jobs.get(name)
+            if job and job.owner == owner:
+                job.log.release()
+                self._retire(job)
+
+    async def dismiss(self, owner: str) -> None:
+        """Kill the owner's unfinished jobs. What a finished one left running stays."""
+        await self._wait_for_starts()
+        jobs = [job for job in self._open if job.owner == owner]
+        self.release(owner, [job.id for job in jobs])
+        await _kill([job for job in jobs if job.outcome is None], KILL_GRACE)
+
+    async def close(self, grace: float) -> None:
+        self._closed = True
+        await self._wait_for_starts()
+        await _kill(list(self._running), grace)
+
+    def _admit(self, call: Start, mark: int) -> None:
+        if self._closed:
+            raise GuestError("the guest is shutting down")
+        launch.check(call.command)
+        if self._ledger.find(call.id, mark, call.age):
+            raise NoSuchJob(f"job {call.id!r} has run, and has since left the history")
+        if len(self._open) + len(self._starting) >= MAX_OPEN_JOBS:
+            raise LimitExceeded(f"{MAX_OPEN_JOBS} jobs are running or have not been waited for")
+
+    async def _find(self, name: str) -> Job | None:
+        while starting := self._starting.get(name):
+            await starting.wait()
+        return self._jobs.get(name)
+
+    async def _wait_for_starts(self) -> None:
+        for starting in list(self._starting.values()):
+            await starting.wait()
+
+    async def _run(self, job: Job) -> None:
+        try:
+            await job.run(self._tasks)
+        finally:
+            self._running.remove(job)
+            self._retire(job)
+
+    def _retire(self, job: Job) -> None:
+        if job in self._running or job.log.held or job not in self._open:
+            return
+        self._open.remove(job)
+        job.log.retire(was_read=job.owner is not None)
+        history = self._detached_history if job.owner is None else self._foreground_history
+        history.append(job)
+        if len(history) > HISTORY:
+            self._jobs.pop(history.pop(0).id).log.clear()
+
+
+async def _kill(jobs: list[Job], grace: float) -> None:
+    async with trio.open_nursery() as nursery:
+        for job in jobs:
+            nursery.start_soon(job.kill, grace)

@@ -1,0 +1,196 @@
+"""The system calls that `os` lacks, as thin wrappers that raise `OSError`. x86-64 only."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+# cffi's backend parses C types by itself, which keeps pycparser out of the guest.
+import _cffi_backend
+
+from vsock_rpc.wire.errors import os_error
+
+MS_RDONLY = 0x1
+MS_NOSUID = 0x2
+MS_NODEV = 0x4
+MS_NOEXEC = 0x8
+MS_NOATIME = 0x400
+MS_MOVE = 0x2000
+
+RB_AUTOBOOT = 0x01234567
+RB_DISABLE_CAD = 0
+
+_SYS_SETGROUPS = 116
+_SYS_SETRESUID = 117
+_SYS_SETRESGID = 119
+_SYS_FINIT_MODULE = 313
+_SYS_FSOPEN = 430
+_SYS_FSCONFIG = 431
+_SYS_FSMOUNT = 432
+_SYS_FACCESSAT2 = 439
+_AT_EMPTY_PATH_EACCESS = 0x1000 | 0x200
+_FSCONFIG_CMD_CREATE = 6
+_PR_SET_CHILD_SUBREAPER = 36
+
+_POSIX_SPAWN_RESETIDS = 0x01
+_POSIX_SPAWN_SETSIGDEF = 0x04
+_POSIX_SPAWN_SETSIGMASK = 0x08
+_POSIX_SPAWN_SETSID = 0x80
+_POSIX_SPAWN_SETCGROUP = 0x100
+
+_PROTOTYPES = {
+    "mount": "int(*)(char*, char*, char*, unsigned long, char*)",
+    "reboot": "int(*)(int)",
+    "fstatfs": "int(*)(int, long*)",
+    "prctl": "int(*)(int, long, long, long, long)",
+    "syscall": "long(*)(long, long, long, long, long, long)",
+    "posix_spawn": "int(*)(int*, char*, void*, void*, char**, char**)",
+    "posix_spawnattr_init": "int(*)(void*)",
+    "posix_spawnattr_setflags": "int(*)(void*, short)",
+    "posix_spawnattr_setsigdefault": "int(*)(void*, char*)",
+    "posix_spawnattr_setcgroup_np": "int(*)(void*, int)",
+    "posix_spawn_file_actions_init": "int(*)(void*)",
+    "posix_spawn_file_actions_destroy": "int(*)(void*)",
+    "posix_spawn_file_actions_adddup2": "int(*)(void*, int, int)",
+    "posix_spawn_file_actions_addopen": "int(*)(void*, int, char*, int, unsigned)",
+    "posix_spawn_file_actions_addchdir_np": "int(*)(void*, char*)",
+}
+
+_ffi: Any = _cffi_backend.FFI()
+_libc: Any = _cffi_backend.load_library(None, 0)
+
+
+@cache
+def _function(name: str) -> Any:
+    return _libc.load_function(_ffi.typeof(_PROTOTYPES[name]), name)
+
+
+def _call(name: str, *args: object, path: str | bytes | None = None) -> int:
+    result: int = _function(name)(*args)
+    if result == -1:
+        raise OSError(_ffi.errno, os.strerror(_ffi.errno), path)
+    return result
+
+
+def _syscall(number: int, *args: Any) -> int:
+    words = [arg if isinstance(arg, int) else _ffi.cast("long", arg) for arg in args]
+    return _call("syscall", number, *words, *[0] * (5 - len(words)))
+
+
+def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    names = [os.fsencode(name) for name in (source, target, kind)]
+    _call("mount", *names, flags, os.fsencode(options), path=target)
+
+
+def open_detached(kind: str) -> int:
+    """A descriptor on a new filesystem that is attached nowhere, so no one else sees it."""
+    context = _syscall(_SYS_FSOPEN, _ffi.new("char[]", kind.encode()), 1)
+    try:
+        _syscall(_SYS_FSCONFIG, context, _FSCONFIG_CMD_CREATE)
+        return _syscall(_SYS_FSMOUNT, context, 1)
+    finally:
+        os.close(context)
+
+
+def load_module(fd: int) -> None:
+    _syscall(_SYS_FINIT_MODULE, fd, _ffi.new("char[]", b""))
+
+
+def reboot(command: int) -> None:
+    _call("reboot", command)
+
+
+def filesystem_magic(fd: int) -> int:
+    status = _ffi.new("long[16]")
+    _call("fstatfs", fd, status)
+    return int(status[0])
+
+
+def become_subreaper() -> None:
+    _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+@contextmanager
+def thread_ids(uid: int, gid: int, groups: Sequence[int], *, real: bool) -> Iterator[None]:
+    """Change the real, or else the effective, ids of this thread alone.
+
+    libc's own wrappers would change every thread's.
+    """
+
+    def switch(uid: int, gid: int, groups: Sequence[int]) -> None:
+        _syscall(_SYS_SETGROUPS, len(groups), _ffi.new("unsigned[]", list(groups)))
+        _syscall(_SYS_SETRESGID, *((gid, -1) if real else (-1, gid)), -1)
+        _syscall(_SYS_SETRESUID, *((uid, -1) if real else (-1, uid)), -1)
+
+    before = os.geteuid(), os.getegid(), os.getgroups()
+    try:
+        switch(uid, gid, groups)
+        yield
+    finally:
+        if before[0] == 0:  # Anyone else was refused the first step, and changed nothing.
+            _syscall(_SYS_SETRESUID, -1, 0, -1)
+            switch(*before)
+
+
+@contextmanager
+def own_ids() -> Iterator[None]:
+    """Inside `thread_ids(real=False)`, take our own effective user back for a moment."""
+    theirs, ours = os.geteuid(), os.getuid()
+    if theirs == ours:
+        yield
+        return
+    _syscall(_SYS_SETRESUID, -1, ours, -1)
+    try:
+        yield
+    finally:
+        _syscall(_SYS_SETRESUID, -1, theirs, -1)
+
+
+def check_writable(fd: int) -> None:
+    """Unlike an open for writing, this does not make an overlay copy the file up."""
+    _syscall(_SYS_FACCESSAT2, fd, _ffi.new("char[]", b""), os.W_OK, _AT_EMPTY_PATH_EACCESS)
+
+
+def posix_spawn(
+    program: bytes,
+    argv: Sequence[bytes],
+    env: Sequence[bytes],
+    workdir: bytes,
+    stdio: Sequence[int] | bytes,
+    cgroup: int | None,
+) -> int:
+    """Start a program in a new session, under this thread's real ids, with default signals.
+
+    `stdio` is three descriptors, or the path of a terminal, which becomes the controlling one.
+    """
+    attributes, actions = _ffi.new("long[64]"), _ffi.new("long[16]")
+    flags = _POSIX_SPAWN_RESETIDS | _POSIX_SPAWN_SETSID
+    flags |= _POSIX_SPAWN_SETSIGDEF | _POSIX_SPAWN_SETSIGMASK
+    _function("posix_spawnattr_init")(attributes)
+    _function("posix_spawnattr_setsigdefault")(attributes, b"\xff" * 128)
+    if cgroup is not None:
+        flags |= _POSIX_SPAWN_SETCGROUP
+        _function("posix_spawnattr_setcgroup_np")(attributes, cgroup)
+    _function("posix_spawnattr_setflags")(attributes, flags)
+
+    def check(errno: int) -> None:
+        if errno:
+            raise os_error(errno, "exec", program)
+
+    _function("posix_spawn_file_actions_init")(actions)
+    try:
+        if isinstance(stdio, bytes):
+            check(_function("posix_spawn_file_actions_addopen")(actions, 0, stdio, os.O_RDWR, 0))
+            stdio = (0, 0, 0)
+        for target, source in enumerate(stdio):
+            check(_function("posix_spawn_file_actions_adddup2")(actions, source, target))
+        check(_function("posix_spawn_file_actions_addchdir_np")(actions, workdir))
+        # The arrays hold bare pointers, so the lists must stay alive through the call.
+        strings = [[_ffi.new("char[]", item) for item in items] for items in (argv, env)]
+        arrays = [_ffi.new("char*[]", [*items, _ffi.NULL]) for items in strings]
+        pid = _ffi.new("int*")
+        check(_function("posix_spawn")(pid, program, actions, attributes, *arrays))
+        return int(pid[0])
+    finally:
+        _function("posix_spawn_file_actions_destroy")(actions)

@@ -1,0 +1,39 @@
+"""What the services need to know of where they run."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from .fds import read_file
+from .jobs.groups import Group, ProcessGroup
+
+
+@dataclass
+class Machine:
+    """The defaults are those of a plain service, which owns nothing but its children."""
+
+    is_init: bool = False
+    new_group: Callable[[], Group] = ProcessGroup
+    owner_grace: float = 60.0
+    harnesses: dict[str, str] = field(default_factory=dict)
+    timeline: dict[str, float] = field(default_factory=dict)
+    boot: str = field(default_factory=lambda: os.urandom(8).hex())
+
+    @property
+    def capabilities(self) -> list[str]:
+        return ["jobs", "files", *(["init", "cgroups"] if self.is_init else [])]
+
+    def mark(self, step: str) -> None:
+        self.timeline[step] = round(uptime(), 3)
+
+
+def uptime() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def memory() -> tuple[int, int]:
+    """Total and available bytes."""
+    words = read_file("/proc/meminfo").split()
+    total, available = (int(words[words.index(k) + 1]) for k in (b"MemTotal:", b"MemAvailable:"))
+    return total << 10, available << 10

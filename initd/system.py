@@ -1,0 +1,100 @@
+"""The calls about the guest as a whole."""
+
+import os
+import re
+
+import trio
+
+from vsock_rpc.wire import system as wire
+from vsock_rpc.wire.errors import Unsupported
+from vsock_rpc.wire.system import Info, Mount, Usage
+
+from . import identity, machine
+from .connection import Connection
+from .fds import read_file
+from .jobs.launch import check_env
+from .jobs.table import JobTable
+from .machine import Machine
+from .owners import Owners
+from .server import Handlers
+
+
+class SystemService:
+    def __init__(self, host: Machine, jobs: JobTable, owners: Owners) -> None:
+        self._machine = host
+        self._jobs = jobs
+        self._owners = owners
+        self._hosts: dict[str, str] = {}
+        self._configuring = trio.Lock()
+        self.stopping = trio.Event()
+        self.stop_grace = wire.Shutdown().grace
+
+    def handlers(self) -> Handlers:
+        return {
+            wire.Ping: self.ping,
+            wire.Leave: self.leave,
+            wire.GetInfo: self.info,
+            wire.Configure: self.configure,
+            wire.Shutdown: self.shutdown,
+        }
+
+    async def ping(self, call: wire.Ping, connection: Connection) -> None:
+        self._owners.vouch(call.owner, connection)
+        self._jobs.release(call.owner, call.release)
+
+    async def leave(self, call: wire.Leave, connection: Connection) -> None:
+        await self._owners.dismiss(call.owner)
+
+    async def info(self, call: wire.GetInfo, connection: Connection) -> Info:
+        return await trio.to_thread.run_sync(_describe, self._machine)
+
+    async def configure(self, call: wire.Configure, connection: Connection) -> None:
+        names = call.hostname is not None or call.hosts is not None
+        if not self._machine.is_init and (names or call.entropy or call.clock_ns is not None):
+            raise Unsupported("a plain service sets only the environment of its jobs")
+        check_env(call.env or {})
+        identity.check_names(call.hostname, call.hosts or {})
+        if call.clock_ns is not None:
+            identity.set_clock(call.clock_ns)
+        if call.entropy:
+            identity.reseed(call.entropy)
+        if call.env is not None:
+            self._jobs.env = call.env
+        if names:
+            async with self._configuring:
+                self._hosts = self._hosts if call.hosts is None else call.hosts
+                await trio.to_thread.run_sync(identity.set_names, call.hostname, self._hosts)
+        self._machine.mark("configured")
+
+    async def shutdown(self, call: wire.Shutdown, connection: Connection) -> None:
+        self.stop_grace = call.grace
+        self.stopping.set()
+
+
+def _describe(host: Machine) -> Info:
+    disk = os.statvfs("/")
+    user, nice, system, _, _, irq, softirq = map(int, read_file("/proc/stat").split(None, 8)[1:8])
+    return Info(
+        boot=host.boot,
+        capabilities=host.capabilities,
+        hostname=os.fsencode(os.uname().nodename).decode(errors="replace"),
+        kernel=os.uname().release,
+        pid=os.getpid(),
+        uptime=machine.uptime(),
+        cpus=len(os.sched_getaffinity(0)),
+        cpu_time=(user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK"),
+        load=os.getloadavg(),
+        memory=Usage(*machine.memory()),
+        disk=Usage(disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize),
+        mounts=[_mount(line) for line in read_file("/proc/self/mounts").splitlines()],
+        harnesses=host.harnesses,
+        timeline=dict(host.timeline),
+    )
+
+
+def _mount(line: bytes) -> Mount:
+    source, path, kind, options = (
+        re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), field)
+        for field in line.split(b" ")[:4]
+    )
+    return Mount(path, source, kind.decode(errors="replace"), b"ro" in options.split(b","))
