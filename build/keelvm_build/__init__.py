@@ -1,0 +1,1 @@
+"""Builds the kernel, the runtime, images and disks. It never mounts anything on the host."""

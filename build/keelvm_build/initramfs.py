@@ -1,0 +1,61 @@
+"""The initramfs: the runtime, the kernel's modules, and a launcher."""
+
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from . import cache, runtime
+from .kernel import Kernel
+
+_LAUNCHER = f"""\
+#!/keelvm/{runtime.LOADER} /keelvm/{runtime.PYTHON}
+import gc
+gc.disable()
+from initd.boot.init import main
+main()
+"""
+# Python starts before anything is mounted, and dies at once if it can get no random bytes.
+_DEVICES = {"dev/console": (5, 1), "dev/null": (1, 3), "dev/urandom": (1, 9)}
+
+
+def initramfs(kernel: Kernel) -> Path:
+    def build(into: Path) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            root = Path(scratch)
+            runtime.assemble(root / "keelvm")
+            for folder in ("dev", "modules"):
+                (root / folder).mkdir()
+            for module in kernel.modules:
+                shutil.copy(module, root / "modules")
+            (root / "init").write_text(_LAUNCHER)
+            (root / "init").chmod(0o755)
+            # Not compressed: the kernel would take longer to unpack it than to read it.
+            with open(into / "initramfs", "wb") as file:
+                _write_cpio(file, root)
+
+    recipe = [*map(str, kernel.modules), *runtime.inputs(), Path(__file__)]
+    return cache.entry("initramfs", recipe, build) / "initramfs"
+
+
+def _entries(root: Path) -> Iterator[tuple[str, int, bytes, tuple[int, int]]]:
+    for path in sorted(root.rglob("*")):
+        name = str(path.relative_to(root))
+        if path.is_dir():
+            yield name, stat.S_IFDIR | 0o755, b"", (0, 0)
+        else:
+            yield name, stat.S_IFREG | 0o555, path.read_bytes(), (0, 0)
+    for name, numbers in _DEVICES.items():
+        yield name, stat.S_IFCHR | 0o600, b"", numbers
+    yield "TRAILER!!!", 0, b"", (0, 0)
+
+
+def _write_cpio(file: BinaryIO, root: Path) -> None:
+    """The "newc" format. Writing it ourselves gives device nodes without being root."""
+    for inode, (name, mode, data, device) in enumerate(_entries(root), 1):
+        fields = (inode, mode, 0, 0, 1, 0, len(data), 0, 0, *device, len(name) + 1, 0)
+        header = b"070701" + b"".join(b"%08x" % field for field in fields)
+        for part in (header + name.encode() + b"\0", data):
+            file.write(part + b"\0" * (-len(part) % 4))
