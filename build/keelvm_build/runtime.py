@@ -15,13 +15,13 @@ _HERE = Path(__file__).parent
 _REQUIREMENTS = _HERE / "guest-requirements.txt"
 _PACKAGES = ("initd", "harness_loader", "vsock_rpc")
 _LIBRARIES = ("libc.so.6", "libm.so.6", "libpthread.so.0", "libz.so.1", "libexpat.so.1")
-# trio imports these for features that PID 1 never uses. The real ones would load OpenSSL, and
-# run the root's ldconfig to look for a library.
+# These are imported for features that PID 1 never uses. The real ones would load OpenSSL and
+# other libraries, and run the root's ldconfig to look for one.
 _STAND_INS = {
     "ssl.py": "",
     "ctypes/__init__.py": "",
     "ctypes/util.py": "def find_library(name): return None",
-    "_hashlib.py": "raise ImportError",
+    **dict.fromkeys(["_hashlib.py", "_uuid.py", "bz2.py", "lzma.py"], "raise ImportError"),
 }
 
 

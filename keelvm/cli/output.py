@@ -1,0 +1,48 @@
+"""Writing to our own standard streams."""
+
+import json
+import os
+import select
+import signal
+import sys
+from collections.abc import Sequence
+
+import msgspec
+
+
+def write(fd: int, data: bytes) -> None:
+    """Unbuffered. If the reader has gone, end as quietly as SIGPIPE would have."""
+    view = memoryview(data)
+    while view:
+        try:
+            view = view[os.write(fd, view) :]
+        except BlockingIOError:  # Whoever shares the descriptor has made it non-blocking.
+            select.select([], [fd], [])
+        except BrokenPipeError:
+            sys.exit(128 + signal.SIGPIPE)
+
+
+def printable(text: str) -> str:
+    """Text that came from a guest must not steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def say(message: str) -> None:
+    lines = "\n".join(map(printable, message.split("\n")))
+    write(2, f"keelvm: {lines}\n".encode())
+
+
+def show(line: str) -> None:
+    write(1, f"{line}\n".encode())
+
+
+def show_json(value: object) -> None:
+    plain = msgspec.to_builtins(value, builtin_types=[bytes])
+    show(json.dumps(plain, indent=2, default=os.fsdecode))
+
+
+def show_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        show("  ".join(map(str.ljust, row, widths)).rstrip())

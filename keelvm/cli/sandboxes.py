@@ -1,0 +1,85 @@
+"""The commands that make, list and remove sandboxes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+from msgspec import structs
+
+from vsock_rpc import GuestError
+from vsock_rpc.wire.units import format_size
+
+from ..errors import NotRunning
+from ..home.folders import Folder
+from ..listing import describe
+from ..sandbox import Sandbox
+from . import params
+from .output import say, show_json, show_table, write
+
+
+@click.command()
+@click.argument("name")
+@params.vm_options
+def start(name: str, **options: Any) -> None:
+    """Create a sandbox, or boot its disk again. Options are remembered."""
+    Sandbox.start(name, **options).close()
+    say(f"{name} is ready")
+
+
+@click.command()
+@click.argument("names", nargs=-1, required=True, metavar="NAME...")
+@click.option("-f", "--force", is_flag=True, help="Pull the plug. Unsynced writes are lost.")
+def stop(names: Sequence[str], force: bool) -> None:
+    """Shut a sandbox down. Its disk stays."""
+    for box in [Sandbox.connect(name, stopped_ok=True) for name in names]:
+        box.stop(force=force)
+
+
+@click.command()
+@click.argument("names", nargs=-1, required=True, metavar="NAME...")
+@click.option("-f", "--force", is_flag=True, help="Even if it is running.")
+def rm(names: Sequence[str], force: bool) -> None:
+    """Delete a sandbox and its disk."""
+    for folder in [Folder.existing(name) for name in names]:
+        if force:
+            Sandbox.connect(folder.name, stopped_ok=True).remove()
+        else:
+            folder.remove()
+
+
+@click.command()
+@params.json_option
+def ls(as_json: bool) -> None:
+    """List sandboxes."""
+    boxes = Sandbox.list()
+    if as_json:
+        show_json(boxes)
+        return
+    rows = [(b.name, b.state, b.cpus, format_size(b.memory), ",".join(b.harnesses)) for b in boxes]
+    show_table(("NAME", "STATE", "CPUS", "MEMORY", "HARNESSES"), rows)
+
+
+@click.command()
+@click.argument("name")
+def inspect(name: str) -> None:
+    """Print a sandbox's settings and, if it runs, the guest's state, as JSON."""
+    if not (info := describe(Folder.existing(name))):
+        raise NotRunning(f"sandbox {name!r} is still being made")
+    guest = None
+    if info.state == "running":
+        try:
+            with Sandbox.connect(name) as box:
+                guest = box.info()
+        except GuestError as error:  # The VMM's pid matters most when the guest is stuck.
+            say(str(error))
+    show_json({**structs.asdict(info), "guest": guest})
+
+
+@click.command()
+@click.argument("name")
+def console(name: str) -> None:
+    """Print the console's output since the last boot."""
+    write(1, Folder.existing(name).console())
+
+
+COMMANDS = (start, stop, rm, ls, inspect, console)

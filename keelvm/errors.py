@@ -1,0 +1,21 @@
+"""What can go wrong on the host."""
+
+
+class SandboxError(Exception):
+    """A sandbox could not be made, started, stopped or removed."""
+
+
+class NoSuchSandbox(SandboxError, LookupError):
+    """No sandbox has this name."""
+
+
+class AlreadyRunning(SandboxError):
+    """The sandbox is running, and two VMs must never write one disk."""
+
+
+class NotRunning(SandboxError):
+    """The sandbox exists, but is stopped."""
+
+
+class BootError(SandboxError):
+    """The VM did not become ready. The message has the reason and the console's last lines."""

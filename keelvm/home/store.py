@@ -1,0 +1,54 @@
+"""Immutable copies of read-only files, named by content and hard-linked into sandboxes."""
+
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+from keelvm_build import cache
+
+from . import area
+
+
+def add(source: Path) -> str:
+    """Copy a file in, if its content is new, and return its digest."""
+    store = area("store")
+    # A note of each source file saves reading a large image again at every start.
+    note = store / _note_name(source)
+    if not note.exists():
+        with cache.locked(store / ".lock"):
+            if not note.exists():
+                digest = _copy(source, store)
+                note.unlink(missing_ok=True)
+                note.symlink_to(digest)
+    return os.readlink(note)
+
+
+def link(digest: str, target: Path) -> None:
+    stored = area("store") / digest
+    if target.exists() and (not stored.exists() or target.samefile(stored)):
+        return
+    draft = target.with_name(".link")
+    draft.unlink(missing_ok=True)
+    draft.hardlink_to(stored)
+    draft.replace(target)
+
+
+def _note_name(source: Path) -> str:
+    status = source.stat()
+    return f".from-{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_ctime_ns}"
+
+
+def _copy(source: Path, store: Path) -> str:
+    draft = store / ".draft"
+    draft.unlink(missing_ok=True)
+    shutil.copyfile(source, draft)
+    with open(draft, "rb") as file:  # The copy, since the source may change under us.
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if (store / digest).exists():
+        draft.unlink()
+    else:
+        draft.chmod(0o444)
+        cache.sync(draft)
+        draft.rename(store / digest)
+    return digest

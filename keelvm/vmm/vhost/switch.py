@@ -1,0 +1,143 @@
+"""Moving packets between the guest's two rings and the host's streams."""
+
+import select
+import socket
+import struct
+from collections import deque
+from contextlib import suppress
+from itertools import count
+
+from .rings import DeviceError, Ring, scatter, window
+from .streams import BUFFER, Op, Packet, Stream
+
+HOST_CID = 2
+GUEST_CID = 3
+MAX_STREAMS = 1023  # As Firecracker has it.
+
+HEADER = struct.Struct("<QQIIIHHIII")
+_STREAM = 1
+_FIRST_PORT = 1 << 30
+_MAX_RESETS = 1024
+_PACKETS_PER_TURN = 16
+
+
+class Switch:
+    def __init__(self, poll: select.epoll, rx: Ring, tx: Ring) -> None:
+        self._poll = poll
+        self._rx = rx
+        self._tx = tx
+        self._ports = count()
+        self._by_port: dict[int, Stream] = {}
+        self._by_fd: dict[int, Stream] = {}
+        self._sending: dict[Stream, None] = {}  # Those with a packet for the guest, in turn.
+        # For packets that belong to no stream. A guest that floods us loses the oldest.
+        self._resets: deque[tuple[int, int]] = deque(maxlen=_MAX_RESETS)
+
+    @property
+    def running(self) -> bool:
+        return self._rx.running and self._tx.running
+
+    def add(self, sock: socket.socket) -> None:
+        if not self.running or len(self._by_fd) >= MAX_STREAMS:
+            sock.close()
+            return
+        sock.setblocking(False)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * BUFFER)
+        while (port := _FIRST_PORT + next(self._ports) % _FIRST_PORT) in self._by_port:
+            pass
+        self._by_port[port] = self._by_fd[sock.fileno()] = stream = Stream(sock, port)
+        self._update(stream)
+
+    def on_host_ready(self, fd: int) -> None:
+        if stream := self._by_fd.get(fd):
+            stream.on_host_ready()
+            self._update(stream)
+
+    def drop_all(self) -> None:
+        for stream in list(self._by_fd.values()):
+            self._remove(stream)
+
+    def move(self) -> bool:
+        """Serve both rings. Returns whether the guest may have sent more than was taken."""
+        if not self.running:
+            return False
+        # Bounded, or a guest that keeps refilling the ring would starve the host's sockets.
+        taken = 0
+        while taken < self._tx.size and (buffers := self._tx.peek()) is not None:
+            self._take(buffers)
+            self._tx.finish(0)
+            taken += 1
+        self._tx.announce()
+        self._give()
+        self._rx.announce()
+        return taken == self._tx.size
+
+    def _take(self, buffers: list[memoryview]) -> None:
+        # Copied once, so that the guest cannot change a field after it has been checked.
+        header = HEADER.unpack(b"".join(window(buffers, 0, HEADER.size)))
+        _, to_cid, guest_port, host_port, length, kind, op, flags, buffer, forwarded = header
+        stream = self._by_port.get(host_port)
+        if to_cid != HOST_CID:
+            return
+        if stream and not stream.guest_done and (stream.guest_port, kind) == (guest_port, _STREAM):
+            stream.on_packet(op, flags, buffer, forwarded, window(buffers, HEADER.size, length))
+            self._update(stream)
+        elif op != Op.RESET:  # Also the answer to a guest that dials: only the host does.
+            self._resets.append((host_port, guest_port))
+
+    def _give(self) -> None:
+        while self._resets and (buffers := self._rx.peek()) is not None:
+            self._put(buffers, *self._resets.popleft(), Packet(Op.RESET), 0)
+        while self._sending and self._rx.peek() is not None:
+            stream = next(iter(self._sending))
+            del self._sending[stream]
+            for _ in range(_PACKETS_PER_TURN):
+                if not stream.has_packet() or (buffers := self._rx.peek()) is None:
+                    break
+                packet = stream.next_packet(_room(buffers))
+                port = stream.guest_port or 0
+                self._put(buffers, stream.host_port, port, packet, stream.forwarded)
+            self._update(stream)
+
+    def _put(
+        self, buffers: list[memoryview], port: int, guest_port: int, packet: Packet, forwarded: int
+    ) -> None:
+        size = len(packet.data)
+        fields = (port, guest_port, size, _STREAM, packet.op, packet.flags, BUFFER, forwarded)
+        scatter(buffers, HEADER.pack(HOST_CID, GUEST_CID, *fields), packet.data)
+        self._rx.finish(HEADER.size + size)
+
+    def _update(self, stream: Stream) -> None:
+        if stream.finished:
+            self._remove(stream)
+            return
+        if stream.has_packet():
+            self._sending.setdefault(stream)
+        if stream.host_done:  # The host need not wait for the guest to take the last packet.
+            with suppress(OSError):
+                stream.socket.shutdown(socket.SHUT_RDWR)
+        self._watch(stream, stream.interest())
+
+    def _watch(self, stream: Stream, events: int) -> None:
+        # With nothing to wait for it leaves the set: a hang-up is reported even if unasked.
+        if events != stream.registered:
+            if not events:
+                self._poll.unregister(stream.socket)
+            elif stream.registered:
+                self._poll.modify(stream.socket, events)
+            else:
+                self._poll.register(stream.socket, events)
+            stream.registered = events
+
+    def _remove(self, stream: Stream) -> None:
+        self._watch(stream, 0)
+        self._sending.pop(stream, None)
+        del self._by_port[stream.host_port], self._by_fd[stream.socket.fileno()]
+        stream.socket.close()
+
+
+def _room(buffers: list[memoryview]) -> int:
+    room = sum(map(len, buffers)) - HEADER.size
+    if room <= 0:
+        raise DeviceError("a receive buffer has no room beside its header")
+    return room
