@@ -1,11 +1,12 @@
 """Users, read from the guest's files: `pwd` and `grp` would load libraries from its root."""
 
+import errno
 import os
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import NamedTuple
 
-from vsock_rpc.wire.errors import UnknownUser
+from vsock_rpc.wire.errors import UnknownUser, os_error
 
 from . import linux
 from .fds import read_file
@@ -25,6 +26,8 @@ class Account(NamedTuple):
 
     def resolve(self, path: bytes) -> bytes:
         """Make a path absolute. Relative ones and `~` start at home, or at / if there is none."""
+        if not path:
+            raise os_error(errno.ENOENT, "open", path)
         if path.startswith(b"/"):
             return path
         base = self.home if os.path.isdir(self.home) else b"/"

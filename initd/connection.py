@@ -12,6 +12,8 @@ from vsock_rpc.wire.base import Offset
 from vsock_rpc.wire.errors import ProtocolError
 from vsock_rpc.wire.frames import Frame, FrameReader, Kind
 
+from .tasks import helpers
+
 _RECEIVE_SIZE = 256 << 10
 
 
@@ -24,6 +26,7 @@ class Connection:
         sock.setblocking(False)
         self._socket = sock
         self._reader = FrameReader()
+        self._mid_frame = False
         self.owners: set[str] = set()  # Those whose presence this connection proves.
         self.on_close = ExitStack()
 
@@ -62,12 +65,16 @@ class Connection:
         return body if kind is Kind.DATA else None
 
     async def send(self, *parts: bytes) -> None:
+        if self._mid_frame:  # A send was cancelled, so anything more would be misread.
+            raise Disconnected
         pending: list[bytes | memoryview] = list(parts)
         while pending:
             try:
                 sent = self._socket.sendmsg(pending[:512])
             except BlockingIOError:
+                self._mid_frame = True
                 await trio.lowlevel.wait_writable(self._socket)
+                self._mid_frame = False
                 continue
             except OSError as error:
                 raise Disconnected from error
@@ -88,10 +95,6 @@ class Connection:
                 if on_ack:
                     on_ack(frames.decode(body, Offset).offset)
 
-        try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(read)
-                yield
-                nursery.cancel_scope.cancel()
-        except ExceptionGroup as group:
-            raise group.exceptions[0] from None
+        async with helpers() as nursery:
+            nursery.start_soon(read)
+            yield

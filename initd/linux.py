@@ -30,6 +30,9 @@ _SYS_FSCONFIG = 431
 _SYS_FSMOUNT = 432
 _SYS_FACCESSAT2 = 439
 _AT_EMPTY_PATH_EACCESS = 0x1000 | 0x200
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 _FSCONFIG_CMD_CREATE = 6
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -43,7 +46,12 @@ _PROTOTYPES = {
     "mount": "int(*)(char*, char*, char*, unsigned long, char*)",
     "reboot": "int(*)(int)",
     "fstatfs": "int(*)(int, long*)",
+    "inotify_init1": "int(*)(int)",
+    "inotify_add_watch": "int(*)(int, char*, unsigned)",
+    "inotify_rm_watch": "int(*)(int, int)",
+    "mallopt": "int(*)(int, int)",
     "prctl": "int(*)(int, long, long, long, long)",
+    "syncfs": "int(*)(int)",
     "syscall": "long(*)(long, long, long, long, long, long)",
     "posix_spawn": "int(*)(int*, char*, void*, void*, char**, char**)",
     "posix_spawnattr_init": "int(*)(void*)",
@@ -105,6 +113,29 @@ def filesystem_magic(fd: int) -> int:
     status = _ffi.new("long[16]")
     _call("fstatfs", fd, status)
     return int(status[0])
+
+
+def sync_filesystem(fd: int) -> None:
+    _call("syncfs", fd)
+
+
+def inotify_init() -> int:
+    return _call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
+
+
+def inotify_add_watch(fd: int, path: bytes, mask: int) -> int:
+    return _call("inotify_add_watch", fd, path, mask, path=path)
+
+
+def inotify_rm_watch(fd: int, watch: int) -> None:
+    _call("inotify_rm_watch", fd, watch)
+
+
+def reuse_large_buffers() -> None:
+    """By default malloc maps and unmaps each one, and the page faults cost more than the I/O."""
+    _call("mallopt", _M_MMAP_THRESHOLD, 2 << 20)
+    _call("mallopt", _M_TRIM_THRESHOLD, 4 << 20)
+    _call("mallopt", _M_ARENA_MAX, 1)
 
 
 def become_subreaper() -> None:

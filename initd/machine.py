@@ -22,7 +22,7 @@ class Machine:
 
     @property
     def capabilities(self) -> list[str]:
-        return ["jobs", "files", *(["init", "cgroups"] if self.is_init else [])]
+        return ["jobs", "files", "tunnels", *(["init", "cgroups"] if self.is_init else [])]
 
     def mark(self, step: str) -> None:
         self.timeline[step] = round(uptime(), 3)

@@ -7,6 +7,7 @@ import trio
 
 from vsock_rpc.wire.base import VERSION, Hello
 
+from . import linux
 from .files.service import FileService
 from .jobs.children import Children
 from .jobs.service import JobService
@@ -17,6 +18,7 @@ from .owners import Owners
 from .server import Server
 from .system import SystemService
 from .tasks import Tasks
+from .tunnels import TunnelService
 
 # How long a shutdown waits for what a KILL should have ended.
 _KILL_WAIT = 5.0
@@ -26,6 +28,7 @@ _LAST_REPLIES = 0.1
 
 async def serve(machine: Machine, listener: socket.socket) -> None:
     """Serve until told to stop, then end all jobs."""
+    linux.reuse_large_buffers()
     async with trio.open_nursery() as nursery:
         tasks, ledger, children = Tasks(nursery), Ledger(), Children()
         owners = Owners(tasks, machine.owner_grace)
@@ -35,6 +38,7 @@ async def serve(machine: Machine, listener: socket.socket) -> None:
             **system.handlers(),
             **JobService(jobs, owners).handlers(),
             **FileService(ledger, owners).handlers(),
+            **TunnelService(owners).handlers(),
         }
         server = Server(tasks, ledger, Hello(VERSION, machine.boot, machine.capabilities), handlers)
         await nursery.start(_handle_signals, children, system.stopping)

@@ -1,6 +1,7 @@
 """Background tasks whose failure must not end PID 1."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from typing import TypeVarTuple
 
 import trio
@@ -22,3 +23,14 @@ class Tasks:
                 console.report(error)
 
         self._nursery.start_soon(guarded)
+
+
+@asynccontextmanager
+async def helpers() -> AsyncIterator[trio.Nursery]:
+    """A nursery that ends with its body, and raises the first error as itself."""
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+            nursery.cancel_scope.cancel()
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None

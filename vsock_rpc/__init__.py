@@ -23,13 +23,14 @@ if TYPE_CHECKING:
     from .client.files import AsyncFiles
     from .client.guest import AsyncGuest, connect_async
     from .client.jobs import AsyncJob
+    from .client.listings import FileEvent, FileInfo
     from .client.results import Chunk, CommandFailed, Result
 else:
 
     def __getattr__(name):
         # The guest imports `vsock_rpc.wire`, and must not get the client with it.
         if name in __all__:
-            for module in ("blocking", "results"):
+            for module in ("blocking", "files", "results"):
                 if value := getattr(import_module(f".client.{module}", __name__), name, None):
                     return value
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -42,6 +43,8 @@ __all__ = [
     "Chunk",
     "CommandFailed",
     "Conflict",
+    "FileEvent",
+    "FileInfo",
     "Files",
     "Guest",
     "GuestError",

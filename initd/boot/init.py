@@ -74,6 +74,7 @@ def _boot(options: settings.Settings, root: mounts.Root) -> Machine:
     machine.harnesses = {spec.name: spec.mount_point for _, spec in harnesses}
     machine.mark("mounts")
     machine.new_group = Cgroups(mounts.CGROUPS, memory()[1]).new
+    write_setting("/proc/sys/fs/inotify/max_user_instances", 1024)  # Each watch is one.
     _raise_loopback()
     identity.check_names(options.hostname, {})
     socket.sethostname(options.hostname)

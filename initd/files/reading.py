@@ -3,9 +3,8 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
 
+from vsock_rpc.disk.staging import naming
 from vsock_rpc.wire import frames
 from vsock_rpc.wire.errors import Conflict, os_error
 from vsock_rpc.wire.files import Opened, Read
@@ -29,16 +28,6 @@ def refuse_fifo(status: os.stat_result, path: bytes) -> None:
     # Opening one would wake the job at its other end, and its bytes could not be sent again.
     if stat.S_ISFIFO(status.st_mode):
         raise os_error(errno.EINVAL, "open", path, "Is a FIFO, which only a job can open")
-
-
-@contextmanager
-def naming(path: bytes) -> Iterator[None]:
-    """Calls on descriptors and temporary names fail without the path that the caller knows."""
-    try:
-        yield
-    except OSError as error:
-        error.filename, error.filename2 = path, None
-        raise
 
 
 def read_batches(call: Read, account: Account) -> Batches:

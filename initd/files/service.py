@@ -1,16 +1,25 @@
 """The calls about files."""
 
+import os
+from collections.abc import Callable
 from functools import partial
+from typing import Any
+
+import trio
 
 from vsock_rpc.wire import files as wire
 
+from .. import fds, linux
+from ..accounts import Account
 from ..connection import Connection
 from ..ledger import Ledger
 from ..owners import Owners
-from ..server import Handlers
-from .downloads import send_batches
+from ..server import Handler, Handlers
+from . import changes, listing, trees
+from .downloads import Batches, send_batches
 from .reading import read_batches
-from .uploads import Uploads
+from .uploads import Sink, Uploads
+from .watching import Watcher
 from .workers import Workers
 from .writing import FileSink
 
@@ -23,14 +32,65 @@ class FileService:
         owners.cleanups.append(self._uploads.dismiss)
 
     def handlers(self) -> Handlers:
-        return {wire.Read: self.read, wire.Write: self.write, wire.Abort: self.abort}
-
-    async def read(self, call: wire.Read, connection: Connection) -> None:
-        await send_batches(self._workers, connection, call.user, partial(read_batches, call))
-
-    async def write(self, call: wire.Write, connection: Connection) -> None:
-        self._owners.vouch(call.owner, connection)
-        await self._uploads.receive(call, connection, partial(FileSink, call))
+        return {
+            wire.Read: self._download(read_batches),
+            wire.Pack: self._download(trees.pack_batches),
+            wire.List: self._download(listing.list_batches),
+            wire.Glob: self._download(listing.glob_batches),
+            wire.Write: self._upload(FileSink),
+            wire.Unpack: self._upload(trees.TreeSink),
+            wire.Stat: self._short(_stat),
+            wire.GetXattrs: self._short(_xattrs),
+            wire.Mkdir: self._short(changes.mkdir),
+            wire.Remove: self._short(changes.remove),
+            wire.Rename: self._short(changes.rename),
+            wire.Copy: self._short(changes.copy),
+            wire.Symlink: self._short(changes.symlink),
+            wire.SetAttributes: self._short(changes.set_attributes),
+            wire.Abort: self.abort,
+            wire.Watch: self.watch,
+        }
 
     async def abort(self, call: wire.Abort, connection: Connection) -> None:
         await self._uploads.abort(call.id)
+
+    async def watch(self, call: wire.Watch, connection: Connection) -> None:
+        fd = linux.inotify_init()
+        try:
+            watcher = await self._workers.run_as(
+                call.user,
+                lambda user: Watcher(fd, user.resolve(call.path), recursive=call.recursive),
+            )
+            await connection.send_event(wire.Events([]))
+            async with connection.watched():
+                while not watcher.ended:
+                    await trio.lowlevel.wait_readable(fd)
+                    await send_batches(
+                        self._workers, connection, call.user, lambda _: watcher.batches()
+                    )
+        finally:
+            fds.close(fd)
+
+    def _short(self, work: Callable[[Any, Account], object]) -> Handler:
+        return lambda call, connection: self._workers.run_as(call.user, partial(work, call))
+
+    def _download(self, batches: Callable[[Any, Account], Batches]) -> Handler:
+        return lambda call, connection: send_batches(
+            self._workers, connection, call.user, partial(batches, call)
+        )
+
+    def _upload(self, sink: Callable[[Any, Account], Sink]) -> Handler:
+        async def receive(call: wire.Upload, connection: Connection) -> None:
+            self._owners.vouch(call.owner, connection)
+            await self._uploads.receive(call, connection, partial(sink, call))
+
+        return receive
+
+
+def _stat(call: wire.Stat, account: Account) -> wire.Status:
+    return listing.describe(account.resolve(call.path), follow=call.follow)
+
+
+def _xattrs(call: wire.GetXattrs, account: Account) -> wire.Xattrs:
+    path = account.resolve(call.path)
+    return wire.Xattrs({os.fsencode(name): os.getxattr(path, name) for name in os.listxattr(path)})

@@ -13,6 +13,10 @@ T = TypeVar("T")
 MAX_THREADS = 16
 
 
+# For long loops in a worker, so that a shutdown does not have to wait for them.
+check_cancelled = trio.from_thread.check_cancelled
+
+
 class Workers:
     def __init__(self) -> None:
         self._limiter = trio.CapacityLimiter(MAX_THREADS)

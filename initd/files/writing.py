@@ -5,13 +5,13 @@ import os
 import stat
 from contextlib import ExitStack, nullcontext, suppress
 
-from vsock_rpc.disk.staging import StagedFile, sync_folder, write_all
+from vsock_rpc.disk.staging import StagedFile, make_parents, naming, sync_folder, write_all
 from vsock_rpc.wire.errors import os_error
 from vsock_rpc.wire.files import Write
 
 from .. import accounts, linux
 from ..accounts import Account
-from .reading import is_stored, naming, refuse_fifo
+from .reading import is_stored, refuse_fifo
 
 _MAX_LINKS = 40
 
@@ -105,17 +105,6 @@ class FileSink:
     def _keep(self, fd: int) -> int:
         self._cleanup.callback(os.close, fd)
         return fd
-
-
-def make_parents(path: bytes) -> list[bytes]:
-    """Make the folders that lead to `path`, and return those that were missing."""
-    missing = []
-    while (path := os.path.dirname(path.rstrip(b"/"))) and not os.path.lexists(path):
-        missing.append(path)
-    for folder in reversed(missing):
-        with suppress(FileExistsError):
-            os.mkdir(folder)
-    return missing
 
 
 def _follow(path: bytes) -> bytes:

@@ -28,20 +28,23 @@ class Children:
         self._unclaimed: dict[object, dict[int, Exit]] = {}
         # Spawning blocks until exec, which a slow disk or a tight CPU limit can delay.
         self._spawns = trio.CapacityLimiter(8)
-        self._threads = trio.CapacityLimiter(8)
 
     async def spawn(self, launch: Callable[[], int]) -> Child:
         """Call `launch`, which returns a pid, in a thread."""
-        async with self._spawns:
-            key = object()
-            unclaimed = self._unclaimed.setdefault(key, {})
-            try:
-                child = Child(await trio.to_thread.run_sync(launch, limiter=self._threads))
-            finally:
-                del self._unclaimed[key]
-            child.exit = unclaimed.get(child.pid)
-            if child.exit is None:
-                self._waiting[child.pid] = child
+        key = object()
+        unclaimed: dict[int, Exit] = {}
+
+        def claim_and_launch() -> int:
+            self._unclaimed[key] = unclaimed
+            return launch()
+
+        try:
+            child = Child(await trio.to_thread.run_sync(claim_and_launch, limiter=self._spawns))
+        finally:
+            self._unclaimed.pop(key, None)
+        child.exit = unclaimed.get(child.pid)
+        if child.exit is None:
+            self._waiting[child.pid] = child
         return child
 
     def reap(self) -> bool:
@@ -57,5 +60,5 @@ class Children:
                 child.exit = Exit(status, usage)
                 child.on_exit()
             else:
-                for unclaimed in self._unclaimed.values():
+                for unclaimed in list(self._unclaimed.values()):  # Threads add to it.
                     unclaimed[pid] = Exit(status, usage)

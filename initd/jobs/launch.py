@@ -76,7 +76,7 @@ def _login_env(account: Account, command: Command) -> Env:
 
 
 def _workdir(account: Account, asked: bytes | None) -> bytes:
-    path = account.resolve(asked or b"")
+    path = account.resolve(asked or b"~")
     # Checked here because posix_spawn's errno does not say which of its steps failed.
     try:
         is_folder = stat.S_ISDIR(os.stat(path).st_mode)

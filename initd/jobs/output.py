@@ -10,7 +10,7 @@ MAX_LOG = 1 << 20
 MIN_LOG = 16 << 10  # What a job can count on when others have used up the shared memory.
 SHARED_MEMORY = 32 << 20
 
-_BATCH = 256 << 10
+_BATCH = 512 << 10
 _MERGE_BELOW = 8 << 10
 # What a chunk costs beyond its bytes. Without it, tiny writes would dodge the bounds.
 _OVERHEAD = 128

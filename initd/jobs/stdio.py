@@ -19,6 +19,8 @@ from .. import fds
 from ..accounts import Account
 
 _IUTF8 = 0o40000
+_PIPE_SIZE = 64 << 10
+_BUSY_PIPE_SIZE = 512 << 10
 # A terminal cannot be asked its capacity, but holds far less than this.
 _TERMINAL_CAPACITY = 1 << 20
 
@@ -92,6 +94,9 @@ class Stdio:
             if error.errno != errno.EIO:  # How a terminal says that its last user has left.
                 raise
             data = b""
+        if len(data) == _PIPE_SIZE and not self._size:
+            with suppress(OSError):  # The job filled its pipe, so take more in each turn.
+                fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _BUSY_PIPE_SIZE)
         if not data:
             del self.outputs[fd]
             self.ready.unregister(fd)

@@ -6,9 +6,12 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from . import portal
 from .files import AsyncFiles
+from .forwards import AsyncForward
 from .guest import PATIENCE, AsyncGuest, connect_async
 from .jobs import AsyncJob, AsyncStdin
+from .listings import AsyncWatch, FileEvent
 from .streams import AsyncStream
+from .tunnels import AsyncTunnel
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -83,6 +86,22 @@ class Stream(Closing, Generic[T]):
             portal.call(self._inner._fill)
 
 
+class Watch(Stream[FileEvent]):
+    poll = blocking(AsyncWatch.poll)
+
+
+class Tunnel(Closing):
+    send = blocking(AsyncTunnel.send)
+    send_eof = blocking(AsyncTunnel.send_eof)
+    receive = blocking(AsyncTunnel.receive)
+
+
+class Forward(Closing):
+    def __init__(self, inner: AsyncForward) -> None:
+        super().__init__(inner)
+        self.port = inner.port
+
+
 class Stdin:
     def __init__(self, inner: AsyncStdin) -> None:
         self._inner = inner
@@ -123,6 +142,23 @@ class Files:
     read = blocking(AsyncFiles.read)
     read_text = blocking(AsyncFiles.read_text)
     write = blocking(AsyncFiles.write)
+    upload = blocking(AsyncFiles.upload)
+    download = blocking(AsyncFiles.download)
+    stat = blocking(AsyncFiles.stat)
+    exists = blocking(AsyncFiles.exists)
+    list = streaming(AsyncFiles.list)
+    glob = streaming(AsyncFiles.glob)
+    watch = wrapping(AsyncFiles.watch, Watch)
+    mkdir = blocking(AsyncFiles.mkdir)
+    remove = blocking(AsyncFiles.remove)
+    rename = blocking(AsyncFiles.rename)
+    copy = blocking(AsyncFiles.copy)
+    symlink = blocking(AsyncFiles.symlink)
+    chmod = blocking(AsyncFiles.chmod)
+    chown = blocking(AsyncFiles.chown)
+    set_times = blocking(AsyncFiles.set_times)
+    xattrs = blocking(AsyncFiles.xattrs)
+    set_xattr = blocking(AsyncFiles.set_xattr)
 
 
 class Guest(Closing):
@@ -138,6 +174,9 @@ class Guest(Closing):
     attach = wrapping(AsyncGuest.attach, Job)
     logs = streaming(AsyncGuest.logs)
     jobs = blocking(AsyncGuest.jobs)
+    open_tunnel = wrapping(AsyncGuest.open_tunnel, Tunnel)
+    forward = wrapping(AsyncGuest.forward, Forward)
+    reverse = wrapping(AsyncGuest.reverse, Forward)
     ping = blocking(AsyncGuest.ping)
     info = blocking(AsyncGuest.info)
     configure = blocking(AsyncGuest.configure)

@@ -1,11 +1,10 @@
 """One connection to a guest, as frames."""
 
 import errno
-import os
 import select
 import socket
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import anyio
 
@@ -14,8 +13,8 @@ from ..wire.base import PORT, VERSION, Hello
 from ..wire.errors import Failure, ProtocolError, Unsupported, from_failure
 from ..wire.frames import Frame, FrameReader, Kind
 from .address import Address
+from .sockets import Socket
 
-_RECEIVE_SIZE = 1 << 20
 _MAX_HANDSHAKE = 32
 
 
@@ -32,8 +31,7 @@ class Connection:
 
     def __init__(self, address: Address, on_heard: Callable[[], None]) -> None:
         family = socket.AF_VSOCK if address.scheme == "vsock" else socket.AF_UNIX
-        self._socket = socket.socket(family)
-        self._socket.setblocking(False)
+        self._socket = Socket(socket.socket(family))
         self._address = address
         self._on_heard = on_heard
         self._reader = FrameReader()
@@ -43,24 +41,22 @@ class Connection:
 
     @property
     def closed(self) -> bool:
-        return self._socket.fileno() < 0
+        return self._socket.closed
 
     def close(self) -> None:
         """Whoever is waiting on the connection gets `Cut`."""
-        if not self.closed:
-            anyio.notify_closing(self._socket)
-            self._socket.close()
+        self._socket.close()
 
     def abandon(self) -> None:
         """Close from any thread, which is safe only when no one is waiting."""
-        self._socket.close()
+        self._socket.raw.close()
 
     def is_quiet(self) -> bool:
         """Between calls, anything to read means that the connection has ended."""
         if self.closed or not self._reader.at_boundary:
             return False
         poll = select.poll()
-        poll.register(self._socket, select.POLLIN)
+        poll.register(self._socket.raw, select.POLLIN)
         return not poll.poll(0)
 
     async def open(self) -> None:
@@ -78,17 +74,9 @@ class Connection:
         self.greeted = True
 
     async def send(self, *parts: bytes | memoryview) -> None:
-        pending = list(parts)
-        while pending:
-            try:
-                sent = self._socket.sendmsg(pending[:512], [], socket.MSG_NOSIGNAL)
-            except BlockingIOError:
-                await self._wait(anyio.wait_writable)
-                continue
-            except OSError as error:
-                raise Cut(error.strerror) from None
-            self.last_used = anyio.current_time()
-            frames.consume(pending, sent)
+        with _as_cut():
+            await self._socket.send(*parts)
+        self.last_used = anyio.current_time()
 
     async def receive(self) -> Frame:
         while (frame := self.receive_nowait()) is None:
@@ -103,22 +91,19 @@ class Connection:
         self._unread = frame
 
     async def wait_readable(self) -> None:
-        await self._wait(anyio.wait_readable)
+        with _as_cut():
+            await self._socket.wait_readable()
 
     async def _connect(self) -> None:
         try:
             with self._address.endpoint() as endpoint:
-                code = self._socket.connect_ex(endpoint)
-        except FileNotFoundError:
-            code = errno.ENOENT
-        if code == errno.EINPROGRESS:
-            await self._wait(anyio.wait_writable)
-            code = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        if code in (errno.EACCES, errno.EPERM, errno.ENOTDIR):  # Waiting would not help.
-            raise OSError(code, os.strerror(code), self._address.target)
-        if code:
-            gone = code in (errno.ENOENT, errno.ECONNREFUSED, errno.ENODEV)
-            raise (NobodyThere if gone else Cut)(os.strerror(code))
+                await self._socket.connect(endpoint)
+        except (PermissionError, NotADirectoryError) as error:  # Waiting would not help.
+            error.filename = self._address.target
+            raise
+        except OSError as error:
+            gone = error.errno in (errno.ENOENT, errno.ECONNREFUSED, errno.ENODEV)
+            raise (NobodyThere if gone else Cut)(error.strerror) from None
 
     async def _handshake(self) -> None:
         await self.send(b"CONNECT %d\n" % PORT)
@@ -131,23 +116,18 @@ class Connection:
         self._reader.feed(rest)
 
     async def _receive_bytes(self) -> bytes:
-        while True:
-            await self.wait_readable()
-            try:
-                with suppress(BlockingIOError):
-                    data = self._socket.recv(_RECEIVE_SIZE)
-                    break
-            except OSError as error:
-                raise Cut(error.strerror) from None
+        with _as_cut():
+            data = await self._socket.receive()
         if not data:
             raise Cut("the connection was closed")
         self.last_used = anyio.current_time()
         self._on_heard()
         return data
 
-    async def _wait(self, ready: Callable[[socket.socket], Awaitable[None]]) -> None:
-        if not self.closed:
-            with suppress(anyio.ClosedResourceError):
-                await ready(self._socket)
-        if self.closed:
-            raise Cut("the connection was closed")
+
+@contextmanager
+def _as_cut() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Cut(error.strerror) from None

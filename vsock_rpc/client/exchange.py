@@ -59,7 +59,7 @@ class Exchange:
             raise ProtocolError(f"{kind.name} frame in place of a reply")
         return frames.decode(body, reply)
 
-    async def receive(self, prompt: bytes = b"") -> list[Frame]:
+    async def receive(self, prompt: bytes = b"", most: int = 1024) -> list[Frame]:
         """The next frames, of which only the last can be the REPLY. An ERROR is raised.
 
         The caller must account for all of them before it calls again, because a resumed
@@ -70,7 +70,7 @@ class Exchange:
             while True:
                 began = anyio.current_time()
                 try:
-                    return await self._attempt(prompt, losses)
+                    return await self._attempt(prompt, most, losses)
                 except Cut as cut:
                     self.close()
                     if anyio.current_time() - began > 1:  # It had worked, so this is a new fault.
@@ -90,7 +90,7 @@ class Exchange:
             self._lane.give_back(self._connection, reusable=reusable)
             self._connection = None
 
-    async def _attempt(self, prompt: bytes, losses: int) -> list[Frame]:
+    async def _attempt(self, prompt: bytes, most: int, losses: int) -> list[Frame]:
         try:
             if not self._connection:
                 await self._start(losses)
@@ -100,7 +100,7 @@ class Exchange:
             self.close()  # A frame may be half sent.
             raise
         try:
-            return await self._collect(self.connection)
+            return await self._collect(self.connection, most)
         except ProtocolError:
             self.close()
             raise
@@ -108,7 +108,7 @@ class Exchange:
     async def _start(self, losses: int) -> None:
         connection = self._connection = await self._lane.take()
         self._finalizer = weakref.finalize(self, connection.abandon)
-        if self._link.losses != losses:
+        if self._link.losses != losses:  # It was lost while we stood in the queue.
             raise Cut
         if not connection.greeted:
             await connection.open()
@@ -120,10 +120,10 @@ class Exchange:
         self._first_sent = now if self._first_sent is None else self._first_sent
         await connection.send(*parts)
 
-    async def _collect(self, connection: Connection) -> list[Frame]:
+    async def _collect(self, connection: Connection, most: int) -> list[Frame]:
         batch = [await connection.receive()]
         while batch[-1][0] not in (Kind.REPLY, Kind.ERROR):
-            if not (frame := connection.receive_nowait()):
+            if len(batch) == most or not (frame := connection.receive_nowait()):
                 return batch
             batch.append(frame)
         kind, body = batch[-1]

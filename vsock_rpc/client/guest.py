@@ -13,11 +13,12 @@ from ..wire.base import Empty
 from ..wire.frames import Kind
 from ..wire.jobs import JobInfo, JobList
 from ..wire.system import Info
-from . import commands
+from . import commands, forwards, tunnels
 from .address import Address
 from .commands import Callback, JobOptions, Text
 from .exchange import Exchange, plain
 from .files import AsyncFiles
+from .forwards import AsyncForward
 from .jobs import AsyncJob
 from .link import Link, new_id
 from .output import Chunks
@@ -25,6 +26,7 @@ from .results import MAX_OUTPUT, Chunk, CommandFailed, Result
 from .sources import Content, Source
 from .streams import AsyncStream
 from .tasks import Opening
+from .tunnels import AsyncTunnel
 
 PATIENCE = 20.0
 # Just under the guest's limit on jobs, so that further runs queue here and are not refused.
@@ -133,6 +135,20 @@ class AsyncGuest:
     async def jobs(self) -> list[JobInfo]:
         """Running jobs and recent ones, in the order that they started."""
         return (await self._link.call(wire.ListJobs(), JobList)).jobs
+
+    def open_tunnel(self, target: int | Text) -> Opening[AsyncTunnel]:
+        """A stream to a TCP port on the guest's loopback, or to a Unix socket's path."""
+        return Opening(tunnels.open_to(self._link, target))
+
+    def forward(
+        self, target: int | Text, port: int = 0, *, host: str = "127.0.0.1"
+    ) -> Opening[AsyncForward]:
+        """Listen on the host's `port`, or a free one, and lead it to `target` in the guest."""
+        return Opening(forwards.into_guest(self._link, target, host, port))
+
+    def reverse(self, target: tuple[str, int], port: int = 0) -> Opening[AsyncForward]:
+        """Listen on the guest's `port`, or a free one, and lead it to one (host, port) of ours."""
+        return Opening(forwards.out_of_guest(self._link, target, port))
 
     async def ping(self) -> float:
         """The round trip, in seconds."""

@@ -46,6 +46,7 @@ class Link:
         self._pings = Lane(1, self._new_connection, resumable=False)
         self.claims: set[str] = set()  # What the guest would end if we stayed away.
         self._releases: deque[str] = deque()
+        self.forwards: set[Background] = set()
         self.losses = 0
         self.closed = False
         self._pending = 0
@@ -106,6 +107,8 @@ class Link:
         if self.closed:
             return
         try:
+            while self.forwards:
+                await self.forwards.pop().stop()
             if leave and (self.claims or self._releases):
                 with anyio.move_on_after(_LEAVE_TIMEOUT, shield=True), suppress(GuestError):
                     await self.call(Leave(self.owner), Empty)

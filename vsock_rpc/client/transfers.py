@@ -1,16 +1,20 @@
 """Streams to and from the guest's disk, which survive lost connections."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import TypeVar
 
 import anyio
 from msgspec import structs
 
+from ..disk.unpack import Destination, Unpacker
 from ..wire import frames
 from ..wire.base import Call, Empty
 from ..wire.errors import GuestError, GuestLost, ProtocolError
-from ..wire.files import Abort, Opened, Read, Upload
+from ..wire.files import Abort, Opened, Pack, Read, Unpack, Upload
 from ..wire.frames import Frame, Kind
 from .exchange import Exchange, Request, plain
 from .link import Link
@@ -22,6 +26,7 @@ T = TypeVar("T")
 Progress = Callable[[int], object]
 
 _ABORT_TIMEOUT = 5.0
+_WRITE_BATCH = 1 << 20
 
 
 async def upload(link: Link, call: Upload, source: Source, progress: Progress | None) -> None:
@@ -61,18 +66,22 @@ class Download(AsyncStream[T]):
     def __init__(self, link: Link, call: Call) -> None:
         super().__init__()
         self._exchange = Exchange(link, link.streams, plain(call))
+        self._waiting: anyio.CancelScope | None = None
 
     async def aclose(self) -> None:
         await super().aclose()
+        if self._waiting:
+            self._waiting.cancel()
         self._exchange.close()
 
     async def _fill(self) -> None:
         try:
-            for frame in await self._exchange.receive():
-                if frame[0] is Kind.REPLY:
-                    self._ended = True
-                else:
-                    self._take(frame)
+            with anyio.CancelScope() as self._waiting:
+                for frame in await self._exchange.receive():
+                    if frame[0] is Kind.REPLY:
+                        self._ended = True
+                    else:
+                        self._take(frame)
         except ProtocolError:
             self._exchange.close()
             raise
@@ -102,3 +111,63 @@ class FileStream(Download[bytes]):
         call.offset += len(body)
         call.version = self.opened.version
         self._items.append(body)
+
+
+class _TreeStream(Download[bytes]):
+    def __init__(self, link: Link, call: Pack) -> None:
+        super().__init__(link, call)
+        self._call = call
+
+    def _take(self, frame: Frame) -> None:
+        kind, body = frame
+        if kind is not Kind.DATA:
+            raise ProtocolError(f"unexpected {kind.name} frame in a download")
+        self._call.offset += len(body)
+        self._call.crc = zlib.crc32(body, self._call.crc)
+        self._items.append(body)
+
+
+async def download(link: Link, call: Pack, to: Destination, progress: Progress | None) -> None:
+    # The guest is not trusted with set-id bits, nor to turn the destination into a symlink.
+    unpacker = Unpacker(to, mode_mask=0o777, link_at_top=not call.follow)
+    batch: list[bytes] = []
+    written = 0
+
+    def write(*, last: bool) -> None:
+        for piece in batch:
+            unpacker.write(piece)
+        batch.clear()
+        if last:
+            unpacker.commit()
+
+    async def flush(*, last: bool) -> int:
+        with _local_paths():
+            await anyio.to_thread.run_sync(partial(write, last=last))
+        if progress:
+            await call_back(progress, call.offset)
+        return call.offset
+
+    with closing(unpacker):
+        async with _TreeStream(link, call) as stream:
+            async for piece in stream:
+                batch.append(piece)
+                if call.offset - written >= _WRITE_BATCH:
+                    written = await flush(last=False)
+        await flush(last=True)
+
+
+async def upload_tree(
+    link: Link, call: Unpack, pieces: Iterator[bytes], progress: Progress | None
+) -> None:
+    with _local_paths():
+        await upload(link, call, Source(pieces, gather=True), progress)
+
+
+@contextmanager
+def _local_paths() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error.filename, bytes):
+            error.filename = os.fsdecode(error.filename)
+        raise

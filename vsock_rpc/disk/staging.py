@@ -2,7 +2,12 @@
 
 import errno
 import os
-from contextlib import suppress
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+TEMPORARY = b".keelvm-"
 
 
 class StagedFile:
@@ -23,14 +28,10 @@ class StagedFile:
     def publish(self, name: bytes) -> None:
         folder = self._dir_fd
         if self._temporary is None:
-            with suppress(FileExistsError):
-                os.link(f"/proc/self/fd/{self.fd}", name, dst_dir_fd=folder)
-                return
-            temporary = temporary_name()  # A link cannot replace a name; only a rename can.
-            os.link(f"/proc/self/fd/{self.fd}", temporary, dst_dir_fd=folder)
-            self._temporary = temporary
-        os.rename(self._temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
-        self._temporary = None
+            place(partial(os.link, f"/proc/self/fd/{self.fd}", dst_dir_fd=folder), name, folder)
+        else:
+            _replace(self._temporary, name, folder)
+            self._temporary = None
 
     def close(self) -> None:
         os.close(self.fd)
@@ -38,8 +39,29 @@ class StagedFile:
             os.unlink(self._temporary, dir_fd=self._dir_fd)
 
 
+def place(create: Callable[[bytes], None], name: bytes, folder: int) -> None:
+    """Call `create` with a name in `folder`, such that the result replaces `name` in one step."""
+    try:
+        create(name)
+    except FileExistsError:
+        create(temporary := temporary_name())
+        try:
+            _replace(temporary, name, folder)
+        finally:
+            with suppress(FileNotFoundError):  # Renaming one link onto its twin does nothing.
+                os.unlink(temporary, dir_fd=folder)
+
+
+def _replace(source: bytes, name: bytes, folder: int) -> None:
+    with suppress(FileNotFoundError):
+        mode = os.lstat(name, dir_fd=folder).st_mode
+        if stat.S_ISCHR(mode) or stat.S_ISBLK(mode):
+            raise OSError(errno.EINVAL, "Is a device, which a copy does not replace")
+    os.rename(source, name, src_dir_fd=folder, dst_dir_fd=folder)
+
+
 def temporary_name() -> bytes:
-    return b".keelvm-" + os.urandom(8).hex().encode()
+    return TEMPORARY + os.urandom(8).hex().encode()
 
 
 def write_all(fd: int, data: bytes | memoryview) -> None:
@@ -54,3 +76,24 @@ def sync_folder(dir_fd: int) -> None:
         os.fsync(fd)
     finally:
         os.close(fd)
+
+
+def make_parents(path: bytes) -> list[bytes]:
+    """Make the folders that lead to `path`, and return those that were missing."""
+    missing = []
+    while (path := os.path.dirname(path.rstrip(b"/"))) and not os.path.lexists(path):
+        missing.append(path)
+    for folder in reversed(missing):
+        with suppress(FileExistsError):
+            os.mkdir(folder)
+    return missing
+
+
+@contextmanager
+def naming(path: bytes) -> Iterator[None]:
+    """Calls on descriptors and temporary names fail without the path that the caller knows."""
+    try:
+        yield
+    except OSError as error:
+        error.filename, error.filename2 = path, None
+        raise

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from .base import Call, Count, Id, Message, Seconds
+from .base import Call, Change, Count, Id, Message, Seconds
 
 Mode = Annotated[int, Meta(ge=0, le=0o7777)]
 
@@ -45,3 +45,128 @@ class Write(Upload, tag="write"):
 
 class Abort(Call, tag="abort"):
     id: Id
+
+
+class Entry(Message):
+    """One item of a folder stream. It names one step of a path, so it cannot lead elsewhere."""
+
+    depth: Count  # 0 for the first entry, which is the source itself.
+    name: bytes
+    type: str
+    mode: Mode = 0
+    mtime_ns: int = 0
+    target: bytes = b""  # A symlink's text, or a hard link's path from the top.
+
+
+class Pack(Call, tag="pack"):
+    path: bytes
+    user: str | None = None
+    exclude: list[bytes] = []
+    follow: bool = True
+    offset: Count = 0  # To resume: the bytes received, and their CRC-32.
+    crc: Count = 0
+
+
+class Unpack(Upload, tag="unpack"):
+    name: bytes = b""  # The source's, for when `path` is a folder to put it in.
+    into: bool = False
+    parents: bool = True
+
+
+class Stat(Call, tag="stat"):
+    path: bytes
+    user: str | None = None
+    follow: bool = True
+
+
+class Status(Message):
+    path: bytes
+    type: str
+    size: int
+    mode: int
+    uid: int
+    gid: int
+    mtime_ns: int
+    atime_ns: int
+    target: bytes | None = None
+
+
+class Listing(Call, kw_only=True):
+    path: bytes
+    user: str | None = None
+    skip: Count = 0  # To resume: the entries received, and the path of the last.
+    last: bytes = b""
+
+
+class List(Listing, tag="list"):
+    depth: Annotated[int, Meta(ge=1)] | None = 1
+
+
+class Glob(Listing, tag="glob"):
+    pass
+
+
+class Statuses(Message):
+    entries: list[Status]
+
+
+class PathChange(Change, kw_only=True):
+    path: bytes
+    user: str | None = None
+
+
+class Mkdir(PathChange, tag="mkdir"):
+    mode: Mode | None = None
+    parents: bool = True
+    exist_ok: bool = True
+
+
+class Remove(PathChange, tag="remove"):
+    recursive: bool = False
+    missing_ok: bool = False
+
+
+class Rename(PathChange, tag="rename"):
+    to: bytes
+
+
+class Copy(PathChange, tag="copy"):
+    to: bytes
+
+
+class Symlink(PathChange, tag="symlink"):
+    target: bytes
+
+
+class SetAttributes(PathChange, tag="set_attributes"):
+    chown: str | None = None
+    mode: Mode | None = None
+    atime_ns: int | None = None
+    mtime_ns: int | None = None
+    xattrs: dict[bytes, bytes | None] = {}  # None removes one.
+
+
+class GetXattrs(Call, tag="xattrs"):
+    path: bytes
+    user: str | None = None
+
+
+class Xattrs(Message):
+    xattrs: dict[bytes, bytes]
+
+
+class Watch(Call, tag="watch"):
+    path: bytes
+    user: str | None = None
+    recursive: bool = True
+
+
+class Event(Message):
+    kind: str
+    path: bytes
+    is_dir: bool = False
+    old_path: bytes | None = None
+
+
+class Events(Message):
+    events: list[Event]

@@ -1,0 +1,68 @@
+"""A file or a tree as one stream of frames: each entry, its content, and at last END."""
+
+import errno
+import os
+import stat
+from collections.abc import Generator, Sequence
+from contextlib import closing
+
+from ..wire import frames
+from ..wire.errors import os_error
+from ..wire.files import Entry
+from ..wire.frames import Kind
+from .walk import TYPES, excluder, walk
+
+_PIECE = 1 << 20
+_SMALL = 64 << 10
+
+Pieces = Generator[bytes, None, None]
+
+
+def pack(path: bytes, exclude: Sequence[bytes] = (), *, follow: bool = True) -> Pieces:
+    """`follow` is about `path` alone. Sockets are left out, and a device is an error."""
+    status = os.stat(path, follow_symlinks=follow)
+    if stat.S_ISSOCK(status.st_mode):
+        raise os_error(errno.EINVAL, "pack", path, "Is a socket, which cannot be copied")
+    yield from _item(0, b"", path, status)
+    if stat.S_ISDIR(status.st_mode):
+        start = len(os.path.join(path, b""))
+        linked: dict[tuple[int, int], bytes] = {}
+        with closing(walk(path, skip=excluder(path, exclude))) as items:
+            for depth, item in items:
+                try:
+                    status = item.stat(follow_symlinks=False)
+                    if status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
+                        here = item.path[start:]
+                        if (
+                            first := linked.setdefault((status.st_dev, status.st_ino), here)
+                        ) != here:
+                            link = Entry(depth, item.name, "hardlink", target=first)
+                            yield frames.encode(Kind.EVENT, link)
+                            continue
+                    yield from _item(depth, item.name, item.path, status)
+                except FileNotFoundError:
+                    pass  # It was removed after it was listed.
+    yield frames.END
+
+
+def _item(depth: int, name: bytes, path: bytes, status: os.stat_result) -> Pieces:
+    kind = TYPES[stat.S_IFMT(status.st_mode)]
+    entry = Entry(depth, name, kind, status.st_mode & 0o7777, status.st_mtime_ns)
+    if kind == "file":
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | (os.O_NOFOLLOW if depth else 0))
+        try:
+            yield frames.encode(Kind.EVENT, entry)
+            # To the end and not to the stated size, which is 0 for the kernel's own files.
+            while data := os.read(fd, _PIECE if status.st_size > _SMALL else _SMALL):
+                yield frames.header(Kind.DATA, len(data))
+                yield data
+        except OSError as error:
+            error.filename = path
+            raise
+        finally:
+            os.close(fd)
+    elif kind == "device":
+        raise os_error(errno.EINVAL, "pack", path, "Is a device, which cannot be copied")
+    elif kind != "socket":
+        entry.target = os.readlink(path) if kind == "symlink" else b""
+        yield frames.encode(Kind.EVENT, entry)
