@@ -1,5 +1,6 @@
 """`harness.toml`, read by the same rules at build and at boot."""
 
+import encodings.utf_8_sig  # noqa: F401  PID 1 can import nothing by the time it reads one.
 import os
 import posixpath
 import re

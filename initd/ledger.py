@@ -16,7 +16,7 @@ MAX_RESULTS = 16384
 
 
 def fingerprint(message: object) -> int:
-    return hash(msgpack.encode(message, order="deterministic"))
+    return hash(msgpack.encode(message))
 
 
 class Record(NamedTuple):
@@ -33,8 +33,8 @@ class Ledger:
 
     async def once(self, call: Change, work: Callable[[], Awaitable[bytes]]) -> bytes:
         """The result of `work`, which runs only for the first copy of `call` to arrive."""
-        while running := self._running.get(call.id):
-            await running.wait()
+        while call.id in self._running:
+            await self._running[call.id].wait()
         mark = fingerprint(structs.replace(call, age=0.0))
         if record := self.find(call.id, mark, call.age):
             return record.result

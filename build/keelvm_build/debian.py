@@ -19,16 +19,8 @@ RUNTIME = (
     "python3.13-minimal",
     "zlib1g",
 )
-_OTHERS = ("busybox-static",)
-
-# Run by mmdebstrap, which has set up apt for us. Only the named packages are wanted, and
-# none of what they depend on. The kernel's own package has its version in its name.
-_DOWNLOAD = """
-export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG"
-cd "$KEELVM_INTO"
-kernel=$(apt-cache depends linux-image-cloud-amd64 | sed -n 's/.*Depends: //p')
-apt-get -o APT::Sandbox::User="$(id -un)" download $kernel $KEELVM_PACKAGES
-"""
+# The kernel's package has its version in its name, so the metapackage is asked for it.
+_KERNEL_PACKAGE = "$(apt-cache depends linux-image-cloud-amd64 | sed -n 's/.*Depends: //p')"
 
 
 def bootstrap(options: Sequence[Argument], target: Path, env: dict[str, str] | None = None) -> None:
@@ -37,21 +29,26 @@ def bootstrap(options: Sequence[Argument], target: Path, env: dict[str, str] | N
     tools.run([*command, SUITE, target, *([mirror] if mirror else [])], env=env)
 
 
-def packages() -> Path:
-    """A folder of the .deb files that the kernel and the runtime are made from."""
-    names = " ".join([*RUNTIME, *_OTHERS])
+def download(title: str, packages: Sequence[str]) -> Path:
+    """A folder with the .deb files of just these packages, and none that they depend on."""
+    # mmdebstrap sets up apt for us, and for that has to be given something small to extract.
+    hook = f"""set -e
+        export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG"
+        cd "$KEELVM_INTO"
+        apt-get -o APT::Sandbox::User="$(id -un)" download {" ".join(packages)}
+    """
+    options = ["--mode=chrootless", "--skip=check/chrootless", "--variant=extract"]
+    options += ["--include=gcc-14-base", f"--extract-hook={hook}"]
 
-    def download(into: Path) -> None:
-        options = ["--mode=chrootless", "--skip=check/chrootless", "--variant=extract"]
-        options += ["--include=gcc-14-base", f"--extract-hook=set -e{_DOWNLOAD}"]
+    def fetch(into: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            bootstrap(options, Path(scratch), {"KEELVM_INTO": str(into), "KEELVM_PACKAGES": names})
+            bootstrap(options, Path(scratch), {"KEELVM_INTO": str(into)})
 
-    return cache.entry("Debian_packages", [SUITE, names, _DOWNLOAD], download)
+    return cache.entry(title, [SUITE, *options], fetch)
 
 
 def files(*names: str) -> list[Path]:
-    folder = packages()
+    folder = download("Debian_packages", [_KERNEL_PACKAGE, *RUNTIME])
     return [next(folder.glob(f"{name}{'-' if name == KERNEL else '_'}*.deb")) for name in names]
 
 

@@ -47,6 +47,7 @@ class JobTable:
         raise NoSuchJob(f"no job {name!r}")
 
     async def start(self, call: Start) -> Job:
+        call.command.env = dict(sorted(call.command.env.items()))  # Order is no difference.
         mark = fingerprint((call.command, call.owner is None))
         if job := await self._find(call.id):
             if job.fingerprint != mark:
@@ -98,8 +99,8 @@ class JobTable:
             raise LimitExceeded(f"{MAX_OPEN_JOBS} jobs are running or have not been waited for")
 
     async def _find(self, name: str) -> Job | None:
-        while starting := self._starting.get(name):
-            await starting.wait()
+        while name in self._starting:
+            await self._starting[name].wait()
         return self._jobs.get(name)
 
     async def _wait_for_starts(self) -> None:

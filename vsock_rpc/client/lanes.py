@@ -44,7 +44,7 @@ class Lane:
             self.idle.append(connection)
         else:
             connection.close()
-        if self._freed:
+        if self._freed is not None:
             self._freed.set()
 
     def close_all(self) -> None:

@@ -19,6 +19,8 @@ class Socket:
     def __init__(self, raw: socket.socket) -> None:
         raw.setblocking(False)
         self.raw = raw
+        self._closing = False
+        self._waiters = 0
 
     def __enter__(self) -> Self:
         return self
@@ -28,12 +30,19 @@ class Socket:
 
     @property
     def closed(self) -> bool:
-        return self.raw.fileno() < 0
+        return self._closing or self.raw.fileno() < 0
 
     def close(self) -> None:
         """Whoever is waiting on the socket gets `OSError`."""
         if not self.closed:
+            self._closing = True
             anyio.notify_closing(self.raw)
+            self._release()
+
+    def _release(self) -> None:
+        # A waiter unregisters its descriptor as it wakes. If a new socket had that number by
+        # then, that one would never be woken.
+        if self._closing and not self._waiters:
             self.raw.close()
 
     def reset_on_close(self, reset: bool) -> None:
@@ -71,7 +80,12 @@ class Socket:
 
     async def _wait(self, ready: Callable[[socket.socket], Awaitable[None]]) -> None:
         if not self.closed:
-            with suppress(anyio.ClosedResourceError):
-                await ready(self.raw)
+            self._waiters += 1
+            try:
+                with suppress(anyio.ClosedResourceError):
+                    await ready(self.raw)
+            finally:
+                self._waiters -= 1
+                self._release()
         if self.closed:
             raise OSError(errno.EBADF, "the connection was closed")

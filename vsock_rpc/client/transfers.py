@@ -79,6 +79,7 @@ class Download(AsyncStream[T]):
             with anyio.CancelScope() as self._waiting:
                 for frame in await self._exchange.receive():
                     if frame[0] is Kind.REPLY:
+                        frames.decode(frame[1], Empty)
                         self._ended = True
                     else:
                         self._take(frame)

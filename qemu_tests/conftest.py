@@ -1,0 +1,58 @@
+import os
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from keelvm import Sandbox
+from qemu_tests.support import make_busybox_image, make_harness
+from tests.fixtures import cutter, guest, shaky, sockets  # noqa: F401
+from tests.support import Raw
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    # With a comma, a space and a length that QEMU's options and socket addresses cannot hold.
+    path = tmp_path_factory.mktemp("home") / ("a home, " + "x" * 80)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KEELVM_HOME", str(path))
+        yield path
+        for info in Sandbox.list():
+            Sandbox.connect(info.name, stopped_ok=True).remove()
+
+
+@pytest.fixture(scope="session")
+def tools_disk(tmp_path_factory):
+    files = {"hello": "#!/bin/sh\necho hello from $0\n"}
+    return make_harness(tmp_path_factory.mktemp("tools"), "tools", "/opt/tools", files)
+
+
+@pytest.fixture(scope="session")
+def busybox_image(tmp_path_factory):
+    return make_busybox_image(tmp_path_factory.mktemp("busybox"))
+
+
+@pytest.fixture(scope="session")
+def shared(home, tools_disk):
+    """The one VM of all tests that can share one. It also starts what takes minutes to show."""
+    with Sandbox.start("shared", harnesses=[tools_disk]) as box:
+        before = time.time()
+        clock = before, int(box.run(["date", "+%s"]).stdout), time.time()
+        with Sandbox.connect("shared") as starter:
+            starter.spawn(["sleep", "3600"], detach=True, id="detached")
+        with Raw(box.address) as raw:
+            command = {"argv": [b"sleep", b"3600"]}
+            raw.call(method="start", id="orphan", owner="gone", command=command)
+        yield SimpleNamespace(address=box.address, clock=clock, since=time.monotonic())
+
+
+@pytest.fixture(scope="session")
+def address(shared):
+    return shared.address
+
+
+@pytest.fixture
+def work(guest):  # noqa: F811
+    path = f"/work/{os.urandom(4).hex()}"
+    guest.files.mkdir(path)
+    return path

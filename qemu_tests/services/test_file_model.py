@@ -1,0 +1,1 @@
+from tests.services.test_file_model import *  # noqa: F403

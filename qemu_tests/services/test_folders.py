@@ -1,0 +1,1 @@
+from tests.services.test_folders import *  # noqa: F403

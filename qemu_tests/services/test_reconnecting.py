@@ -1,0 +1,1 @@
+from tests.services.test_reconnecting import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.services.test_server import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.services.test_tunnels import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.services.test_watches import *  # noqa: F403

@@ -1,0 +1,19 @@
+import tempfile
+
+import pytest
+
+from tests.fixtures import cutter, guest, shaky, sockets  # noqa: F401
+from tests.support import plain_service
+
+
+@pytest.fixture(scope="session")
+def address():
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, plain_service(f"{folder}/s"):
+        yield f"unix:{folder}/s"
+
+
+@pytest.fixture
+def work(tmp_path):
+    """An empty folder on the guest's side."""
+    (tmp_path / "guest").mkdir()
+    return str(tmp_path / "guest")

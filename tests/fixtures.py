@@ -1,0 +1,43 @@
+"""Fixtures that stand on `address` and `work`, which each suite's conftest provides."""
+
+import resource
+import signal
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import vsock_rpc
+from tests.support import Cutter
+
+# A shell ignores SIGINT in what it starts in the background, and our children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+_most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+resource.setrlimit(resource.RLIMIT_NOFILE, (min(_most, 8192), _most))
+
+
+@pytest.fixture
+def sockets():
+    """A folder whose path is short enough to bind in."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def guest(address):
+    with vsock_rpc.connect(address) as guest:
+        yield guest
+
+
+@pytest.fixture
+def cutter(address, sockets):
+    with Cutter(address, sockets / "cutter") as cutter:
+        yield cutter
+
+
+@pytest.fixture
+def shaky(cutter):
+    """A client whose connections go through `cutter`."""
+    with vsock_rpc.connect(cutter.address) as guest:
+        yield guest
+        cutter.budget = None

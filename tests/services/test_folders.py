@@ -1,0 +1,130 @@
+"""Trees in and out."""
+
+import os
+import stat
+
+import pytest
+
+from tests.support import noise, sh
+
+
+def snapshot(top):
+    found = {}
+    for path in [top, *top.rglob("*")]:
+        status = path.lstat()
+        content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
+        links = 0 if stat.S_ISDIR(status.st_mode) else status.st_nlink
+        found[str(path.relative_to(top))] = status.st_mode, status.st_mtime_ns, links, content
+    return found
+
+
+@pytest.fixture
+def source(tmp_path):
+    top = tmp_path / "source"
+    (top / "sub/empty").mkdir(parents=True)
+    (top / "run.sh").write_text("#!/bin/sh\necho ran\n")
+    (top / "run.sh").chmod(0o755)
+    (top / "sub/big").write_bytes(noise(5 << 20))
+    (top / "sub/twin").hardlink_to(top / "run.sh")
+    (top / os.fsdecode(b"caf\xe9 \n")).write_bytes(b"")
+    (top / "link").symlink_to("sub/big")
+    (top / "dangling").symlink_to("/no/where")
+    os.mkfifo(top / "fifo")
+    (top / "sub/empty").chmod(0o555)
+    return top
+
+
+def test_a_tree_is_the_same_after_a_trip_in_and_out(guest, work, source, tmp_path):
+    counts = []
+    for _ in range(2):  # The second time, over what is there.
+        guest.files.upload(source, f"{work}/deep/tree", progress=counts.append)
+    assert sh(guest, [f"{work}/deep/tree/run.sh"]) == "ran\n"
+    assert counts[-1] > 5 << 20
+    guest.files.upload(source, f"{work}/once")
+    guest.files.download(f"{work}/once", tmp_path / "back")
+    assert snapshot(tmp_path / "back") == snapshot(source)
+    assert sh(guest, "ls -AR", workdir=f"{work}/once", env={"LANG": "C"}) == sh(
+        guest, "ls -AR", workdir=f"{work}/deep/tree", env={"LANG": "C"}
+    )
+
+
+@pytest.mark.parametrize(
+    ("patterns", "gone"),
+    [
+        (["*.sh", "big"], {"run.sh", "sub/big"}),
+        (["sub/e*"], {"sub/empty"}),
+        (["/twin", "big/"], set()),
+        (["./sub/"], {"sub", "sub/big", "sub/empty", "sub/twin"}),
+        (["**/twin"], {"sub/twin"}),
+    ],
+)
+def test_exclusions_work_in_both_directions(guest, work, source, tmp_path, patterns, gone):
+    (source / "sub/big").write_text("small")
+    guest.files.upload(source, f"{work}/part", exclude=patterns)
+    guest.files.upload(source, f"{work}/whole")
+    guest.files.download(f"{work}/part", tmp_path / "one")
+    guest.files.download(f"{work}/whole", tmp_path / "two", exclude=patterns)
+    for copy in ("one", "two"):
+        assert snapshot(source).keys() - snapshot(tmp_path / copy).keys() == gone
+
+
+@pytest.mark.parametrize(
+    ("source", "destination", "expected"),
+    [
+        ("d/f", "missing", "missing"),
+        ("d/f", "missing/", FileNotFoundError),
+        ("d/f", "missing/x", FileNotFoundError),
+        ("d/f", "file", "file"),
+        ("d/f", "folder", "folder/f"),
+        ("d", "missing", "missing/f"),
+        ("d", "file", NotADirectoryError),
+        ("d", "folder", "folder/d/f"),
+        ("d/", "folder/", "folder/d/f"),
+        ("d/.", "folder", "folder/f"),
+    ],
+)
+@pytest.mark.parametrize("direction", ["upload", "download"])
+def test_the_rules_of_docker_cp(guest, work, tmp_path, direction, source, destination, expected):
+    (local := tmp_path / "local").mkdir()
+    for name, content in {"d/f": "new", "file": "old", "folder/other": ""}.items():
+        guest.files.write(f"{work}/{name}", content, sync=False)
+        (local / name).parent.mkdir(exist_ok=True)
+        (local / name).write_text(content)
+    start, end = (local, work) if direction == "upload" else (work, local)
+
+    def copy():
+        method = getattr(guest.files, direction)
+        method(f"{start}/{source}", f"{end}/{destination}", into=True, parents=False)
+
+    if isinstance(expected, str):
+        copy()
+        read = guest.files.read if direction == "upload" else lambda p: (local / p).read_bytes()
+        assert read(f"{end}/{expected}") == b"new"
+    else:
+        with pytest.raises(expected):
+            copy()
+
+
+def test_a_missing_source_is_named_and_makes_nothing(guest, work, tmp_path):
+    with pytest.raises(FileNotFoundError) as local:
+        guest.files.upload(tmp_path / "none", f"{work}/a/b")
+    with pytest.raises(FileNotFoundError) as remote:
+        guest.files.download(f"{work}/none", tmp_path / "a/b")
+    assert (local.value.filename, remote.value.filename) == (f"{tmp_path}/none", f"{work}/none")
+    assert not guest.files.exists(f"{work}/a")
+    assert not (tmp_path / "a").exists()
+
+
+def test_a_download_brings_no_set_id_bit(guest, work, tmp_path):
+    guest.files.write(f"{work}/tool", "", mode=0o6755)
+    guest.files.download(f"{work}/tool", tmp_path / "tool")
+    assert stat.S_IMODE((tmp_path / "tool").stat().st_mode) == 0o755
+
+
+def test_a_symlink_as_the_source_is_followed_unless_told(guest, work, tmp_path):
+    guest.files.write(f"{work}/real", "content")
+    guest.files.symlink("real", f"{work}/link")
+    guest.files.download(f"{work}/link", tmp_path / "through")
+    guest.files.download(f"{work}/link", tmp_path / "itself", follow=False)
+    assert (tmp_path / "through").read_text() == "content"
+    assert os.readlink(tmp_path / "itself") == "real"

@@ -1,0 +1,130 @@
+"""The cache, harness disks, and the files that users type."""
+
+import os
+import subprocess
+import sys
+import time
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import click
+import pytest
+
+from harness_loader import manifest
+from keelvm.cli.envfile import read_env_file
+from keelvm_build import cache, disks, runtime, tools
+from tests.support import keelvm
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEELVM_CACHE", str(tmp_path / "cache"))
+
+
+def test_a_part_is_built_once_for_each_content_of_its_inputs(tmp_path):
+    builds = []
+
+    def build(into):
+        builds.append(into)
+        time.sleep(0.1)
+        (into / "part").write_text(source.read_text())
+
+    def get(_=None):
+        return (cache.entry("part", [source], build) / "part").read_text()
+
+    (source := tmp_path / "source").write_text("one")
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(get, range(4))) == ["one"] * 4
+    source.write_text("two")
+    assert (get(), len(builds)) == ("two", 2)
+
+
+def test_a_killed_build_leaves_no_entry_and_is_cleared_by_the_next():
+    script = (
+        "import os; from keelvm_build import cache;"
+        "cache.entry('part', [], lambda into: [(into / 'half').touch(), os.kill(os.getpid(), 9)])"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == -9
+    entry = cache.entry("part", [], lambda into: (into / "whole").touch())
+    assert os.listdir(entry) == ["whole"]
+    assert sorted(os.listdir(cache.folder())) == [".part.lock", entry.name]
+
+
+def test_a_missing_tool_names_its_package(monkeypatch):
+    monkeypatch.setenv("PATH", "/nonexistent")
+    with pytest.raises(tools.BuildError, match="apt install squashfs-tools"):
+        tools.run(["mksquashfs"])
+
+
+def test_the_guest_gets_the_locked_versions():
+    guest = {line for line in runtime._REQUIREMENTS.read_text().splitlines() if line[0] != "#"}
+    assert guest <= set((ROOT / "requirements.lock").read_text().splitlines())
+
+
+def test_the_wheel_holds_the_builder(tmp_path):
+    command = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {"keelvm_build/guest-requirements.txt", "initd/linux.py"} <= set(wheel.namelist())
+
+
+def test_the_same_folder_builds_to_the_same_harness(tmp_path):
+    (folder := tmp_path / "-a folder").mkdir()
+    (folder / "harness.toml").write_text('name = "t"\nmount = "/opt//t/"\n')
+    assert keelvm("build", "harness", "-o", "one", "--", folder.name, cwd=tmp_path).returncode == 0
+    os.utime(folder / "harness.toml", (5, 5))
+    disks.harness(folder, tmp_path / "two")
+    assert (tmp_path / "one").read_bytes() == (tmp_path / "two").read_bytes()
+    assert disks.read_manifest(tmp_path / "one").mount_point == "/opt/t"
+
+
+def test_a_failed_harness_build_keeps_the_old_file(tmp_path):
+    (tmp_path / "source").mkdir()
+    (tmp_path / "old").write_text("old")
+    done = keelvm("build", "harness", tmp_path / "source", "-o", tmp_path / "old")
+    assert (done.returncode, (tmp_path / "old").read_text()) == (1, "old")
+    assert b"harness.toml" in done.stderr
+
+
+def test_a_manifest_saved_on_windows_reads_the_same():
+    saved = b'\xef\xbb\xbfname = "t"\r\nmount = "/opt/t"\r\n'
+    assert manifest.parse(saved, "f") == manifest.Manifest("t", "/opt/t")
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (b'name = "t"', "missing required field `mount`"),
+        (b'name = "t"\nmount = "/opt/t"\nmonut = 1', "unknown field `monut`"),
+        (b'name = 1\nmount = "/opt/t"', "Expected `str`.*name"),
+        (b'name = "a,b"\nmount = "/opt/t"', "`name` must be"),
+        (b'name = "t"\nmount = "opt"', "absolute"),
+        (b'name = "t"\nmount = "/opt/../proc"', "absolute"),
+        (b'name = "t"\nmount = "//"', "would hide /"),
+        (b'name = "t"\nmount = "/proc/x"', "would hide /proc/x"),
+        (b"name = t", "line 1"),
+        ('name = "t"'.encode("utf-16"), "UTF-8"),
+        (b" " * 70_000, "larger"),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
+)
+def test_a_mistake_in_a_manifest_is_named(text, reason):
+    with pytest.raises(manifest.HarnessError, match=f"^the/file: .*{reason}"):
+        manifest.parse(text, "the/file")
+
+
+def test_an_env_file_reads_as_people_write_it(tmp_path):
+    text = '\ufeff# note\r\nexport A=1\r\n\r\nB = "x $A"  \r\nC=\r\nD\r\nE=a=b#c'
+    (tmp_path / "env").write_text(text, newline="")
+    expected = {"A": "1", "B": "x $A", "C": "", "D": None, "E": "a=b#c"}
+    assert dict(read_env_file(tmp_path / "env")) == expected
+
+
+@pytest.mark.parametrize("line", ["B: secret", 'B="secret', "=secret"])
+def test_a_mistake_in_an_env_file_names_its_line_and_not_its_value(tmp_path, line):
+    (tmp_path / "env").write_text(f"A=1\n\n{line}\n")
+    with pytest.raises(click.ClickException, match=r"env, line 3: expected NAME=value$"):
+        list(read_env_file(tmp_path / "env"))
