@@ -4,13 +4,19 @@ BIN := .venv/bin
 APT := debian-archive-keyring e2fsprogs mmdebstrap patchelf python3-venv qemu-system-x86 \
        squashfs-tools uidmap zstd
 
-.PHONY: demo test lint setup system-packages lock
+.PHONY: demo test test-slow bench lint setup system-packages lock
 
 demo: setup
 	@$(BIN)/python examples/demo/demo.py
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
+
+test-slow: setup
+	$(BIN)/pytest -n 2 -m slow
+
+bench: setup
+	@$(BIN)/python -m qemu_tests.benchmarks.bench
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 import os
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,15 @@ from keelvm import Sandbox
 from qemu_tests.support import make_busybox_image, make_harness
 from tests.fixtures import cutter, guest, shaky, sockets  # noqa: F401
 from tests.support import Raw
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that use one VM go to one worker, and the other takes the rest meanwhile."""
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            group = "shared" if "shared" in item.fixturenames else item.path.stem
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -38,6 +48,8 @@ def shared(home, tools_disk):
     with Sandbox.start("shared", harnesses=[tools_disk]) as box:
         before = time.time()
         clock = before, int(box.run(["date", "+%s"]).stdout), time.time()
+        # At random addresses, an emulator has to translate each program anew for each run.
+        box.files.write("/proc/sys/kernel/randomize_va_space", "0")
         with Sandbox.connect("shared") as starter:
             starter.spawn(["sleep", "3600"], detach=True, id="detached")
         with Raw(box.address) as raw:

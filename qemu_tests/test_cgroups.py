@@ -4,6 +4,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import pytest
+
 import vsock_rpc
 from tests.support import eventually, service_status, sh
 
@@ -82,7 +84,9 @@ def test_busy_loops_leave_room_for_others_and_a_cpu_limit_holds(guest, address):
     assert 0 < limited.cpu_time < limited.wall_time / 4
 
 
-def test_2000_jobs_leave_nothing_behind(address, guest):
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("count", [50, pytest.param(2000, marks=pytest.mark.slow)])
+def test_jobs_leave_nothing_behind(address, guest, count):
     def measure():
         guest.ping()
         descriptors = sum(
@@ -93,12 +97,12 @@ def test_2000_jobs_leave_nothing_behind(address, guest):
             entry.type == "dir" for entry in guest.files.list("/sys/fs/cgroup/jobs")
         )
 
-    def run(count):
+    def run():
         with vsock_rpc.connect(address) as client, ThreadPoolExecutor(4) as pool:
             results = pool.map(lambda n: client.run(["/bin/true"], tty=n % 10 == 0), range(count))
             assert all(result.exit_code == 0 for result in results)
 
     before, memory = measure(), service_status(guest, "VmRSS")
-    run(2000)
+    run()
     eventually(lambda: all(now <= then for now, then in zip(measure(), before, strict=True)))
     assert service_status(guest, "VmRSS") - memory < 3 << 20

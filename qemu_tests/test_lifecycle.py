@@ -114,7 +114,7 @@ def test_a_stopped_or_killed_vmm_is_a_typed_error(busybox_image):
 
 
 def test_an_unnamed_sandbox_dies_with_its_owner_and_is_swept(busybox_image):
-    script = "import keelvm, sys; print(keelvm.Sandbox.start(image=sys.argv[1]).name, flush=True); input()"
+    script = "import keelvm, sys; input(keelvm.Sandbox.start(image=sys.argv[1]).name + '\\n')"
     command = [sys.executable, "-c", script, busybox_image]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
         name = owner.stdout.readline().decode().strip()

@@ -21,6 +21,8 @@ from .stdio import Stdio
 
 KILL_GRACE = 2.0
 _MAX_WRITERS = 64
+_TRICKLE = 4000
+_GATHER = 0.01
 
 
 class Job:
@@ -174,8 +176,12 @@ class Job:
         while True:
             await self.log.wait_for_room()
             await trio.lowlevel.wait_readable(self.stdio.ready)
-            for fd, _ in self.stdio.ready.poll(0):
-                self._move(fd)
+            moved = sum(self._move(fd) for fd, _ in self.stdio.ready.poll(0))
+            # A turn costs far more than a line, so a trickle is left to gather. An answer to
+            # input is not held up.
+            answered, self.stdio.was_written = self.stdio.was_written, False
+            if moved < _TRICKLE and not answered:
+                await trio.sleep(_GATHER)
 
     async def _drain(self) -> None:
         """Take what is buffered now, without waiting for the end: a daemon may hold the pipe."""

@@ -32,6 +32,7 @@ class Stdio:
         self._input: int | None = None
         self._slave: int | None = None
         self._mid_line = False
+        self.was_written = False
         self.outputs: dict[int, Kind] = {}  # Those not yet at their end.
         self.ready = select.epoll()  # Readable when any of them is, so one task serves all.
 
@@ -94,6 +95,10 @@ class Stdio:
             if error.errno != errno.EIO:  # How a terminal says that its last user has left.
                 raise
             data = b""
+        if self._size and data:
+            with suppress(OSError):  # A terminal gives only 4 KiB to a read.
+                while len(data) < min(size, _PIPE_SIZE) and (more := os.read(fd, size - len(data))):
+                    data += more
         if len(data) == _PIPE_SIZE and not self._size:
             with suppress(OSError):  # The job filled its pipe, so take more in each turn.
                 fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _BUSY_PIPE_SIZE)
@@ -115,6 +120,7 @@ class Stdio:
                 break
             else:
                 self._mid_line = data[count - 1] not in b"\r\n"
+                self.was_written = True
                 return count
         raise os_error(errno.EPIPE, "stdin", None, "the job's stdin is closed")
 

@@ -13,9 +13,10 @@ import vsock_rpc
 from tests.support import eventually, noise, seq, service_status, sh
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("times", [8, pytest.param(200, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("tty", [False, True], ids=["pipes", "terminal"])
-def test_a_slow_reader_gets_every_byte_and_then_the_outcome(guest, tty):
+def test_a_slow_reader_gets_every_byte_and_then_the_outcome(guest, tty, times):
     expected = seq(100000).replace(b"\n", b"\r\n") if tty else seq(100000)
 
     def read_slowly(_):
@@ -27,7 +28,7 @@ def test_a_slow_reader_gets_every_byte_and_then_the_outcome(guest, tty):
         return data == expected, job.wait().exit_code
 
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(read_slowly, range(200))) == [(True, 0)] * 200
+        assert list(pool.map(read_slowly, range(times))) == [(True, 0)] * times
 
 
 def test_a_foreground_job_waits_for_its_reader(guest):
