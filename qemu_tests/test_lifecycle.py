@@ -85,6 +85,7 @@ def test_a_retry_that_meets_another_boot_does_not_run_again(busybox_image, socke
         vsock_rpc.connect(cutter.address, patience=100) as client,
         ThreadPoolExecutor() as pool,
     ):
+        client.run(["true"])  # Leaves a connection that has had its greeting.
         cutter.deaf = True
         attempt = pool.submit(client.run, "echo ran >> /count")
         eventually(lambda: box.files.exists("/count"))

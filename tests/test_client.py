@@ -90,7 +90,7 @@ def test_a_callback_runs_in_the_callers_thread_and_its_failure_kills_the_job(gue
 
     with pytest.raises(KeyError, match="nested"):
         guest.run("echo; sleep 305", on_stdout=on_stdout)
-    assert [job.pids for job in guest.jobs() if b"305" in job.command] == [[]]
+    assert [job.pids for job in guest.jobs() if b"sleep 305" in job.command] == [[]]
 
 
 def test_a_failing_input_kills_the_job_before_it_sees_an_end(guest, work):

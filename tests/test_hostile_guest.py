@@ -75,7 +75,8 @@ def test_a_truncated_reply_is_never_taken_for_a_whole_one(sockets):
 
     with (
         fake_guest(sockets / "s", answer) as address,
-        vsock_rpc.connect(address, patience=0.5) as guest,pytest.raises(vsock_rpc.GuestLost)
+        vsock_rpc.connect(address, patience=0.5) as guest,
+        pytest.raises(vsock_rpc.GuestLost),
     ):
         guest.files.mkdir("x")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from . import cache, debian, disks
 
-_PACKAGES = "bash,ca-certificates,coreutils,curl,git,less,netbase,passwd,procps,python3,sudo"
+_PACKAGES = "bash,ca-certificates,coreutils,curl,git,less,mount,netbase,passwd,procps,python3,sudo"
 _SET_UP = """set -e
 chroot "$1" useradd --create-home --shell /bin/bash --groups sudo user
 echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' > "$1/etc/sudoers.d/user"

@@ -110,7 +110,12 @@ class Cgroups:
 
     def __init__(self, mount: str, available_memory: int) -> None:
         write_setting(f"{mount}/cgroup.subtree_control", _CONTROLLERS)
-        os.mkdir(f"{mount}/jobs")
+        # PID 1 outweighs the jobs, and they the kernel's threads at 100. A terminal wakes one of
+        # those for each line, and if that could preempt the writer, nothing would be batched.
+        for name, weight in (("init", 10000), ("jobs", 1000)):
+            os.mkdir(f"{mount}/{name}")
+            write_setting(f"{mount}/{name}/cpu.weight", weight)
+        write_setting(f"{mount}/init/cgroup.procs", 1)
         self._fd = os.open(f"{mount}/jobs", os.O_RDONLY)
         self._numbers = count(1)
         tasks = min(int(read_file(f"/proc/sys/kernel/{n}")) for n in ("pid_max", "threads-max"))
@@ -118,7 +123,6 @@ class Cgroups:
             "cgroup.subtree_control": _CONTROLLERS,
             "memory.max": available_memory - min(_MEMORY_RESERVE, available_memory // 3),
             "pids.max": tasks - min(_PID_RESERVE, tasks // 3),
-            "cpu.weight": 10,  # Each thread of PID 1 weighs 100.
         }.items():
             write_setting(name, value, dir_fd=self._fd)
 

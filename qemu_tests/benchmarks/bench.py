@@ -81,6 +81,12 @@ def calls(box, scratch):
     debian.unpack(list(debian.download("busybox_package", ["busybox-static"]).iterdir()), scratch)
     box.files.upload(scratch / "usr/bin/busybox", "/static/true")
     print(f"ping {statistics.median(box.ping() for _ in range(200)) * 1000:.1f} ms")
+    busy = box.spawn("for i in {1..20}; do while :; do :; done & done; echo up; wait")
+    next(busy.lines())
+    print(
+        f"ping beside 20 busy loops {statistics.median(box.ping() for _ in range(50)) * 1000:.1f} ms"
+    )
+    busy.kill()
     for program in ("/static/true", "/bin/true"):
         floor = float(sh(box, ["python3", "-c", BARE_SPAWN, program]))
         ours = statistics.median(timed(lambda p=program: box.run([p])) for _ in range(50))

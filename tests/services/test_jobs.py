@@ -291,12 +291,12 @@ def test_a_wait_that_times_out_leaves_the_job_running(guest):
 
 
 def test_a_terminal_is_a_controlling_one_and_can_be_resized(guest):
-    job = guest.spawn("stty size </dev/tty; read x; stty size; sleep 300", tty=(30, 100))
+    job = guest.spawn("stty size </dev/tty; read x; stty size; echo up; read x", tty=(30, 100))
     lines = job.lines()
     assert next(lines) == "30 100"
     job.resize(50, 132)
     job.stdin.write("\n")
-    assert [next(lines), next(lines)] == ["", "50 132"]
+    assert [next(lines) for _ in range(3)] == ["", "50 132", "up"]
     job.stdin.write(b"\x03")
     assert job.wait().exit_code == 130
 

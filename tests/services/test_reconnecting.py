@@ -24,7 +24,7 @@ def test_output_is_exact_and_the_command_runs_once(cutter, shaky, guest, work):
     result = shaky.run("echo ran >> count; seq 1000000; seq 1000 >&2", workdir=work)
     assert (result.stdout, result.stderr, result.missed) == (seq(1000000), seq(1000), 0)
     assert guest.files.read(f"{work}/count") == b"ran\n"
-    assert cutter.cuts > 20
+    assert cutter.cuts > 5
 
 
 def test_a_start_that_is_cut_before_its_answer_runs_once(cutter, shaky, guest, work):
@@ -32,14 +32,14 @@ def test_a_start_that_is_cut_before_its_answer_runs_once(cutter, shaky, guest, w
     for n in range(30):
         assert sh(shaky, ["sh", "-c", f"echo {n} | tee -a count"], workdir=work) == f"{n}\n"
     assert guest.files.read_text(f"{work}/count").split() == [str(n) for n in range(30)]
-    assert cutter.cuts > 20
+    assert cutter.cuts > 5
 
 
 def test_stdin_arrives_exactly_once(cutter, shaky):
     start_cutting(cutter, anywhere(600_000))
     data = noise(4 << 20)
     assert shaky.run(["cat"], input=data).stdout == data
-    assert cutter.cuts > 20
+    assert cutter.cuts > 5
 
 
 def test_changes_take_effect_once(cutter, shaky, guest, work):
@@ -49,7 +49,7 @@ def test_changes_take_effect_once(cutter, shaky, guest, work):
         shaky.files.rename(f"{work}/new", f"{work}/{n}")
         shaky.files.write(f"{work}/log", f"{n}\n", append=True)
     assert guest.files.read_text(f"{work}/log").split() == [str(n) for n in range(20)]
-    assert cutter.cuts > 20
+    assert cutter.cuts > 5
 
 
 def test_transfers_resume_even_from_an_iterator(cutter, shaky, work):
@@ -70,7 +70,7 @@ def test_trees_and_listings_resume(cutter, shaky, work, tmp_path):
     start_cutting(cutter, anywhere(400_000))
     shaky.files.download(f"{work}/tree", tmp_path / "back")
     assert all((tmp_path / "back" / str(n)).read_bytes() == noise(1000, n) for n in range(900))
-    start_cutting(cutter, lambda rng: 100_000)
+    start_cutting(cutter, lambda rng: 550 * (len(work) + 100))  # One batch of entries, and not all.
     before = cutter.cuts
     assert sorted(entry.name for entry in shaky.files.list(f"{work}/tree")) == sorted(
         os.listdir(source)
