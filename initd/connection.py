@@ -26,6 +26,7 @@ class Connection:
         sock.setblocking(False)
         self._socket = sock
         self._reader = FrameReader()
+        self._low_water = 1
         self._mid_frame = False
         self.owners: set[str] = set()  # Those whose presence this connection proves.
         self.on_close = ExitStack()
@@ -44,6 +45,7 @@ class Connection:
 
     async def receive(self) -> Frame:
         while (frame := self._reader.next()) is None:
+            self._wake_at(min(self._reader.promised, _RECEIVE_SIZE // 2) or 1)
             # Always waiting first gives other connections their turn during a bulk transfer.
             await trio.lowlevel.wait_readable(self._socket)
             try:
@@ -56,6 +58,12 @@ class Connection:
                 raise Disconnected
             self._reader.feed(data)
         return frame
+
+    def _wake_at(self, count: int) -> None:
+        """Or vsock would wake us for each packet of 4 KiB."""
+        if count != self._low_water:
+            self._low_water = count
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, count)
 
     async def receive_data(self) -> bytes | None:
         """The next piece of the host's stream, or None at its end."""

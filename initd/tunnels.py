@@ -168,9 +168,19 @@ async def _relay(sock: Socket, connection: Connection) -> None:
         with suppress(Disconnected):  # What the host sent before it left is still delivered.
             while data := await sock.recv(_PIECE):
                 await connection.send(frames.header(Kind.DATA, len(data)), data)
+            if not delivered.is_set():
+                _check_not_reset(sock)
             await connection.send(frames.END)
         answered.set()
         await delivered.wait()
+
+
+def _check_not_reset(sock: Socket) -> None:
+    """The kernel tells of a reset once. If it told a send, `recv` sees only an end."""
+    try:
+        sock.getpeername()
+    except OSError:
+        raise os_error(errno.ECONNRESET, "tunnel") from None
 
 
 def _reset_on_close(sock: Socket, reset: bool) -> None:

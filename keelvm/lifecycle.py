@@ -15,7 +15,7 @@ import anyio
 import msgspec
 
 from keelvm_build import disks, tools
-from vsock_rpc.client.tasks import helpers
+from vsock_rpc.client.tasks import helpers, in_thread
 
 from . import options as vm_options
 from .errors import BootError, SandboxError
@@ -38,7 +38,8 @@ async def boot(folder: Folder, options: VmOptions) -> int:
     tools.find(accel.QEMU)
     folders.sweep()
     lock = folder.claim()
-    is_new, supervisor = False, None
+    is_new = False
+    supervisor: subprocess.Popen[bytes] | None = None
     try:
         try:
             saved = folder.config()
@@ -46,9 +47,12 @@ async def boot(folder: Folder, options: VmOptions) -> int:
             if saved is None and not is_new:
                 raise SandboxError(f"{folder.config_file} is missing; the disk is left as it is")
             config, files = await _prepare(options, saved)
-            launch = partial(_launch, folder, config, files, lock, is_new=is_new)
-            with anyio.CancelScope(shield=True):
-                supervisor = await anyio.to_thread.run_sync(launch)
+
+            def launch() -> None:
+                nonlocal supervisor
+                supervisor = _launch(folder, config, files, lock, is_new=is_new)
+
+            await in_thread(launch)
         finally:
             os.close(lock)
         assert supervisor
@@ -57,6 +61,8 @@ async def boot(folder: Folder, options: VmOptions) -> int:
     except BaseException:
         with anyio.CancelScope(shield=True):
             if supervisor:
+                assert supervisor.stdout
+                supervisor.stdout.close()
                 await stop(folder, force=True, only=supervisor.pid)
             if is_new:
                 with suppress(SandboxError):  # Someone else has started it meanwhile.
@@ -91,7 +97,7 @@ async def stop(folder: Folder, *, force: bool, only: int | None = None) -> None:
 
 
 async def _prepare(options: VmOptions, saved: Config | None) -> tuple[Config, dict[str, str]]:
-    async def in_thread(work: Callable[[], T]) -> T:
+    async def aside(work: Callable[[], T]) -> T:
         # Safe to abandon: these change only the cache and the store, each by one rename.
         return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
 
@@ -99,14 +105,14 @@ async def _prepare(options: VmOptions, saved: Config | None) -> tuple[Config, di
     done = anyio.Event()
 
     async def build() -> None:
-        files.update(await in_thread(vm_options.boot_files))
+        files.update(await aside(vm_options.boot_files))
         done.set()
 
     # First, so that a mistake in the options does not wait for a build.
-    config = await in_thread(partial(vm_options.resolve, options, saved))
+    config = await aside(partial(vm_options.resolve, options, saved))
     async with helpers() as group:
         group.start_soon(build)
-        config.image = config.image or await in_thread(vm_options.default_image)
+        config.image = config.image or await aside(vm_options.default_image)
         await done.wait()
     return config, files
 

@@ -1,11 +1,13 @@
 """The client's own behaviour: event loops, threads, queues, and guests that go away."""
 
+import asyncio
 import gc
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -14,6 +16,7 @@ import pytest
 import vsock_rpc
 from tests.support import Cutter, Raw, eventually, plain_service, seq, sh
 from vsock_rpc.client import link
+from vsock_rpc.client.tasks import in_thread
 
 both_loops = pytest.mark.parametrize("backend", ["asyncio", "trio"])
 
@@ -58,8 +61,6 @@ def test_cancelling_a_run_at_any_moment_kills_its_job(address, backend):
 
 
 def test_asyncios_own_timeout_kills_the_job(address):
-    import asyncio
-
     async def main():
         async with vsock_rpc.connect_async(address) as guest:
             with pytest.raises(TimeoutError):
@@ -208,3 +209,27 @@ def test_a_vsock_address_means_port_2024():
 
 def test_every_public_name_exists():
     assert all(getattr(vsock_rpc, name) for name in vsock_rpc.__all__)
+
+
+def test_a_thread_is_waited_for_even_when_asyncio_cancels():
+    finished = []
+
+    async def main():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(in_thread(lambda: finished.append(time.sleep(0.3))), 0.05)
+        return len(finished)
+
+    assert asyncio.run(main()) == 1
+
+
+def test_an_idle_owner_comes_back_after_an_outage(sockets):
+    address = f"unix:{sockets}/s"
+    with plain_service(sockets / "s", "--owner-grace", "8"):
+        with Cutter(address, sockets / "c") as cutter:
+            guest = vsock_rpc.connect(cutter.address)
+            job = guest.spawn(["sleep", "300"])
+        time.sleep(4)
+        (sockets / "c").unlink()
+        with Cutter(address, sockets / "c") as cutter, guest:
+            eventually(lambda: cutter._open)
+            assert job.info().outcome is None

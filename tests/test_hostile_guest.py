@@ -2,6 +2,7 @@
 
 import os
 import struct
+from contextlib import suppress
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -172,3 +173,20 @@ def test_random_streams_stay_in_their_destination(tmp_path, outside):
 
     unpack()
     assert os.listdir(tmp_path / "down")
+
+
+@pytest.mark.parametrize("target", [b"", b"/secret"])
+@pytest.mark.parametrize("second", [[Entry(0, b"", "file"), b"x"], [TOP, Entry(1, b"x", "file")]])
+def test_a_link_from_one_download_does_not_lead_the_next_out(
+    sockets, tmp_path, outside, target, second
+):
+    streams = iter([[Entry(0, b"", "symlink", target=outside + target)], second])
+
+    def answer(call):
+        yield data(stream(*next(streams))) + REPLY
+
+    with fake_guest(sockets / "s", answer) as address, vsock_rpc.connect(address) as guest:
+        guest.files.download("/x", tmp_path / "down", follow=False, into=True)
+        assert (tmp_path / "down").is_symlink()
+        with suppress(NotADirectoryError):
+            guest.files.download("/x", tmp_path / "down", follow=False, into=True)

@@ -72,7 +72,10 @@ class _Transfer:
                 self._sink.close()
                 self._sink = None
 
-        await self._workers.run_as(self.call.user, work)
+        try:
+            await self._workers.run_as(self.call.user, work)
+        except ProtocolError as error:  # The content's fault, so sending it again cannot help.
+            raise InvalidArgument(str(error)) from None
 
     def close(self) -> None:
         if self._sink:

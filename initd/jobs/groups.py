@@ -110,12 +110,9 @@ class Cgroups:
 
     def __init__(self, mount: str, available_memory: int) -> None:
         write_setting(f"{mount}/cgroup.subtree_control", _CONTROLLERS)
-        # PID 1 outweighs the jobs, and they the kernel's threads at 100. A terminal wakes one of
-        # those for each line, and if that could preempt the writer, nothing would be batched.
-        for name, weight in (("init", 10000), ("jobs", 1000)):
-            os.mkdir(f"{mount}/{name}")
-            write_setting(f"{mount}/{name}/cpu.weight", weight)
-        write_setting(f"{mount}/init/cgroup.procs", 1)
+        # For the CPU, all jobs together then weigh as much as one thread of PID 1. Any less, and
+        # the kernel's workers would preempt them at each line written to a terminal.
+        os.mkdir(f"{mount}/jobs")
         self._fd = os.open(f"{mount}/jobs", os.O_RDONLY)
         self._numbers = count(1)
         tasks = min(int(read_file(f"/proc/sys/kernel/{n}")) for n in ("pid_max", "threads-max"))

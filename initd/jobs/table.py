@@ -52,7 +52,7 @@ class JobTable:
         if job := await self._find(call.id):
             if job.fingerprint != mark:
                 raise Conflict(f"job {call.id!r} was started with other arguments")
-            job.owner = call.owner
+            job.owner = job.owner and call.owner  # One that was detached since stays so.
             return job
         self._admit(call, mark)
         log = Log(self._pool, held=call.owner is not None)

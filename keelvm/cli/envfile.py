@@ -1,6 +1,7 @@
 """`--env-file`: the .env format, with nothing expanded."""
 
 import io
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,4 +30,5 @@ def read_env_file(path: Path) -> Iterator[tuple[str, str | None]]:
             # The line itself is not shown, since it may hold a secret.
             raise click.ClickException(f"{path}, line {line}: expected NAME=value")
         if binding.key is not None:
-            yield binding.key, binding.value
+            # As if it had come from the command line, so that no locale changes its bytes.
+            yield binding.key, binding.value and os.fsdecode(binding.value.encode())

@@ -5,6 +5,7 @@ import stat
 
 import pytest
 
+import vsock_rpc
 from tests.support import noise, sh
 
 
@@ -128,3 +129,9 @@ def test_a_symlink_as_the_source_is_followed_unless_told(guest, work, tmp_path):
     guest.files.download(f"{work}/link", tmp_path / "itself", follow=False)
     assert (tmp_path / "through").read_text() == "content"
     assert os.readlink(tmp_path / "itself") == "real"
+
+
+def test_a_tree_that_is_too_deep_is_refused(guest, work, tmp_path):
+    guest.files.mkdir(f"{work}/top" + "/d" * 257)
+    with pytest.raises(vsock_rpc.LimitExceeded, match="deep"):
+        guest.files.download(f"{work}/top", tmp_path / "copy")

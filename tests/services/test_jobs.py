@@ -303,3 +303,29 @@ def test_a_terminal_is_a_controlling_one_and_can_be_resized(guest):
 
 def test_closing_a_terminals_input_types_end_of_file(guest):
     assert guest.run(["wc", "-c"], tty=True, input="no newline").stdout == b"no newline10\r\n"
+
+
+def test_several_threads_can_wait_for_one_job(guest):
+    job = guest.spawn("for n in 1 2 3; do echo $n; sleep 0.1; done")
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(lambda _: job.wait(60).stdout, range(3))) == [b"1\n2\n3\n"] * 3
+
+
+def test_a_wait_of_no_time_sees_a_job_that_has_ended(guest):
+    job = guest.spawn(["echo", "hi"])
+    eventually(lambda: job.info().outcome)
+    assert job.wait(0).stdout == b"hi\n"
+
+
+def test_a_repeated_id_takes_nothing_from_the_first_start(address, guest):
+    name, command = f"twice-{time.time_ns()}", "head -c 3000000 /dev/zero"
+    with vsock_rpc.connect(address) as owner:
+        owner.spawn(["sleep", "300"], id=f"{name}-idle")
+        job = owner.spawn(command, id=name)
+        job = owner.spawn(command, id=name)
+        for other in (name, f"{name}-idle"):
+            with pytest.raises(vsock_rpc.Conflict):
+                owner.spawn("other", id=other)
+        owner.run(["sleep", "0.5"])
+        assert job.wait().stdout == bytes(3000000)
+    assert guest.attach(f"{name}-idle").info().outcome.signal == signal.SIGTERM

@@ -79,11 +79,11 @@ def test_trees_and_listings_resume(cutter, shaky, work, tmp_path):
 
 
 def test_a_read_does_not_resume_into_other_content(cutter, shaky, guest, work):
-    guest.files.write(f"{work}/f", noise(8 << 20))
-    stream = shaky.files.stream(f"{work}/f")
+    guest.files.write(f"{work}/\udcff", noise(8 << 20))
+    stream = shaky.files.stream(f"{work}/\udcff")
     next(stream)
     cutter.cut_all()
-    guest.files.write(f"{work}/f", noise(8 << 20, seed=1))
+    guest.files.write(f"{work}/\udcff", noise(8 << 20, seed=1))
     with pytest.raises(vsock_rpc.Conflict, match="changed"):
         list(stream)
 

@@ -5,6 +5,7 @@ import socket
 import socketserver
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -123,3 +124,31 @@ def test_a_cut_resets_open_tunnels_and_forwards_keep_listening(cutter, shaky, ho
                 return None
 
         assert eventually(there_and_back) == b"AGAIN"
+
+
+def test_a_reset_never_arrives_as_a_clean_end(guest, python):
+    server = """if True:
+        import socket, struct
+        server = socket.create_server(("127.0.0.1", 0))
+        print(server.getsockname()[1], flush=True)
+        while True:
+            with server.accept()[0] as peer:
+                if peer.recv(1) == b"?":
+                    try:
+                        print(peer.recv(1), flush=True)
+                    except OSError as error:
+                        print(type(error).__name__, flush=True)
+                peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    """
+    lines = guest.spawn([python, "-c", server]).lines()
+    port = int(next(lines))
+    for _ in range(10):
+        with guest.open_tunnel(port) as tunnel:
+            tunnel.send(bytes(1 << 20))
+            with pytest.raises(ConnectionError):
+                tunnel.receive()
+    with pytest.raises(KeyError), guest.open_tunnel(port) as tunnel:  # noqa: PT012
+        tunnel.send(b"?")
+        time.sleep(1)
+        raise KeyError
+    assert next(lines) == "ConnectionResetError"

@@ -12,7 +12,7 @@ from ..wire.errors import GuestError, GuestLost, InvalidArgument, ProtocolError
 from ..wire.jobs import Command, Finished, Kill, Output, Progress, Start
 from ..wire.units import parse_size
 from .exchange import Exchange, plain
-from .jobs import AsyncJob, own
+from .jobs import AsyncJob
 from .link import Link
 from .output import Chunks
 from .portal import call_back
@@ -84,7 +84,7 @@ async def start(link: Link, call: Start, *, text: bool, max_output: int | None) 
         return pid
 
     if call.owner:
-        own(link, output)
+        output.on_end = link.hold(call.id, output)
     with link.releases() as call.release:
         try:
             return AsyncJob(link, output, await started(), text=text)
@@ -94,10 +94,10 @@ async def start(link: Link, call: Start, *, text: bool, max_output: int | None) 
                 with anyio.CancelScope(shield=True), suppress(GuestError, OSError):
                     await started()
                     await link.call(Kill(call.id), Finished, starting.boot)
-            link.claims.discard(call.id)
+            output.on_end()
             raise
         except (OSError, GuestError):
-            link.claims.discard(call.id)
+            output.on_end()
             raise
 
 

@@ -156,8 +156,12 @@ async def _relay(sock: Socket, tunnel: AsyncTunnel) -> None:
             sock.raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             async with helpers() as group:
                 group.start_soon(inward)
-                while data := await tunnel.receive():
-                    await sock.send(data)
+                try:
+                    while data := await tunnel.receive():
+                        await sock.send(data)
+                except OSError:
+                    tunnel._exchange.close()  # Before `inward` can take the reset for an end.
+                    raise
                 sock.raw.shutdown(socket.SHUT_WR)
                 sock.reset_on_close(False)
                 await sent.wait()

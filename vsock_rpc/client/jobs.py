@@ -1,8 +1,5 @@
 """A handle on a job."""
 
-import weakref
-from functools import partial
-
 import anyio
 
 from ..wire import frames
@@ -84,7 +81,12 @@ class AsyncJob:
     async def wait(self, timeout: float | None = None) -> Result:
         """Read to the end. After `timeout` seconds, `TimeoutError`, and the job goes on."""
         output = self._output
-        with anyio.fail_after(timeout):
+        with anyio.move_on_after(timeout):
+            await output.wait_for_end()
+        if output.outcome is None:
+            # The time may have gone on reading, or on the round trip, and not on the job.
+            if (await self.info()).outcome is None:
+                raise TimeoutError(f"job {self.id} is still running")
             await output.wait_for_end()
         assert output.outcome
         return Result(
@@ -120,15 +122,3 @@ class AsyncJob:
 
     async def resize(self, rows: int, columns: int) -> None:
         await self._link.call(wire.Resize(self.id, rows, columns), Empty, self._boot)
-
-
-def own(link: Link, output: Chunks) -> None:
-    """Have the guest hold a job's output until we have read it all, or no longer can."""
-    job = output.cursor.call.job
-    link.claims.add(job)
-    output.on_end = partial(_disown, link, job, weakref.finalize(output, link.release, job))
-
-
-def _disown(link: Link, job: str, release: "weakref.finalize[..., Chunks]") -> None:
-    link.claims.discard(job)
-    release()

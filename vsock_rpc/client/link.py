@@ -1,8 +1,9 @@
 """All of one client's connections to a guest, and the watch on whether it still lives."""
 
 import os
-from collections import deque
-from collections.abc import Iterator
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
@@ -45,6 +46,7 @@ class Link:
         self.tunnels = Lane(TUNNEL_CONNECTIONS, self._new_connection, resumable=False)
         self._pings = Lane(1, self._new_connection, resumable=False)
         self.claims: set[str] = set()  # What the guest would end if we stayed away.
+        self._readers: Counter[str] = Counter()
         self._releases: deque[str] = deque()
         self.forwards: set[Background] = set()
         self.losses = 0
@@ -72,20 +74,36 @@ class Link:
     async def call(self, call: Call, reply: type[T], boot: str | None = None) -> T:
         return await Exchange(self, self.short, plain(call), boot).result(reply)
 
-    def release(self, job: str) -> None:
-        """Tell the guest, with the next start or ping, that we want no more of a job's output.
+    def hold(self, job: str, reader: object) -> Callable[[], None]:
+        """Have the guest keep a job's output until each reader has finished or been dropped.
 
-        Safe in any thread, since the garbage collector calls it.
+        Returns what a reader calls when it has finished.
         """
-        self._releases.append(job)
+        self._readers[job] += 1
+        self.claims.add(job)
+        # The garbage collector may call this in any thread, so it only leaves a note.
+        let_go = weakref.finalize(reader, self._releases.append, job)
+
+        def finish() -> None:
+            if let_go.alive and self._readers[job] - self._releases.count(job) <= 1:
+                self.claims.discard(job)
+            let_go()
+
+        return finish
 
     @contextmanager
     def releases(self) -> Iterator[list[str]]:
         """The jobs to release. They are kept for another call if this one fails."""
-        jobs = [self._releases.popleft() for _ in range(len(self._releases))]
+        jobs = []
+        while self._releases:
+            self._readers[job := self._releases.popleft()] -= 1
+            if not self._readers[job]:
+                del self._readers[job]
+                jobs.append(job)
         try:
             yield jobs
         except BaseException:
+            self._readers.update(jobs)
             self._releases.extend(jobs)
             raise
 
@@ -135,9 +153,11 @@ class Link:
             await self._ping()
             if self._pending:
                 continue
-            if not (self.claims and self._pings.idle):
+            if not self.claims:
                 self._keeper = None
                 return
+            if not self._pings.idle:
+                continue
             # The open connection proves that we are here. If it ends, we come back at once.
             with anyio.CancelScope() as self._nap, suppress(Cut):
                 await self._pings.idle[0].wait_readable()

@@ -42,6 +42,7 @@ class Chunks(AsyncStream[Chunk]):
         self.on_end: Callable[[], object] = lambda: None
         self.missed = 0
         self._gap = 0
+        self._reads = 0
         self._acked = call.offset
         self._turn = anyio.Lock(fast_acquire=True)
 
@@ -68,9 +69,11 @@ class Chunks(AsyncStream[Chunk]):
                 self._trim()
 
     async def _fill(self) -> None:
-        waited = self._turn.locked()
+        reads = self._reads
         async with self._turn:
-            if self._ended or waited:  # Another task has just read, perhaps all that there is.
+            if (
+                self._ended or self._reads != reads
+            ):  # Another task has just read, perhaps all that there is.
                 return
             prompt = b""
             if self.cursor.call.owner and self._acked < self.cursor.offset:
@@ -78,6 +81,7 @@ class Chunks(AsyncStream[Chunk]):
                 prompt = frames.encode(Kind.ACK, Offset(self._acked))
             for frame in await self.exchange.receive(prompt):
                 self._take(frame)
+            self._reads += 1
 
     def _take(self, frame: Frame) -> None:
         kind, body = frame

@@ -56,6 +56,22 @@ async def helpers() -> AsyncIterator[TaskGroup]:
         raise first from first.__cause__
 
 
+async def in_thread(work: Callable[[], None]) -> None:
+    """Never leaves while `work` runs. anyio's own promise of that yields to `Task.cancel`."""
+    failure: list[BaseException] = []
+
+    async def run() -> None:
+        try:
+            await anyio.to_thread.run_sync(work)
+        except Exception as error:
+            failure.append(error)
+
+    async with anyio.create_task_group() as group:  # A group waits for its task in any case.
+        group.start_soon(run)
+    if failure:
+        raise failure[0]
+
+
 class _Closable(Protocol):
     async def __aexit__(self, *exc_info: object) -> None: ...
 

@@ -21,6 +21,7 @@ from .link import Link
 from .portal import call_back
 from .sources import Source, data_frames
 from .streams import AsyncStream
+from .tasks import in_thread
 
 T = TypeVar("T")
 Progress = Callable[[int], object]
@@ -143,7 +144,7 @@ async def download(link: Link, call: Pack, to: Destination, progress: Progress |
 
     async def flush(*, last: bool) -> int:
         with _local_paths():
-            await anyio.to_thread.run_sync(partial(write, last=last))
+            await in_thread(partial(write, last=last))
         if progress:
             await call_back(progress, call.offset)
         return call.offset

@@ -37,7 +37,10 @@ class AsyncTunnel:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await self.aclose()
+        if exc_info[0]:
+            self._exchange.close()  # The peer must not take what it has for the whole.
+        else:
+            await self.aclose()
 
     async def send(self, data: bytes) -> None:
         if self._sent_eof:

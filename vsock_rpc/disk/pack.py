@@ -7,10 +7,12 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 
 from ..wire import frames
-from ..wire.errors import os_error
+from ..wire.errors import LimitExceeded, os_error
 from ..wire.files import Entry
 from ..wire.frames import Kind
 from .walk import TYPES, excluder, walk
+
+MAX_DEPTH = 256
 
 _PIECE = 1 << 20
 _SMALL = 64 << 10
@@ -29,6 +31,8 @@ def pack(path: bytes, exclude: Sequence[bytes] = (), *, follow: bool = True) -> 
         linked: dict[tuple[int, int], bytes] = {}
         with closing(walk(path, skip=excluder(path, exclude))) as items:
             for depth, item in items:
+                if depth > MAX_DEPTH:
+                    raise LimitExceeded(f"{os.fsdecode(path)} is over {MAX_DEPTH} folders deep")
                 try:
                     status = item.stat(follow_symlinks=False)
                     if status.st_nlink > 1 and stat.S_ISREG(status.st_mode):

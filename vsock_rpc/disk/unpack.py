@@ -15,9 +15,8 @@ from ..wire import frames
 from ..wire.errors import ProtocolError
 from ..wire.files import Entry
 from ..wire.frames import FrameReader, Kind
+from .pack import MAX_DEPTH
 from .staging import StagedFile, make_parents, place, write_all
-
-MAX_DEPTH = 256
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -36,14 +35,17 @@ class _Folder(NamedTuple):
 
 
 class Unpacker:
-    """Each file appears whole or not at all. At the end, `sync` gets the top folder."""
+    """Each file appears whole or not at all. At the end, `sync` gets the top folder.
+
+    For a source that is not trusted, `link_at_top` says whether the first entry may be a symlink.
+    """
 
     def __init__(
         self,
         to: Destination,
         *,
         mode_mask: int,
-        link_at_top: bool = True,
+        link_at_top: bool | None = None,
         sync: Callable[[int], None] | None = None,
     ) -> None:
         self._sync = sync
@@ -132,11 +134,13 @@ class Unpacker:
 
     def _open_destination(self, entry: Entry) -> None:
         to = self._to
-        if entry.type == "symlink" and not self._link_at_top:
+        if entry.type == "symlink" and self._link_at_top is False:
             raise ProtocolError("a folder stream is a symlink, which was to be followed")
         if to.path.endswith(b"/") and to.parents:
             make_parents(to.path + b".")
-        if os.path.isdir(to.path) and (to.into or entry.type != "dir"):
+        # A link at the destination may be one that an earlier stream like this has put there.
+        keep_link = self._link_at_top and os.path.islink(to.path)
+        if not keep_link and os.path.isdir(to.path) and (to.into or entry.type != "dir"):
             _check_name(to.name)
             folder, entry.name = to.path, to.name
         else:
@@ -145,7 +149,7 @@ class Unpacker:
             if to.parents:
                 make_parents(to.path)
             # The caller named this path, so here alone symlinks are followed.
-            folder, entry.name = os.path.split(os.path.realpath(to.path))
+            folder, entry.name = os.path.split(to.path if keep_link else os.path.realpath(to.path))
             entry.name = entry.name or b"."
         self._stack.append(_Folder(os.open(folder, os.O_PATH | os.O_DIRECTORY), folder, None))
 

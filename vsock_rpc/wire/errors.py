@@ -87,7 +87,7 @@ def os_error(
 def to_failure(error: OSError | GuestError, operation: str) -> Failure:
     """`operation` stands in when the error names no step of its own."""
     if isinstance(error, GuestError):
-        return Failure(error.code, str(error))
+        return Failure(error.code, str(error).encode(errors="backslashreplace").decode())
     return Failure(
         "os",
         error.strerror or str(error),

@@ -80,6 +80,11 @@ class FrameReader:
     def at_boundary(self) -> bool:
         return self._kind is None and not self._size
 
+    @property
+    def promised(self) -> int:
+        """How many more bytes the current frame is sure to bring."""
+        return max(0, self._left - self._size)
+
     def feed(self, data: bytes) -> None:
         if data:
             self._pieces.append(data)
