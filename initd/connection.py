@@ -14,11 +14,24 @@ from vsock_rpc.wire.frames import Frame, FrameReader, Kind
 
 from .tasks import helpers
 
-_RECEIVE_SIZE = 256 << 10
+_RECEIVE_SIZE = 512 << 10
+# A worker thread moves bulk data itself, which saves a trip through the loop for each piece.
+# It waits only this long for the host, so that a slow one cannot tie the thread up.
+_THREAD_PATIENCE_MS = 50
+
+Parts = list[bytes | memoryview]
 
 
 class Disconnected(Exception):
     """Not an `OSError`, so that it is never mistaken for the failure of a call's own work."""
+
+
+def stream_data(frame: Frame) -> bytes | None:
+    """A piece of the host's stream, or None for its end."""
+    kind, body = frame
+    if kind not in (Kind.DATA, Kind.END):
+        raise ProtocolError(f"{kind.name} frame inside a stream")
+    return body if kind is Kind.DATA else None
 
 
 class Connection:
@@ -38,55 +51,38 @@ class Connection:
 
     def check_alive(self) -> None:
         """For a call that is stuck with input unread, and so would not see the end of it."""
-        poll = select.poll()
-        poll.register(self._socket, select.POLLRDHUP)
-        if poll.poll(0):
+        if self._poll(select.POLLRDHUP, 0):
             raise Disconnected
 
     async def receive(self) -> Frame:
-        while (frame := self._reader.next()) is None:
-            self._wake_at(min(self._reader.promised, _RECEIVE_SIZE // 2) or 1)
+        while (frame := self._next()) is None:
             # Always waiting first gives other connections their turn during a bulk transfer.
-            await trio.lowlevel.wait_readable(self._socket)
-            try:
-                data = self._socket.recv(_RECEIVE_SIZE)
-            except BlockingIOError:
-                continue
-            except OSError as error:
-                raise Disconnected from error
-            if not data:
-                raise Disconnected
-            self._reader.feed(data)
+            await self.wait_readable()
+            self._receive_some()
         return frame
 
-    def _wake_at(self, count: int) -> None:
-        """Or vsock would wake us for each packet of 4 KiB."""
-        if count != self._low_water:
-            self._low_water = count
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, count)
+    def receive_in_thread(self) -> Frame | None:
+        """None if the host is slow. Then call `wait_readable`, from the loop."""
+        while (frame := self._next()) is None and self._poll(select.POLLIN, _THREAD_PATIENCE_MS):
+            self._receive_some()
+        return frame
 
-    async def receive_data(self) -> bytes | None:
-        """The next piece of the host's stream, or None at its end."""
-        kind, body = await self.receive()
-        if kind not in (Kind.DATA, Kind.END):
-            raise ProtocolError(f"{kind.name} frame inside a stream")
-        return body if kind is Kind.DATA else None
+    async def wait_readable(self) -> None:
+        await trio.lowlevel.wait_readable(self._socket)
 
-    async def send(self, *parts: bytes) -> None:
+    async def send(self, *parts: bytes | memoryview) -> None:
         if self._mid_frame:  # A send was cancelled, so anything more would be misread.
             raise Disconnected
-        pending: list[bytes | memoryview] = list(parts)
-        while pending:
-            try:
-                sent = self._socket.sendmsg(pending[:512])
-            except BlockingIOError:
-                self._mid_frame = True
-                await trio.lowlevel.wait_writable(self._socket)
-                self._mid_frame = False
-                continue
-            except OSError as error:
-                raise Disconnected from error
-            frames.consume(pending, sent)
+        pending = list(parts)
+        while not self._send_some(pending):
+            self._mid_frame = True
+            await trio.lowlevel.wait_writable(self._socket)
+            self._mid_frame = False
+
+    def send_in_thread(self, pending: Parts) -> None:
+        """If the host is slow, some of `pending` is left. Then `send` that, from the loop."""
+        while not self._send_some(pending) and self._poll(select.POLLOUT, _THREAD_PATIENCE_MS):
+            pass
 
     async def send_event(self, event: object) -> None:
         await self.send(frames.encode(Kind.EVENT, event))
@@ -106,3 +102,39 @@ class Connection:
         async with helpers() as nursery:
             nursery.start_soon(read)
             yield
+
+    def _next(self) -> Frame | None:
+        if (frame := self._reader.next()) is None:
+            # Or vsock would wake us for each packet of 4 KiB.
+            low_water = min(self._reader.promised, _RECEIVE_SIZE // 2) or 1
+            if low_water != self._low_water:
+                self._low_water = low_water
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, low_water)
+        return frame
+
+    def _receive_some(self) -> None:
+        try:
+            data = self._socket.recv(_RECEIVE_SIZE)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            raise Disconnected from error
+        if not data:
+            raise Disconnected
+        self._reader.feed(data)
+
+    def _send_some(self, pending: Parts) -> bool:
+        """Whether it has all gone."""
+        try:
+            while pending:
+                frames.consume(pending, self._socket.sendmsg(pending[:512]))
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            raise Disconnected from error
+        return True
+
+    def _poll(self, events: int, milliseconds: int) -> bool:
+        poll = select.poll()
+        poll.register(self._socket, events)
+        return bool(poll.poll(milliseconds))

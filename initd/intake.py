@@ -1,19 +1,20 @@
 """Taking a stream from the host exactly once, over as many connections as it needs."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 import trio
 
 from vsock_rpc.wire.errors import Conflict
 
-from .connection import Connection, Disconnected
+from .connection import Disconnected
 
 
 class Intake:
     def __init__(self) -> None:
         self.position = 0
         self.ended = False
+        self._repeated = 0
         self._lock = trio.Lock()
         self._latest: trio.CancelScope | None = None
 
@@ -29,16 +30,16 @@ class Intake:
         if scope.cancelled_caught:
             raise Disconnected
 
-    async def receive(
-        self, connection: Connection, offset: int, write: Callable[[memoryview], Awaitable[int]]
-    ) -> None:
-        """Pass on the data that starts at `offset`, less what an earlier attempt delivered."""
+    def resume_at(self, offset: int) -> None:
         if offset > self.position:
             raise Conflict(f"the stream resumes at byte {offset}, but only {self.position} came")
-        while (data := await connection.receive_data()) is not None:
-            start, offset = offset, offset + len(data)
-            while self.position < offset:
-                self.position += await write(memoryview(data)[self.position - start :])
+        self._repeated = self.position - offset
+
+    def fresh(self, data: bytes) -> bytes:
+        """What an earlier attempt has not delivered. Add to `position` as this is delivered."""
+        skip = min(len(data), self._repeated)
+        self._repeated -= skip
+        return data[skip:]
 
     async def stop(self) -> None:
         """Return once no attempt is under way."""

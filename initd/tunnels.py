@@ -15,7 +15,7 @@ from vsock_rpc.wire.base import Empty
 from vsock_rpc.wire.errors import Conflict, LimitExceeded, ProtocolError, os_error
 from vsock_rpc.wire.frames import Kind
 
-from .connection import Connection, Disconnected
+from .connection import Connection, Disconnected, stream_data
 from .owners import Owners
 from .server import Handlers
 from .tasks import helpers
@@ -145,7 +145,7 @@ async def _relay(sock: Socket, connection: Connection) -> None:
 
     async def inward() -> None:
         try:
-            while (data := await connection.receive_data()) is not None:
+            while (data := stream_data(await connection.receive())) is not None:
                 view = memoryview(data)
                 while view:
                     view = view[await sock.send(view) :]

@@ -125,6 +125,9 @@ def _raise_loopback() -> None:
 def _listen() -> socket.socket:
     try:
         listener = socket.socket(socket.AF_VSOCK)
+        # Four times the usual window, so that bulk data takes fewer turns of the event loop.
+        for option in (socket.SO_VM_SOCKETS_BUFFER_MAX_SIZE, socket.SO_VM_SOCKETS_BUFFER_SIZE):
+            listener.setsockopt(socket.AF_VSOCK, option, 1 << 20)
         listener.bind((socket.VMADDR_CID_ANY, PORT))
     except OSError as error:
         raise BootError(f"cannot listen on vsock port {PORT}: {error.strerror}") from None

@@ -5,31 +5,38 @@ from collections.abc import Callable, Generator
 import trio
 
 from ..accounts import Account
-from ..connection import Connection
+from ..connection import Connection, Parts
 from .workers import Workers
 
-# The last batch is returned, not yielded, so that a short stream costs one trip to a thread.
-Batches = Generator[list[bytes], None, list[bytes]]
+Batches = Generator[list[bytes], None, None]
+
+_BATCHES_PER_TURN = 32  # Then the thread goes to whoever has been waiting for one.
 
 
 async def send_batches(
     workers: Workers, connection: Connection, user: str | None, start: Callable[[Account], Batches]
 ) -> None:
     batches: Batches | None = None
+    unsent: Parts = []
 
-    def step(account: Account) -> tuple[list[bytes], bool]:
+    def turn(account: Account) -> bool:
         nonlocal batches
         batches = batches or start(account)
-        try:
-            return next(batches), True
-        except StopIteration as end:
-            return end.value, False
+        for _ in range(_BATCHES_PER_TURN):
+            if (batch := next(batches, None)) is None:
+                return False
+            unsent.extend(batch)
+            connection.send_in_thread(unsent)
+            if unsent:
+                break
+        return True
 
     more = True
     try:
         while more:
-            batch, more = await workers.run_as(user, step)
-            await connection.send(*batch)
+            more = await workers.run_as(user, turn)
+            await connection.send(*unsent)
+            unsent.clear()
     finally:
         if batches and more:
             with trio.CancelScope(shield=True):

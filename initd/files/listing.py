@@ -44,7 +44,7 @@ def describe(path: bytes, *, follow: bool = False) -> Status:
 
 def list_batches(call: List, account: Account) -> Batches:
     with closing(walk(account.resolve(call.path), depth=call.depth, strict=False)) as items:
-        return (yield from _batches(call, (item.path for _, item in items)))
+        yield from _batches(call, (item.path for _, item in items))
 
 
 def glob_batches(call: Glob, account: Account) -> Batches:
@@ -56,9 +56,7 @@ def glob_batches(call: Glob, account: Account) -> Batches:
     start = b"/" if call.path.startswith(b"/") else account.resolve(b"~")
     with closing(_glob(start, parts)) as paths:
         only_folders = call.path.endswith(b"/")
-        return (
-            yield from _batches(call, (p for p in paths if not only_folders or os.path.isdir(p)))
-        )
+        yield from _batches(call, (p for p in paths if not only_folders or os.path.isdir(p)))
 
 
 def _batches(call: Listing, paths: Paths) -> Batches:
@@ -80,7 +78,7 @@ def _batches(call: Listing, paths: Paths) -> Batches:
             batch = []
     if skip or last != call.last:
         raise Conflict(f"{os.fsdecode(call.path)} changed while it was being listed")
-    return [frames.encode(Kind.EVENT, Statuses(batch))]
+    yield [frames.encode(Kind.EVENT, Statuses(batch))]
 
 
 def _glob(path: bytes, parts: list[bytes]) -> Paths:

@@ -52,7 +52,7 @@ def read_batches(call: Read, account: Account) -> Batches:
                     batch, room = [], _BATCH
         finally:
             os.close(fd)
-    return batch
+    yield batch
 
 
 def _describe(fd: int, path: bytes) -> Opened:

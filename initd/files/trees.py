@@ -47,7 +47,7 @@ def pack_batches(call: Pack, account: Account) -> Batches:
                 batch, size = [], 0
     if skip or crc != call.crc:
         raise Conflict(f"{os.fsdecode(path)} changed while it was being read")
-    return _data(batch, size)
+    yield _data(batch, size)
 
 
 def copy(source: bytes, target: bytes, *, follow: bool = True) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Protocol
 
 import trio
@@ -20,19 +21,18 @@ from vsock_rpc.wire.errors import (
 from vsock_rpc.wire.files import Upload
 
 from ..accounts import Account
-from ..connection import Connection
+from ..connection import Connection, stream_data
 from ..intake import Intake
 from ..ledger import Ledger, fingerprint
-from .workers import Workers
+from .workers import Workers, check_cancelled
 
 MAX_UPLOADS = 512
-_BATCH = 1 << 20
 
 
 class Sink(Protocol):
     """Where a stream goes. All of it runs in a worker thread."""
 
-    def write(self, data: memoryview) -> None: ...
+    def write(self, data: bytes) -> None: ...
 
     def commit(self) -> None: ...
 
@@ -50,32 +50,26 @@ class _Transfer:
         self._workers = workers
         self._open_sink = open_sink
         self._sink: Sink | None = None
-        self._pending: list[memoryview] = []
-        self._pending_size = 0
 
-    async def write(self, data: memoryview) -> int:
-        # Flush first: a cancelled flush must not leave `data` both kept and not counted.
-        if self._pending_size >= _BATCH:
-            await self.flush()
-        self._pending.append(data)
-        self._pending_size += len(data)
-        return len(data)
+    async def take(self, part: Upload, connection: Connection) -> None:
+        def turn(account: Account) -> bool:
+            sink = self._sink = self._sink or self._open_sink(account)
+            while frame := connection.receive_in_thread():
+                check_cancelled()
+                if (data := stream_data(frame)) is None:
+                    if not part.more:
+                        _into_sink(sink.commit)
+                        self._sink = None
+                        sink.close()
+                    return True
+                data = self.intake.fresh(data)
+                _into_sink(partial(sink.write, data))
+                self.intake.position += len(data)
+            return False
 
-    async def flush(self, *, commit: bool = False) -> None:
-        def work(account: Account) -> None:
-            self._sink = self._sink or self._open_sink(account)
-            for data in self._pending:
-                self._sink.write(data)
-            self._pending, self._pending_size = [], 0
-            if commit:
-                self._sink.commit()
-                self._sink.close()
-                self._sink = None
-
-        try:
-            await self._workers.run_as(self.call.user, work)
-        except ProtocolError as error:  # The content's fault, so sending it again cannot help.
-            raise InvalidArgument(str(error)) from None
+        self.intake.resume_at(part.offset)
+        while not await self._workers.run_as(self.call.user, turn):
+            await connection.wait_readable()
 
     def close(self) -> None:
         if self._sink:
@@ -126,8 +120,7 @@ class Uploads:
 
     async def _take_part(self, transfer: _Transfer, call: Upload, connection: Connection) -> None:
         try:
-            await transfer.intake.receive(connection, call.offset, transfer.write)
-            await transfer.flush(commit=not call.more)
+            await transfer.take(call, connection)
         except ProtocolError:
             raise
         except (OSError, GuestError) as error:
@@ -146,3 +139,10 @@ class Uploads:
         if error:
             with trio.CancelScope(shield=True):
                 await self._workers.run(transfer.close)
+
+
+def _into_sink(step: Callable[[], None]) -> None:
+    try:
+        step()
+    except ProtocolError as error:  # The content's fault, so sending it again cannot help.
+        raise InvalidArgument(str(error)) from None

@@ -53,9 +53,8 @@ class Watcher:
 
     def batches(self) -> Batches:
         events = self._events()
-        while len(batch := list(islice(events, _BATCH))) == _BATCH:
+        while batch := list(islice(events, _BATCH)):
             yield [frames.encode(Kind.EVENT, Events(batch))]
-        return [frames.encode(Kind.EVENT, Events(batch))] if batch else []
 
     def _events(self) -> Iterator[Event]:
         records = self._read()

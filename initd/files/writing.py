@@ -29,7 +29,7 @@ class FileSink:
             self._fd = self._open()
             self._cleanup = self._cleanup.pop_all()
 
-    def write(self, data: memoryview) -> None:
+    def write(self, data: bytes) -> None:
         with naming(self._path):
             write_all(self._fd, data)
 

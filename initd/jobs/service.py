@@ -8,7 +8,7 @@ from vsock_rpc.wire.base import Offset
 from vsock_rpc.wire.errors import InvalidArgument
 from vsock_rpc.wire.jobs import Finished, JobInfo, JobList, Progress
 
-from ..connection import Connection
+from ..connection import Connection, stream_data
 from ..owners import Owners
 from ..server import Handlers
 from .job import Job
@@ -62,7 +62,13 @@ class JobService:
                 connection.check_alive()
 
         async with intake.attempt(), job.input_turn:
-            await intake.receive(connection, call.offset, write)
+            intake.resume_at(call.offset)
+            while (data := stream_data(await connection.receive())) is not None:
+                left = memoryview(intake.fresh(data))
+                while left:
+                    count = await write(left)
+                    left = left[count:]
+                    intake.position += count
             if call.close and not intake.ended:
                 await job.stdio.end_input()
                 intake.ended = True

@@ -11,18 +11,21 @@ from keelvm import Sandbox
 from keelvm_build import debian
 from tests.support import KEELVM, dial, noise, service_status, sh
 
-ROUNDS = 5
+ROUNDS = 3
 SIZE = 256 << 20
 SMALL_FILES = 5000
 BARE_PORT = 5000
 
-# The floor: no framing and no threads, with the same reads, writes and fsync.
+# The floor: no framing and no threads, with the same buffers, reads, writes and fsync.
 BARE_SERVER = f"""
 import os, socket
 server = socket.socket(socket.AF_VSOCK)
+for option in (socket.SO_VM_SOCKETS_BUFFER_MAX_SIZE, socket.SO_VM_SOCKETS_BUFFER_SIZE):
+    server.setsockopt(socket.AF_VSOCK, option, 1 << 20)
 server.bind((socket.VMADDR_CID_ANY, {BARE_PORT}))
 server.listen()
 print("listening", flush=True)
+LOW_WATER = socket.SOL_SOCKET, socket.SO_RCVLOWAT
 view = memoryview(bytearray(1 << 20))
 while True:
     with server.accept()[0] as peer:
@@ -33,9 +36,14 @@ while True:
         else:
             with open("/copy", "wb", buffering=0) as file:
                 while file.tell() < {SIZE}:
-                    file.write(view[: peer.recv_into(view, 0, socket.MSG_WAITALL)])
+                    count = 0
+                    while count < len(view):
+                        peer.setsockopt(*LOW_WATER, min(len(view) - count, 1 << 18))
+                        count += peer.recv_into(view[count:])
+                    file.write(view)
                 os.fsync(file.fileno())
             peer.sendall(b"!")
+        peer.setsockopt(*LOW_WATER, 1)
         peer.recv(1)
 """
 BARE_SPAWN = """
@@ -83,9 +91,7 @@ def calls(box, scratch):
     print(f"ping {statistics.median(box.ping() for _ in range(200)) * 1000:.1f} ms")
     busy = box.spawn("for i in {1..20}; do while :; do :; done & done; echo up; wait")
     next(busy.lines())
-    print(
-        f"ping beside 20 busy loops {statistics.median(box.ping() for _ in range(50)) * 1000:.1f} ms"
-    )
+    print(f"ping by 20 busy loops {statistics.median(box.ping() for _ in range(50)) * 1000:.1f} ms")
     busy.kill()
     for program in ("/static/true", "/bin/true"):
         floor = float(sh(box, ["python3", "-c", BARE_SPAWN, program]))

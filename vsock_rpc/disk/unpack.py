@@ -59,8 +59,8 @@ class Unpacker:
         self._ended = False
         self._now = time.time_ns()
 
-    def write(self, data: bytes | memoryview) -> None:
-        self._reader.feed(bytes(data))
+    def write(self, data: bytes) -> None:
+        self._reader.feed(data)
         try:
             while frame := self._reader.next():
                 kind, body = frame

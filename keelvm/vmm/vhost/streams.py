@@ -6,7 +6,7 @@ import socket
 from enum import IntEnum
 from typing import NamedTuple
 
-BUFFER = 256 << 10  # The credit that we give the guest.
+BUFFER = 1 << 20  # The credit that we give the guest.
 _MASK = 0xFFFFFFFF
 _NO_RECEIVE, _NO_SEND = 1, 2
 _MAX_LINE = 32
@@ -103,7 +103,7 @@ class Stream:
         if self.guest_done:
             return False
         unreported = (self.forwarded - self._reported) & _MASK
-        owes_credit = self._credit_asked or unreported > min(BUFFER, self._guest_buffer) // 4
+        owes_credit = self._credit_asked or unreported > min(BUFFER, self._guest_buffer) // 2
         return bool(self._control or (self._to_guest and self._credit()) or owes_credit)
 
     def next_packet(self, room: int) -> Packet:

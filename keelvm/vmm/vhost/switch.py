@@ -42,7 +42,7 @@ class Switch:
             sock.close()
             return
         sock.setblocking(False)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * BUFFER)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, BUFFER)
         while (port := _FIRST_PORT + next(self._ports) % _FIRST_PORT) in self._by_port:
             pass
         self._by_port[port] = self._by_fd[sock.fileno()] = stream = Stream(sock, port)
