@@ -71,6 +71,8 @@ class AsyncSandbox(AsyncGuest):
 
         async def connect() -> Self:
             folder = Folder.existing(name)
+            if not folder.unnamed:  # The sweep could take that very one.
+                await anyio.to_thread.run_sync(folders.sweep)
             if not stopped_ok and not await lifecycle.wait_until_ready(folder):
                 raise NotRunning(f"sandbox {name!r} is not running")
             return cls(folder)

@@ -147,14 +147,13 @@ def test_a_shell_feels_like_ssh():
         assert process.wait(60) == 3
 
 
-def test_the_terminal_is_restored_after_a_signal():
-    with on_a_terminal("exec", "-it", "shared", "sh", "-c", "echo up; sleep 300") as (
-        process,
-        master,
-    ):
+def test_the_terminal_and_its_screen_are_restored_after_a_signal():
+    script = r"printf '\033[?1049hup'; sleep 300"
+    with on_a_terminal("exec", "-it", "shared", "sh", "-c", script) as (process, master):
         read_until(master, b"up")
         process.terminate()
         assert process.wait(60) == 143
+        read_until(master, b"\x1b[?1049l")
 
 
 def test_cp_both_ways_with_progress_only_on_a_terminal(work, tmp_path):

@@ -16,6 +16,9 @@ from .output import say, write
 _DETACH = b"\x10\x11"  # Ctrl-P, Ctrl-Q.
 # A lone Ctrl-P goes through after this long, since shells and editors use it.
 _DETACH_WINDOW = 1.0
+_ENTER_SCREEN, _LEAVE_SCREEN = b"\x1b[?1049h", b"\x1b[?1049l"
+# The cursor shown, no colours, plain cursor keys, and no mouse reports.
+_PLAIN_MODES = b"\x1b[?25h\x1b[0m\x1b[?1l\x1b[?1000l\x1b[?1002l\x1b[?1003l"
 
 
 def size() -> tuple[int, int]:
@@ -51,7 +54,10 @@ def join(job: Job, *, stdin: bool, terminal: bool, detachable: bool) -> bool:
                 # A signal is what gets the main thread out of a wait or a blocked write.
                 stack.enter_context(_handling(signal.SIGUSR1, _raise_detached))
                 _start(_copy_in, job, raw and detachable)
-            copy_out(job.chunks())
+            chunks: Iterable[Chunk] = job.chunks()
+            if terminal and os.isatty(1):
+                chunks = stack.enter_context(_screen_restored(chunks))
+            copy_out(chunks)
     except _Detached:
         return False
     return True
@@ -105,6 +111,26 @@ def _raw_mode() -> Iterator[None]:
     finally:
         with suppress(termios.error):
             termios.tcsetattr(0, termios.TCSADRAIN, saved)
+
+
+@contextmanager
+def _screen_restored(chunks: Iterable[Chunk]) -> Iterator[Iterable[Chunk]]:
+    """A full-screen program that we leave, or that is killed, cannot tidy up after itself."""
+    full_screen = False
+
+    def watched() -> Iterator[Chunk]:
+        nonlocal full_screen
+        for chunk in chunks:
+            entered, left = chunk.data.rfind(_ENTER_SCREEN), chunk.data.rfind(_LEAVE_SCREEN)
+            full_screen = full_screen if entered == left else entered > left
+            yield chunk
+
+    try:
+        yield watched()
+    finally:
+        if full_screen:
+            with suppress(OSError):
+                os.write(1, _LEAVE_SCREEN + _PLAIN_MODES)
 
 
 @contextmanager
