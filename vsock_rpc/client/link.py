@@ -27,6 +27,7 @@ STDIN_CONNECTIONS = 128
 TUNNEL_CONNECTIONS = 256
 
 _PING_INTERVAL = 1.0
+_MAX_IDLE_FAILURES = 100  # Or a client that is never closed would dial a dead guest for ever.
 _TICK = 0.25
 _LEAVE_TIMEOUT = 5.0
 
@@ -148,15 +149,17 @@ class Link:
             lane.close_all()
 
     async def _keep(self) -> None:
+        failures = 0
         while True:
             await anyio.sleep(_PING_INTERVAL)
             await self._ping()
+            failures = 0 if self._pings.idle else failures + 1
             if self._pending:
                 continue
-            if not self.claims:
+            if not self.claims or failures > _MAX_IDLE_FAILURES:
                 self._keeper = None
                 return
-            if not self._pings.idle:
+            if failures:
                 continue
             # The open connection proves that we are here. If it ends, we come back at once.
             with anyio.CancelScope() as self._nap, suppress(Cut):
