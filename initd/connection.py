@@ -14,7 +14,10 @@ from vsock_rpc.wire.frames import Frame, FrameReader, Kind
 
 from .tasks import helpers
 
-_RECEIVE_SIZE = 512 << 10
+# A receive asks for no more than it is likely to get. A large buffer that is cut down to size
+# afterwards leaves holes in the heap, and PID 1 would grow.
+_SMALL_RECEIVE = 4 << 10
+_LARGE_RECEIVE = 256 << 10
 # A worker thread moves bulk data itself, which saves a trip through the loop for each piece.
 # It waits only this long for the host, so that a slow one cannot tie the thread up.
 _THREAD_PATIENCE_MS = 50
@@ -106,7 +109,7 @@ class Connection:
     def _next(self) -> Frame | None:
         if (frame := self._reader.next()) is None:
             # Or vsock would wake us for each packet of 4 KiB.
-            low_water = min(self._reader.promised, _RECEIVE_SIZE // 2) or 1
+            low_water = min(self._reader.promised, _LARGE_RECEIVE) or 1
             if low_water != self._low_water:
                 self._low_water = low_water
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, low_water)
@@ -114,7 +117,7 @@ class Connection:
 
     def _receive_some(self) -> None:
         try:
-            data = self._socket.recv(_RECEIVE_SIZE)
+            data = self._socket.recv(max(self._low_water, _SMALL_RECEIVE))
         except BlockingIOError:
             return
         except OSError as error:

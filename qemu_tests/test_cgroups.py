@@ -97,12 +97,14 @@ def test_jobs_leave_nothing_behind(address, guest, count):
             entry.type == "dir" for entry in guest.files.list("/sys/fs/cgroup/jobs")
         )
 
-    def run():
+    def run(count):
         with vsock_rpc.connect(address) as client, ThreadPoolExecutor(4) as pool:
             results = pool.map(lambda n: client.run(["/bin/true"], tty=n % 10 == 0), range(count))
             assert all(result.exit_code == 0 for result in results)
 
-    before, memory = measure(), service_status(guest, "VmRSS")
-    run()
+    before = measure()
+    run(count // 4)  # At full size, this fills the history.
+    memory = service_status(guest, "VmRSS")
+    run(count - count // 4)
     eventually(lambda: all(now <= then for now, then in zip(measure(), before, strict=True)))
     assert service_status(guest, "VmRSS") - memory < 3 << 20

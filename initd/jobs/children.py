@@ -17,7 +17,7 @@ class Child:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.exit: Exit | None = None
-        self.on_exit: Callable[[], None] = lambda: None
+        self.on_exit: Callable[[], None] | None = None
 
 
 class Children:
@@ -58,7 +58,10 @@ class Children:
                 return True
             if child := self._waiting.pop(pid, None):
                 child.exit = Exit(status, usage)
-                child.on_exit()
+                # Dropped as it is called: a cycle with its job would wait long for the collector.
+                notify, child.on_exit = child.on_exit, None
+                if notify:
+                    notify()
             else:
                 for unclaimed in list(self._unclaimed.values()):  # Threads add to it.
                     unclaimed[pid] = Exit(status, usage)

@@ -144,7 +144,8 @@ class Job:
         )
 
     async def _follow_command(self, tasks: Tasks) -> Exit:
-        self._child.on_exit = lambda: self._phase.cancel()
+        if self._child.exit is None:
+            self._child.on_exit = lambda: self._phase.cancel()
         deadline = self._started_at + (float("inf") if self._timeout is None else self._timeout)
         while self._child.exit is None:
             with trio.CancelScope(deadline=deadline) as self._phase:
