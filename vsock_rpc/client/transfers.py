@@ -27,7 +27,7 @@ T = TypeVar("T")
 Progress = Callable[[int], object]
 
 _ABORT_TIMEOUT = 5.0
-_WRITE_BATCH = 1 << 20
+_WRITE_BATCH = 4 << 20
 
 
 async def upload(link: Link, call: Upload, source: Source, progress: Progress | None) -> None:
