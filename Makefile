@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # uidmap lets mmdebstrap build an image without root.
-APT := debian-archive-keyring e2fsprogs mmdebstrap patchelf python3-venv qemu-system-x86 \
-       squashfs-tools uidmap zstd
+APT := debian-archive-keyring e2fsprogs fakeroot mmdebstrap patchelf python3-venv qemu-system-x86 \
+       skopeo squashfs-tools uidmap zstd
+# A compiler for the tuned kernel, and the tools that make the tests' container images.
+APT_TESTS := bc bison flex gcc git libc6-dev libelf-dev umoci xz-utils
 
 .PHONY: demo test test-slow bench lint setup system-packages lock
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from . import manifest
+from . import image, manifest
 from .manifest import HarnessError, Manifest
 
 
@@ -19,13 +19,15 @@ def find(folders: Mapping[str, str]) -> list[Harness]:
         Harness(disk, manifest.load(folder, f"{manifest.FILENAME} on {disk}"))
         for disk, folder in folders.items()
         if os.path.lexists(os.path.join(folder, manifest.FILENAME))
+        and not os.path.lexists(os.path.join(folder, image.PATH))
     ]
     manifest.check_together(found)
     return found
 
 
-def mount_all(harnesses: list[Harness], mount: Callable[[str, str], None]) -> None:
-    """Call `mount(disk, folder)` for each harness, once the real root is in place."""
+def mount_all(harnesses: list[Harness], mount: Callable[[str, str], None]) -> list[str]:
+    """Call `mount(disk, folder)` for each, once the real root is in place. Returns the folders."""
+    targets = []
     for disk, spec in harnesses:
         try:
             # The root outlives boots, and a job may have left a link on the way.
@@ -35,3 +37,5 @@ def mount_all(harnesses: list[Harness], mount: Callable[[str, str], None]) -> No
             mount(disk, target)
         except (OSError, HarnessError) as error:
             raise HarnessError(f"cannot mount harness {spec.name!r} on {disk}: {error}") from None
+        targets.append(target)
+    return targets

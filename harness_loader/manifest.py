@@ -1,16 +1,16 @@
 """`harness.toml`, read by the same rules at build and at boot."""
 
-import encodings.utf_8_sig  # noqa: F401  PID 1 can import nothing by the time it reads one.
 import os
 import posixpath
 import re
-import tomllib
 from collections.abc import Iterable
+from typing import Annotated
 
-import msgspec
+from msgspec import Meta, Struct
+
+from . import toml
 
 FILENAME = "harness.toml"
-MAX_SIZE = 64 << 10
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}")
 # A harness may not be mounted on or below these.
@@ -18,17 +18,41 @@ _KERNEL_TREES = ("/proc", "/sys", "/dev")
 # It may be mounted below these, but would hide the system if mounted on them.
 _SYSTEM_FOLDERS = frozenset(
     {"/", "/bin", "/etc", "/home", "/lib", "/lib64", "/root", "/run", "/sbin", "/tmp", "/var"}
-    | {"/usr", "/usr/bin", "/usr/lib", "/usr/lib64", "/usr/sbin"}
+    | {"/usr", "/usr/bin", "/usr/lib", "/usr/lib64", "/usr/sbin", "/keelvm", "/.keelvm"}
 )
+_POLICIES = ("on-failure", "always", "never")
+
+Command = str | list[str]
 
 
 class HarnessError(ValueError):
     """A manifest or a set of harnesses is wrong. The message names the source."""
 
 
-class Manifest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Ready(Struct, frozen=True, forbid_unknown_fields=True):
+    port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+    file: str | None = None
+    command: Command | None = None
+    timeout: Annotated[float, Meta(gt=0)] = 120.0
+
+    def __post_init__(self) -> None:
+        if [self.port, self.file, self.command].count(None) != 2:
+            raise ValueError("expected exactly one of `port`, `file` and `command`")
+        if self.file is not None and (not self.file.startswith("/") or "\0" in self.file):
+            raise ValueError(f"`file` must be an absolute path, not {self.file!r}")
+        _check_command(self.command)
+
+
+class Manifest(Struct, frozen=True):
     name: str
     mount: str
+    path: str | list[str] = []
+    command: Command | None = None
+    env: dict[str, str] = {}
+    user: str | int | None = None
+    workdir: str | None = None
+    restart: str | None = None
+    ready: Ready | None = None
 
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
@@ -36,6 +60,25 @@ class Manifest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if not self.mount.startswith("/") or "\0" in self.mount or ".." in self.mount.split("/"):
             raise ValueError(f"`mount` must be an absolute path without '..', not {self.mount!r}")
         check_mount_point(self.mount_point)
+        if any(":" in folder or "\0" in folder for folder in self.search_path):
+            raise ValueError("`path` must be a list of folders with no ':' in them")
+        _check_command(self.command)
+        for key in ("env", "user", "workdir", "restart", "ready"):
+            if self.command is None and getattr(self, key) not in (None, {}):
+                raise ValueError(f"`{key}` is about a service, so `command` is expected too")
+        if self.restart not in (None, *_POLICIES):
+            raise ValueError(f"`restart` must be {' or '.join(_POLICIES)}, not {self.restart!r}")
+        for name, value in self.env.items():
+            if not name or "=" in name or "\0" in name + value:
+                raise ValueError(f"`env` cannot hold {name!r}")
+
+    def resolve(self, path: str) -> str:
+        """A relative path starts at the harness's own folder."""
+        return posixpath.normpath(posixpath.join(self.mount_point, path))
+
+    @property
+    def search_path(self) -> list[str]:
+        return list(map(self.resolve, [self.path] if isinstance(self.path, str) else self.path))
 
     @property
     def mount_point(self) -> str:
@@ -48,20 +91,16 @@ def check_mount_point(path: str) -> None:
 
 
 def parse(data: bytes, source: str) -> Manifest:
-    if len(data) > MAX_SIZE:
-        raise HarnessError(f"{source}: larger than {MAX_SIZE} bytes")
     try:
-        return msgspec.convert(tomllib.loads(data.decode("utf-8-sig")), Manifest)
-    except UnicodeDecodeError as error:
-        raise HarnessError(f"{source}: save it as UTF-8 ({error})") from None
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
+        return toml.decode(data, Manifest)
+    except ValueError as error:
         raise HarnessError(f"{source}: {error}") from None
 
 
 def load(folder: str | os.PathLike[str], source: str | None = None) -> Manifest:
     path = os.path.join(folder, FILENAME)
     with open(path, "rb") as file:
-        return parse(file.read(MAX_SIZE + 1), source or path)
+        return parse(file.read(toml.MAX_SIZE + 1), source or path)
 
 
 def check_together(harnesses: Iterable[tuple[str, Manifest]]) -> None:
@@ -78,6 +117,11 @@ def check_together(harnesses: Iterable[tuple[str, Manifest]]) -> None:
             if manifest.name == other.name:
                 raise HarnessError(f"{other_disk} and {disk} both hold harness {other.name!r}")
         seen.append((disk, manifest))
+
+
+def _check_command(command: Command | None) -> None:
+    if command is not None and (not "".join(command).strip() or "\0" in "".join(command)):
+        raise ValueError("`command` must be a list of words or a string for the shell, not empty")
 
 
 def _within(path: str, folder: str) -> bool:

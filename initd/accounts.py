@@ -2,7 +2,7 @@
 
 import errno
 import os
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -25,14 +25,16 @@ class Account(NamedTuple):
     shell: bytes
 
     def resolve(self, path: bytes) -> bytes:
-        """Make a path absolute. Relative ones and `~` start at home, or at / if there is none."""
+        """Make a path absolute. Relative ones start at the image's workdir, or else at home."""
         if not path:
             raise os_error(errno.ENOENT, "open", path)
         if path.startswith(b"/"):
             return path
-        base = self.home if os.path.isdir(self.home) else b"/"
+        bases = _Defaults.workdir, self.home
         if path == b"~" or path.startswith(b"~/"):
-            path = path[2:]
+            bases, path = (b"", self.home), path[2:]
+        base = next((base for base in bases if base and os.path.isdir(base)), b"/")
+        path = b"" if path == b"." else path
         return base.rstrip(b"/") + b"/" + path if path else base
 
     def acting(self, *, real: bool) -> AbstractContextManager[None]:
@@ -43,9 +45,29 @@ class Account(NamedTuple):
         return linux.thread_ids(self.uid, self.gid, self.groups, real=real)
 
 
+class _Defaults:
+    """The image's, set once at boot."""
+
+    user: str | None = None
+    account: Account | None = None
+    workdir = b""
+
+
+def set_defaults(user: str | None, workdir: str | None) -> None:
+    _Defaults.user, _Defaults.workdir = user, (workdir or "").encode()
+    with suppress(UnknownUser):
+        _Defaults.account = lookup(user)
+
+
 def lookup(spec: str | None) -> Account:
-    """`spec` is USER[:GROUP], each a name or a number. None means the user that we run as."""
-    return _lookup(spec, _version("/etc/passwd"), _version("/etc/group"))
+    """`spec` is USER[:GROUP], each a name or a number. None means the image's user, or ours."""
+    try:
+        chosen = _Defaults.user if spec is None else spec
+        return _lookup(chosen, _version("/etc/passwd"), _version("/etc/group"))
+    except UnknownUser:
+        if spec is None and _Defaults.account:  # A job has removed /etc/passwd.
+            return _Defaults.account
+        raise
 
 
 def parse_owner(spec: str) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """The system calls that `os` lacks, as thin wrappers that raise `OSError`. x86-64 only."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -15,8 +15,12 @@ MS_RDONLY = 0x1
 MS_NOSUID = 0x2
 MS_NODEV = 0x4
 MS_NOEXEC = 0x8
+MS_REMOUNT = 0x20
+MS_NOSYMFOLLOW = 0x100
 MS_NOATIME = 0x400
+MS_BIND = 0x1000
 MS_MOVE = 0x2000
+MS_REC = 0x4000
 
 RB_AUTOBOOT = 0x01234567
 RB_DISABLE_CAD = 0
@@ -24,6 +28,7 @@ RB_DISABLE_CAD = 0
 _SYS_SETGROUPS = 116
 _SYS_SETRESUID = 117
 _SYS_SETRESGID = 119
+_SYS_CAPSET = 126
 _SYS_FINIT_MODULE = 313
 _SYS_FSOPEN = 430
 _SYS_FSCONFIG = 431
@@ -34,7 +39,11 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 _FSCONFIG_CMD_CREATE = 6
+_PR_CAPBSET_DROP = 24
 _PR_SET_CHILD_SUBREAPER = 36
+_CAPABILITY_VERSION_3 = 0x20080522
+_CLONE_FS = 0x200
+_MNT_DETACH = 2
 
 _POSIX_SPAWN_RESETIDS = 0x01
 _POSIX_SPAWN_SETSIGDEF = 0x04
@@ -44,6 +53,8 @@ _POSIX_SPAWN_SETCGROUP = 0x100
 
 _PROTOTYPES = {
     "mount": "int(*)(char*, char*, char*, unsigned long, char*)",
+    "umount2": "int(*)(char*, int)",
+    "unshare": "int(*)(int)",
     "reboot": "int(*)(int)",
     "fstatfs": "int(*)(int, long*)",
     "inotify_init1": "int(*)(int)",
@@ -62,6 +73,7 @@ _PROTOTYPES = {
     "posix_spawn_file_actions_destroy": "int(*)(void*)",
     "posix_spawn_file_actions_adddup2": "int(*)(void*, int, int)",
     "posix_spawn_file_actions_addopen": "int(*)(void*, int, char*, int, unsigned)",
+    "posix_spawn_file_actions_addclosefrom_np": "int(*)(void*, int)",
     "posix_spawn_file_actions_addchdir_np": "int(*)(void*, char*)",
 }
 
@@ -89,6 +101,26 @@ def _syscall(number: int, *args: Any) -> int:
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     names = [os.fsencode(name) for name in (source, target, kind)]
     _call("mount", *names, flags, os.fsencode(options), path=target)
+
+
+def detach(target: str) -> None:
+    _call("umount2", os.fsencode(target), _MNT_DETACH, path=target)
+
+
+def unshare_root() -> None:
+    """From now on, this thread's root and working folder are its own."""
+    _call("unshare", _CLONE_FS)
+
+
+def drop_from_bounding_set(capability: int) -> None:
+    _call("prctl", _PR_CAPBSET_DROP, capability, 0, 0, 0)
+
+
+def keep_capabilities(numbers: Iterable[int]) -> None:
+    """Give up all others, as permitted and as effective ones."""
+    high, low = divmod(sum(1 << number for number in numbers), 1 << 32)
+    header = _ffi.new("unsigned[]", [_CAPABILITY_VERSION_3, 0])
+    _syscall(_SYS_CAPSET, header, _ffi.new("unsigned[]", [low, low, 0, high, high, 0]))
 
 
 def open_detached(kind: str) -> int:
@@ -216,6 +248,8 @@ def posix_spawn(
             stdio = (0, 0, 0)
         for target, source in enumerate(stdio):
             check(_function("posix_spawn_file_actions_adddup2")(actions, source, target))
+        # Now and not at exec, or /proc/self/fd/N as a workdir would be a folder of ours.
+        check(_function("posix_spawn_file_actions_addclosefrom_np")(actions, 3))
         check(_function("posix_spawn_file_actions_addchdir_np")(actions, workdir))
         # The arrays hold bare pointers, so the lists must stay alive through the call.
         strings = [[_ffi.new("char[]", item) for item in items] for items in (argv, env)]

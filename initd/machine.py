@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from harness_loader.manifest import Manifest
+
 from .fds import read_file
 from .jobs.groups import Group, ProcessGroup
 
@@ -14,18 +16,26 @@ class Machine:
     """The defaults are those of a plain service, which owns nothing but its children."""
 
     is_init: bool = False
+    sealed: bool = False
+    hold: bool = False  # Harness services wait for `configure`.
     new_group: Callable[[], Group] = ProcessGroup
     owner_grace: float = 60.0
-    harnesses: dict[str, str] = field(default_factory=dict)
+    harnesses: list[Manifest] = field(default_factory=list)
+    image_env: dict[str, str] = field(default_factory=dict)
     timeline: dict[str, float] = field(default_factory=dict)
-    boot: str = field(default_factory=lambda: os.urandom(8).hex())
+    boot: str = field(default_factory=lambda: new_boot_id())
 
     @property
     def capabilities(self) -> list[str]:
-        return ["jobs", "files", "tunnels", *(["init", "cgroups"] if self.is_init else [])]
+        ours = ["init", "cgroups"] if self.is_init else []
+        return ["jobs", "files", "tunnels", "services", *ours, *(["sealed"] if self.sealed else [])]
 
     def mark(self, step: str) -> None:
         self.timeline[step] = round(uptime(), 3)
+
+
+def new_boot_id() -> str:
+    return os.urandom(8).hex()
 
 
 def uptime() -> float:

@@ -34,6 +34,12 @@ class Owners:
         for cleanup in self.cleanups:
             await cleanup(owner)
 
+    async def dismiss_absent(self) -> None:
+        for owner, countdown in list(self._countdowns.items()):
+            countdown.cancel()
+            self._countdowns.pop(owner, None)
+            await self.dismiss(owner)
+
     def _disconnected(self, owner: str) -> None:
         self._connections[owner] -= 1
         if not self._connections[owner]:

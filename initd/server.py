@@ -9,7 +9,7 @@ import msgspec
 import trio
 
 from vsock_rpc.wire import frames
-from vsock_rpc.wire.base import Call, Change, Empty, Hello
+from vsock_rpc.wire.base import VERSION, Call, Change, Empty, Hello
 from vsock_rpc.wire.errors import (
     GuestError,
     InvalidArgument,
@@ -24,6 +24,7 @@ from vsock_rpc.wire.jobs import Start
 from . import console
 from .connection import Connection, Disconnected
 from .ledger import Ledger
+from .machine import Machine
 from .tasks import Tasks
 
 # Just under Firecracker's 1,023, past which a connection is dropped with no reason given.
@@ -38,10 +39,10 @@ class _Envelope(msgspec.Struct):
 
 
 class Server:
-    def __init__(self, tasks: Tasks, ledger: Ledger, hello: Hello, handlers: Handlers) -> None:
+    def __init__(self, tasks: Tasks, ledger: Ledger, machine: Machine, handlers: Handlers) -> None:
         self._tasks = tasks
         self._ledger = ledger
-        self._hello = frames.encode(Kind.HELLO, hello)
+        self._machine = machine
         self._handlers = handlers
         self._calls = {call.__struct_config__.tag: call for call in handlers}
         self._open = 0
@@ -68,7 +69,8 @@ class Server:
                 refusal = LimitExceeded(f"the guest has {MAX_CONNECTIONS} connections open")
                 await connection.send(_error_frame(refusal))
                 return
-            await connection.send(self._hello)
+            hello = Hello(VERSION, self._machine.boot, self._machine.capabilities)
+            await connection.send(frames.encode(Kind.HELLO, hello))
             while True:
                 kind, body = await connection.receive()
                 if kind is Kind.CALL:

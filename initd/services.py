@@ -5,10 +5,10 @@ import socket
 
 import trio
 
-from vsock_rpc.wire.base import VERSION, Hello
-
 from . import linux
 from .files.service import FileService
+from .harnesses import HarnessService
+from .jobs import launch
 from .jobs.children import Children
 from .jobs.service import JobService
 from .jobs.table import JobTable
@@ -24,6 +24,7 @@ from .tunnels import TunnelService
 _KILL_WAIT = 5.0
 # Readers get this long to collect the outcomes of the jobs that a shutdown ended.
 _LAST_REPLIES = 0.1
+_SI_KERNEL = 0x80
 
 
 async def serve(machine: Machine, listener: socket.socket) -> None:
@@ -32,20 +33,31 @@ async def serve(machine: Machine, listener: socket.socket) -> None:
     async with trio.open_nursery() as nursery:
         tasks, ledger, children = Tasks(nursery), Ledger(), Children()
         owners = Owners(tasks, machine.owner_grace)
-        jobs = JobTable(tasks, ledger, children, machine.new_group)
-        system = SystemService(machine, jobs, owners)
+        folders = [folder for spec in machine.harnesses for folder in spec.search_path]
+        env = launch.base_env(machine.image_env, folders)
+        jobs = JobTable(tasks, ledger, children, machine.new_group, env)
+        harnesses = HarnessService(tasks, jobs, machine.harnesses)
+        system = SystemService(machine, jobs, owners, harnesses)
         handlers = {
             **system.handlers(),
+            **harnesses.handlers(),
             **JobService(jobs, owners).handlers(),
             **FileService(ledger, owners).handlers(),
             **TunnelService(owners).handlers(),
         }
-        server = Server(tasks, ledger, Hello(VERSION, machine.boot, machine.capabilities), handlers)
-        await nursery.start(_handle_signals, children, system.stopping)
+        server = Server(tasks, ledger, machine, handlers)
+        # A sealed PID 1 takes no job's word to stop. With no handler, it is not even told.
+        stoppers = () if machine.sealed else (signal.SIGTERM, signal.SIGINT)
+        await nursery.start(_handle_signals, children, stoppers, system.stopping)
+        if machine.sealed:
+            nursery.start_soon(_await_ctrl_alt_del, system.stopping)
+        if not machine.hold:
+            harnesses.start()
         nursery.start_soon(server.accept_forever, listener)
         machine.mark("listening")
 
         await system.stopping.wait()
+        harnesses.stop()
         with trio.move_on_after(system.stop_grace + _KILL_WAIT):
             await jobs.close(system.stop_grace)
         await trio.sleep(_LAST_REPLIES)
@@ -53,13 +65,27 @@ async def serve(machine: Machine, listener: socket.socket) -> None:
 
 
 async def _handle_signals(
-    children: Children, stopping: trio.Event, *, task_status: trio.TaskStatus[None]
+    children: Children,
+    stoppers: tuple[int, ...],
+    stopping: trio.Event,
+    *,
+    task_status: trio.TaskStatus[None],
 ) -> None:
-    # INT is also how the kernel passes on Ctrl-Alt-Del.
-    with trio.open_signal_receiver(signal.SIGCHLD, signal.SIGTERM, signal.SIGINT) as signals:
+    with trio.open_signal_receiver(signal.SIGCHLD, *stoppers) as signals:
         task_status.started()
         async for number in signals:
             if number == signal.SIGCHLD:
                 children.reap()
             else:
                 stopping.set()
+
+
+async def _await_ctrl_alt_del(stopping: trio.Event) -> None:
+    """The kernel passes it on as a SIGINT, with a code that no process can send."""
+
+    def wait() -> None:
+        while signal.sigwaitinfo([signal.SIGINT]).si_code != _SI_KERNEL:
+            pass
+
+    await trio.to_thread.run_sync(wait, abandon_on_cancel=True)
+    stopping.set()

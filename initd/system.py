@@ -5,6 +5,7 @@ import re
 
 import trio
 
+from vsock_rpc.disk.staging import in_own_process
 from vsock_rpc.wire import system as wire
 from vsock_rpc.wire.errors import Unsupported
 from vsock_rpc.wire.system import Info, Mount, Usage
@@ -12,6 +13,7 @@ from vsock_rpc.wire.system import Info, Mount, Usage
 from . import identity, machine
 from .connection import Connection
 from .fds import read_file
+from .harnesses import HarnessService
 from .jobs.launch import check_env
 from .jobs.table import JobTable
 from .machine import Machine
@@ -20,7 +22,10 @@ from .server import Handlers
 
 
 class SystemService:
-    def __init__(self, host: Machine, jobs: JobTable, owners: Owners) -> None:
+    def __init__(
+        self, host: Machine, jobs: JobTable, owners: Owners, harnesses: HarnessService
+    ) -> None:
+        self._harnesses = harnesses
         self._machine = host
         self._jobs = jobs
         self._owners = owners
@@ -35,6 +40,7 @@ class SystemService:
             wire.Leave: self.leave,
             wire.GetInfo: self.info,
             wire.Configure: self.configure,
+            wire.Sync: self.sync,
             wire.Shutdown: self.shutdown,
         }
 
@@ -53,18 +59,33 @@ class SystemService:
         if not self._machine.is_init and (names or call.entropy or call.clock_ns is not None):
             raise Unsupported("a plain service sets only the environment of its jobs")
         check_env(call.env or {})
+        self._harnesses.check_env(call.harness_env)
         identity.check_names(call.hostname, call.hosts or {})
         if call.clock_ns is not None:
             identity.set_clock(call.clock_ns)
         if call.entropy:
             identity.reseed(call.entropy)
+        if call.forked:
+            await self._become_a_copy()
         if call.env is not None:
             self._jobs.env = call.env
         if names:
             async with self._configuring:
                 self._hosts = self._hosts if call.hosts is None else call.hosts
                 await trio.to_thread.run_sync(identity.set_names, call.hostname, self._hosts)
+        self._harnesses.set_env(call.harness_env)
+        self._harnesses.start()
         self._machine.mark("configured")
+
+    async def sync(self, call: wire.Sync, connection: Connection) -> None:
+        if self._machine.is_init:
+            await trio.to_thread.run_sync(os.sync)
+
+    async def _become_a_copy(self) -> None:
+        """The clients of the original will never come here, and their retries do not apply."""
+        self._machine.boot = machine.new_boot_id()
+        await self._jobs.detach_all()
+        await self._owners.dismiss_absent()
 
     async def shutdown(self, call: wire.Shutdown, connection: Connection) -> None:
         self.stop_grace = call.grace
@@ -73,6 +94,7 @@ class SystemService:
 
 def _describe(host: Machine) -> Info:
     disk = os.statvfs("/")
+    mounts, proc = in_own_process("mounts")
     user, nice, system, _, _, irq, softirq = map(int, read_file("/proc/stat").split(None, 8)[1:8])
     return Info(
         boot=host.boot,
@@ -86,8 +108,8 @@ def _describe(host: Machine) -> Info:
         load=os.getloadavg(),
         memory=Usage(*machine.memory()),
         disk=Usage(disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize),
-        mounts=[_mount(line) for line in read_file("/proc/self/mounts").splitlines()],
-        harnesses=host.harnesses,
+        mounts=[_mount(line) for line in read_file(mounts, dir_fd=proc).splitlines()],
+        harnesses={spec.name: spec.mount_point for spec in host.harnesses},
         timeline=dict(host.timeline),
     )
 

@@ -19,3 +19,16 @@ class NotRunning(SandboxError):
 
 class BootError(SandboxError):
     """The VM did not become ready. The message has the reason and the console's last lines."""
+
+
+class NoSuchSnapshot(SandboxError, LookupError):
+    """No snapshot has this name."""
+
+
+class CannotRestore(SandboxError):
+    """Saved memory cannot be loaded here. Nothing is lost, and `cold=True` boots the disk."""
+
+    @classmethod
+    def of(cls, title: str, reason: str) -> "CannotRestore":
+        offer = "To boot its disk and do without its running jobs, pass --cold (cold=True)."
+        return cls(f"the memory of {title} cannot be restored: {reason}\n{offer}")

@@ -1,4 +1,4 @@
-"""Starting and stopping sandboxes, safely against other processes that do the same."""
+"""Running and ending supervisors, safely against other processes that do the same."""
 
 import logging
 import os
@@ -6,55 +6,52 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
-from functools import partial
-from typing import TypeVar
+from pathlib import Path
 
 import anyio
 import msgspec
+from msgspec import structs
 
-from keelvm_build import disks, tools
-from vsock_rpc.client.tasks import helpers, in_thread
+from vsock_rpc.client.address import Address
+from vsock_rpc.client.tasks import in_thread
 
-from . import options as vm_options
-from .errors import BootError, SandboxError
-from .home import folders, records
+from . import home
+from .errors import BootError, NotRunning, SandboxError
+from .home import folders, records, store
 from .home.folders import Folder
-from .home.records import Config
-from .options import VmOptions
-from .orders import READY, Orders
-from .vmm import accel, machine
-
-T = TypeVar("T")
+from .orders import DONE, READY, Orders, Save
+from .vmm import firecracker
 
 log = logging.getLogger("keelvm")
 
 _POLL = 0.02
 
 
-async def boot(folder: Folder, options: VmOptions) -> int:
-    """Return the supervisor's pid once the guest is ready. A failure leaves nothing running."""
-    tools.find(accel.QEMU)
+async def boot(folder: Folder, prepare: Callable[[], Awaitable[Orders]]) -> int:
+    """Return the supervisor's pid once the guest is ready. A failure leaves nothing running.
+
+    `prepare` fills the folder, which no one else can use meanwhile.
+    """
     folders.sweep()
     lock = folder.claim()
     is_new = False
     supervisor: subprocess.Popen[bytes] | None = None
     try:
-        try:
-            saved = folder.config()
-            is_new = saved is None and not folder.console_file.exists()
-            if saved is None and not is_new:
+        with ExitStack() as held:
+            held.callback(os.close, lock)
+            is_new = folder.is_new()
+            if not is_new and not folder.config():
                 raise SandboxError(f"{folder.config_file} is missing; the disk is left as it is")
-            config, files = await _prepare(options, saved)
+            held.enter_context(store.shared())
+            orders = structs.replace(await prepare(), lock_fd=lock)
 
             def launch() -> None:
                 nonlocal supervisor
-                supervisor = _launch(folder, config, files, lock, is_new=is_new)
+                supervisor = _launch(folder, orders)
 
             await in_thread(launch)
-        finally:
-            os.close(lock)
         assert supervisor
         await _wait_for_word(supervisor, folder)
         return supervisor.pid
@@ -96,47 +93,44 @@ async def stop(folder: Folder, *, force: bool, only: int | None = None) -> None:
         log.warning("%s did not shut down in time, and was killed", folder.name)
 
 
-async def _prepare(options: VmOptions, saved: Config | None) -> tuple[Config, dict[str, str]]:
-    async def aside(work: Callable[[], T]) -> T:
-        # Safe to abandon: these change only the cache and the store, each by one rename.
-        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+async def save(folder: Folder, into: Path | None) -> None:
+    """Fill `into` with a snapshot or, with None, pause the sandbox."""
+    if not await wait_until_ready(folder):
+        raise NotRunning(folder.why_not_running())
+    supervisor = folder.supervisor()
+    try:
+        with Address("unix", str(folder.control_socket)).endpoint() as path:
+            stream = await anyio.connect_unix(str(path))
+        async with stream:
+            await stream.send(
+                msgspec.json.encode(Save(os.fsencode(into) if into else None)) + b"\n"
+            )
+            answer = b"".join([piece async for piece in stream])
+    except (OSError, anyio.BrokenResourceError):
+        answer = b""
+    if answer != DONE:
+        reason = answer.decode(errors="replace") or "it has stopped"
+        raise SandboxError(f"sandbox {folder.name!r} could not be saved: {reason}")
+    while not into and folder.in_use() and folder.supervisor() == supervisor:  # noqa: ASYNC110
+        await anyio.sleep(_POLL)
 
-    files: dict[str, str] = {}
-    done = anyio.Event()
 
-    async def build() -> None:
-        files.update(await aside(vm_options.boot_files))
-        done.set()
-
-    # First, so that a mistake in the options does not wait for a build.
-    config = await aside(partial(vm_options.resolve, options, saved))
-    async with helpers() as group:
-        group.start_soon(build)
-        config.image = config.image or await aside(vm_options.default_image)
-        await done.wait()
-    return config, files
-
-
-def _launch(
-    folder: Folder, config: Config, files: dict[str, str], lock: int, *, is_new: bool
-) -> subprocess.Popen[bytes]:
-    chosen = _choose_accel(config.accel)
-    vm_options.furnish(folder, config, files)
-    if is_new:
-        disks.empty_root(folder.path / machine.ROOT_DISK, config.disk_size)
-        records.save(folder.config_file, config, durable=True)
+def _launch(folder: Folder, orders: Orders) -> subprocess.Popen[bytes]:
     with ExitStack() as stack:
-        owner = os.pidfd_open(os.getpid()) if folder.unnamed else None
-        if owner is not None:
-            stack.callback(os.close, owner)
-        orders = msgspec.json.encode(Orders(config, chosen, lock, owner)).decode()
+        if folder.unnamed:
+            orders.owner_fd = os.pidfd_open(os.getpid())
+            stack.callback(os.close, orders.owner_fd)
+        letter = stack.enter_context(open(os.memfd_create("keelvm-orders"), "w+b"))
+        letter.write(msgspec.json.encode(orders))
+        letter.seek(0)
         supervisor = subprocess.Popen(
-            [sys.executable, "-P", "-m", "keelvm.supervisor", orders],
+            [sys.executable, "-P", "-m", "keelvm.supervisor"],
             cwd=folder.path,
-            stdin=subprocess.DEVNULL,
+            stdin=letter,
             stdout=subprocess.PIPE,
             stderr=stack.enter_context(open(folder.log_file, "wb")),
-            pass_fds=[lock] if owner is None else [lock, owner],
+            pass_fds=[fd for fd in (orders.lock_fd, orders.owner_fd) if fd is not None],
+            env=os.environ | _absolute_settings(orders),
             start_new_session=True,
         )
     threading.Thread(target=supervisor.wait, daemon=True).start()  # Or it would stay a zombie.
@@ -144,13 +138,12 @@ def _launch(
     return supervisor
 
 
-def _choose_accel(asked: str) -> str:
-    problem = None if asked == "tcg" else accel.kvm_problem()
-    if problem and asked == "kvm":
-        raise SandboxError(f"KVM cannot be used: {problem}")
-    if problem:
-        log.warning("using emulation, which is slower than KVM: %s", problem)
-    return "tcg" if problem or asked == "tcg" else "kvm"
+def _absolute_settings(orders: Orders) -> dict[str, str]:
+    """The supervisor has another working folder."""
+    settings = {"KEELVM_HOME": str(home.root())}
+    if orders.machine.vmm == "firecracker" and (program := firecracker.program()):
+        settings["KEELVM_FIRECRACKER"] = program
+    return settings
 
 
 async def _wait_for_word(supervisor: subprocess.Popen[bytes], folder: Folder) -> None:

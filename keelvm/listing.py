@@ -1,23 +1,39 @@
-"""Describing sandboxes without entering them."""
+"""Describing sandboxes and snapshots without entering them."""
+
+from pathlib import Path
 
 from msgspec import Struct
 
+from .home import snapshots
 from .home.folders import Folder
 
 
 class SandboxInfo(Struct, kw_only=True, frozen=True):
     name: str
-    state: str  # "starting", "running" or "stopped".
+    state: str  # "starting", "running", "paused" or "stopped".
     cpus: int
     memory: int
     disk_size: int
-    image: str  # The SHA-256 of its file.
+    image: str | None  # The SHA-256 of its file. None with a root disk.
+    kernel: str
+    privileged: bool
     harnesses: list[str]
     folder: str
-    # These are None while it is stopped.
+    # These are None unless it has a VM.
     address: str | None
+    vmm: str | None
     vmm_pid: int | None
     accel: str | None
+
+
+class SnapshotInfo(Struct, kw_only=True, frozen=True):
+    name: str
+    source: str  # The sandbox that it was taken of.
+    created: float  # Unix time.
+    size: int  # What its memory and disk take on the host.
+    vmm: str
+    vmm_version: str
+    accel: str
 
 
 def describe(folder: Folder) -> SandboxInfo | None:
@@ -26,16 +42,33 @@ def describe(folder: Folder) -> SandboxInfo | None:
         return None
     in_use = folder.in_use()
     run = folder.run() if in_use else None
+    resting = "paused" if folder.paused.exists() else "stopped"
     return SandboxInfo(
         name=folder.name,
-        state="stopped" if not in_use else "running" if run and run.ready else "starting",
+        state=resting if not in_use else "running" if run and run.ready else "starting",
         cpus=config.cpus,
         memory=config.memory,
         disk_size=config.disk_size,
         image=config.image,
+        kernel=config.kernel,
+        privileged=config.privileged,
         harnesses=list(config.harnesses),
         folder=str(folder.path),
         address=folder.address if in_use else None,
+        vmm=run.vmm if run else None,
         vmm_pid=run.vmm_pid if run else None,
         accel=run.accel if run else None,
+    )
+
+
+def describe_snapshot(path: Path) -> SnapshotInfo:
+    saved = snapshots.read(path)
+    return SnapshotInfo(
+        name=path.name,
+        source=saved.source,
+        created=saved.created,
+        size=snapshots.space_used(path),
+        vmm=saved.machine.vmm,
+        vmm_version=saved.machine.version,
+        accel=saved.machine.accel,
     )

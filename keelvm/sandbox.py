@@ -2,25 +2,37 @@
 
 import builtins
 import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Self, Unpack
+from pathlib import Path
+from typing import Self, TypeVar, Unpack
 
 import anyio
 
 from harness_loader.manifest import HarnessError
+from keelvm_build import cache
 from keelvm_build.tools import BuildError
 from vsock_rpc import AsyncGuest, Guest, InvalidArgument
-from vsock_rpc.client import portal
+from vsock_rpc.client import portal, transfers
 from vsock_rpc.client.blocking import blocking
-from vsock_rpc.client.tasks import Opening
+from vsock_rpc.client.tasks import Opening, helpers, in_thread
+from vsock_rpc.wire.base import Empty
+from vsock_rpc.wire.system import Ping
 
-from . import lifecycle
+from . import lifecycle, listing
 from . import options as vm_options
 from .errors import AlreadyRunning, NotRunning, SandboxError
-from .home import folders
+from .home import folders, snapshots
 from .home.folders import Folder
-from .listing import SandboxInfo, describe
-from .options import VmOptions
+from .listing import SandboxInfo, SnapshotInfo
+from .options import File, VmOptions
+from .starting import Start
+
+T = TypeVar("T")
+
+MAX_FORKS = 256
 
 log = logging.getLogger("keelvm")
 
@@ -33,48 +45,59 @@ class AsyncSandbox(AsyncGuest):
         self.name = folder.name
         self._folder = folder
         self._supervisor = supervisor  # Set if this object booted the VM.
+        self._link.is_excused = folder.is_saving
 
     @classmethod
     def start(
         cls, name: str | None = None, *, exist_ok: bool = False, **options: Unpack[VmOptions]
     ) -> Opening[Self]:
-        """Boot a sandbox, and return when it is ready.
+        """Boot a sandbox, or resume a paused one, and return when it is ready.
 
         With a `name`, its disk and options are kept for the next start, and it runs until it is
         stopped. Without, it is thrown away when stopped, and dies with this process at the
         latest. With `exist_ok`, one that is already running is joined as it is.
         """
 
-        async def start() -> Self:
+        async def start_or_join() -> Self:
             vm_options.check(options)
             folder = Folder.named(name)
+            snapshot = options.get("snapshot")
+            source = None if snapshot is None else snapshots.existing(snapshot)
             while True:
                 try:
-                    return cls(folder, await lifecycle.boot(folder, options))
+                    return cls(
+                        folder, await Start(folder, options, source, exist_ok=exist_ok).run()
+                    )
                 except AlreadyRunning:
                     if not exist_ok:
                         raise
                 if await lifecycle.wait_until_ready(folder):
                     return cls(folder)
 
-        async def start_or_explain() -> Self:
+        async def start() -> Self:
+            with _explained():
+                box: Self = await start_or_join()
             try:
-                return await start()
-            except (BuildError, HarnessError, InvalidArgument) as error:
-                raise SandboxError(str(error)) from None
+                if options.get("wait"):
+                    await box.wait_for_services()
+            except BaseException:
+                with anyio.CancelScope(shield=True):  # A named one stays up, to be looked into.
+                    await (box.stop() if name is None else box.aclose())
+                raise
+            return box
 
-        return Opening(start_or_explain())
+        return Opening(start())
 
     @classmethod
     def connect(cls, name: str, *, stopped_ok: bool = False) -> Opening[Self]:
-        """Join a running sandbox. A stopped one, with `stopped_ok`, can only be removed."""
+        """Join a running sandbox. With `stopped_ok`, also one to resume, export or remove."""
 
         async def connect() -> Self:
             folder = Folder.existing(name)
             if not folder.unnamed:  # The sweep could take that very one.
                 await anyio.to_thread.run_sync(folders.sweep)
             if not stopped_ok and not await lifecycle.wait_until_ready(folder):
-                raise NotRunning(f"sandbox {name!r} is not running")
+                raise NotRunning(folder.why_not_running())
             return cls(folder)
 
         return Opening(connect())
@@ -82,16 +105,88 @@ class AsyncSandbox(AsyncGuest):
     @staticmethod
     async def list() -> builtins.list[SandboxInfo]:
         await anyio.to_thread.run_sync(folders.sweep)
-        found = []
-        for folder in folders.every():
+        return _readable([partial(listing.describe, folder) for folder in folders.every()])
+
+    @staticmethod
+    async def list_snapshots() -> builtins.list[SnapshotInfo]:
+        return _readable([partial(listing.describe_snapshot, path) for path in snapshots.every()])
+
+    @staticmethod
+    async def remove_snapshot(name: str) -> None:
+        """Sandboxes that were started from it are not affected."""
+        await in_thread(partial(snapshots.remove, snapshots.existing(name)))
+
+    async def snapshot(self, name: str | None = None) -> str:
+        """Save memory and disk as of one instant, and go on. Returns the snapshot's name."""
+        name = f"{self.name.lstrip('_')[:50]}-{os.urandom(4).hex()}" if name is None else name
+        snapshots.check_free(name)
+        with snapshots.draft() as draft:
+            await lifecycle.save(self._folder, draft)
+            await in_thread(partial(snapshots.publish, draft, snapshots.path_of(name)))
+        return name
+
+    async def fork(self, count: int = 1) -> builtins.list[Self]:
+        """Start throwaway copies of this sandbox as it is now: all of them, or none."""
+        if not 1 <= count <= MAX_FORKS:
+            raise SandboxError(f"a fork makes 1 to {MAX_FORKS} copies, not {count}")
+        copies: list[Self] = []
+        at_once = anyio.Semaphore(2 * len(os.sched_getaffinity(0)))
+
+        async def start(source: Path) -> None:
+            async with at_once:
+                folder = Folder.named(None)
+                copies.append(type(self)(folder, await Start(folder, {}, source).run()))
+
+        try:
+            with _explained(), snapshots.draft() as draft:
+                await lifecycle.save(self._folder, draft)
+                async with helpers(), anyio.create_task_group() as group:
+                    for _ in range(count):
+                        group.start_soon(start, draft)
+        except BaseException:
+            with anyio.CancelScope(shield=True):
+                for copy in copies:
+                    await copy.stop()
+            raise
+        return copies
+
+    async def pause(self) -> None:
+        """Write the memory to disk and end the VMM. Jobs go on after `resume`."""
+        if self._folder.unnamed and not self._supervisor:
+            raise SandboxError("a throwaway sandbox can be paused only by whoever started it")
+        if self._folder.in_use() or not self._folder.paused.exists():
+            await lifecycle.save(self._folder, None)
+
+    async def resume(self, *, cold: bool = False) -> None:
+        """`cold` drops the saved memory, and boots the disk. A running sandbox is left as it is."""
+        while not await lifecycle.wait_until_ready(self._folder):
+            if not self._folder.paused.exists() or (self._folder.unnamed and not self._supervisor):
+                raise NotRunning(f"sandbox {self.name!r} is not paused")
+            with _explained(), suppress(AlreadyRunning):
+                supervisor = await Start(self._folder, {"cold": cold}).run()
+                self._supervisor = self._supervisor and supervisor
+        await self._link.call(Ping(self._link.owner), Empty)  # Our foreground jobs stay ours.
+
+    async def export(self, path: File) -> None:
+        """Write the whole root as a tar. A stopped sandbox is booted for it, without services."""
+        with _explained(), cache.output(Path(path)) as draft:
+            booted = None
+            if not await lifecycle.wait_until_ready(self._folder):
+                if self._folder.paused.exists() or not self._folder.config():
+                    raise NotRunning(self._folder.why_not_running())
+                booted = await Start(self._folder, {}, configure=False).run()
             try:
-                found.append(describe(folder))
-            except SandboxError as error:  # One bad sandbox must not hide the others.
-                log.warning("%s", error)
-        return [info for info in found if info]
+                await transfers.export(self._link, draft)
+            finally:
+                if booted:
+                    with anyio.CancelScope(shield=True):
+                        await lifecycle.stop(self._folder, force=False, only=booted)
 
     async def stop(self, *, force: bool = False) -> None:
         """Shut the VM down and wait for it. `force` pulls the plug: unsynced writes are lost."""
+        folder = self._folder
+        if folder.paused.exists() and not folder.in_use() and not folder.unnamed:
+            await (in_thread(self._forget_memory) if force else self.resume())
         await self._stop(force=force)
 
     async def remove(self) -> None:
@@ -116,6 +211,13 @@ class AsyncSandbox(AsyncGuest):
         if self._folder.unnamed:
             await anyio.to_thread.run_sync(self._folder.remove)
 
+    def _forget_memory(self) -> None:
+        lock = self._folder.claim()
+        try:
+            snapshots.remove(self._folder.paused)
+        finally:
+            os.close(lock)
+
 
 class Sandbox(Guest):
     """Made by `start` or `connect`. Leaving `with` stops the VM only if this object booted it."""
@@ -133,12 +235,47 @@ class Sandbox(Guest):
 
     @classmethod
     def connect(cls, name: str, *, stopped_ok: bool = False) -> Self:
-        """Join a running sandbox. A stopped one, with `stopped_ok`, can only be removed."""
+        """Join a running sandbox. With `stopped_ok`, also one to resume, export or remove."""
         return cls(portal.call(partial(AsyncSandbox.connect, name, stopped_ok=stopped_ok)))
 
     @staticmethod
     def list() -> builtins.list[SandboxInfo]:
         return portal.call(AsyncSandbox.list)
 
+    @staticmethod
+    def list_snapshots() -> builtins.list[SnapshotInfo]:
+        return portal.call(AsyncSandbox.list_snapshots)
+
+    @staticmethod
+    def remove_snapshot(name: str) -> None:
+        """Sandboxes that were started from it are not affected."""
+        portal.call(partial(AsyncSandbox.remove_snapshot, name))
+
+    def fork(self, count: int = 1) -> builtins.list[Self]:
+        """Start throwaway copies of this sandbox as it is now: all of them, or none."""
+        return [type(self)(inner) for inner in portal.call(partial(self._inner.fork, count))]
+
+    snapshot = blocking(AsyncSandbox.snapshot)
+    pause = blocking(AsyncSandbox.pause)
+    resume = blocking(AsyncSandbox.resume)
+    export = blocking(AsyncSandbox.export)
     stop = blocking(AsyncSandbox.stop)
     remove = blocking(AsyncSandbox.remove)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (BuildError, HarnessError, InvalidArgument) as error:
+        raise SandboxError(str(error)) from None
+
+
+def _readable(describers: list[Callable[[], T | None]]) -> list[T]:
+    found = []
+    for describe in describers:
+        try:
+            found.append(describe())
+        except SandboxError as error:  # One bad record must not hide the others.
+            log.warning("%s", error)
+    return [info for info in found if info]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from keelvm import Sandbox
-from qemu_tests.support import make_busybox_image, make_harness
+from qemu_tests.support import busybox_image_file, make_harness
 from tests.fixtures import cutter, guest, shaky, sockets  # noqa: F401
 from tests.support import Raw
 
@@ -38,8 +38,8 @@ def tools_disk(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def busybox_image(tmp_path_factory):
-    return make_busybox_image(tmp_path_factory.mktemp("busybox"))
+def busybox_image():
+    return busybox_image_file()
 
 
 @pytest.fixture(scope="session")

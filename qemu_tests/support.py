@@ -1,35 +1,69 @@
 """Helpers for tests that boot VMs."""
 
 import os
-import tarfile
+import shutil
 from pathlib import Path
 
 from keelvm import Sandbox
-from keelvm_build import debian, disks
+from keelvm_build import cache, debian, disks, kernel
+from keelvm_build.images import making
+from keelvm_build.images.making import Recipe
 
 
-def make_harness(folder, name, mount, files=()):
+def make_harness(folder, name, mount, files=(), manifest=""):
     source = folder / f"{name}.source"
-    source.mkdir()
-    (source / "harness.toml").write_text(f'name = "{name}"\nmount = "{mount}"\n')
+    source.mkdir(exist_ok=True)
+    (source / "harness.toml").write_text(f'name = "{name}"\nmount = "{mount}"\n{manifest}')
     for path, text in dict(files).items():
-        (source / path).write_text(text)
+        (source / path).parent.mkdir(exist_ok=True)
+        (source / path).write_bytes(text if isinstance(text, bytes) else text.encode())
         (source / path).chmod(0o755)
     disks.harness(source, folder / f"{name}.sqfs")
     return folder / f"{name}.sqfs"
 
 
-def make_busybox_image(folder):
+def unpack_packages(into, *names):
+    debian.unpack(list(debian.download(f"{names[0]}_package", names).iterdir()), into)
+    return into
+
+
+def make_busybox_root(folder):
     """One static program, and no library, /etc or Python for anything to be loaded from."""
-    debian.unpack(list(debian.download("busybox_package", ["busybox-static"]).iterdir()), folder)
-    with tarfile.open(folder / "root.tar", "w") as tar:
-        tar.add(folder / "usr/bin/busybox", "bin/busybox")
-        for name in ("sh", "cat", "echo", "sleep", "true"):
-            link = tarfile.TarInfo(f"bin/{name}")
-            link.type, link.linkname = tarfile.SYMTYPE, "busybox"
-            tar.addfile(link)
-    disks.squash_tar(folder / "root.tar", folder / "busybox.sqfs")
-    return folder / "busybox.sqfs"
+    (folder / "bin").mkdir(parents=True)
+    with cache.scratch() as scratch:
+        shutil.copy(unpack_packages(scratch, "busybox-static") / "usr/bin/busybox", folder / "bin")
+    for name in ("sh", "cat", "echo", "sleep", "true"):
+        (folder / "bin" / name).symlink_to("busybox")
+    return folder
+
+
+def busybox_image_file():
+    def build(into):
+        with cache.scratch() as root:
+            making.build(Recipe(str(make_busybox_root(root))), into / "image.sqfs")
+
+    return cache.entry("busybox_image", [], build) / "image.sqfs"
+
+
+def debian_image_file(*packages):
+    def build(into):
+        making.build(Recipe(packages=packages), into / "image.sqfs")
+
+    return cache.entry(f"image_with_{packages[0]}", packages, build) / "image.sqfs"
+
+
+def kernel_modules(*names):
+    """Debian's, by file names that sort into the order to load them."""
+
+    def build(into):
+        with cache.scratch() as root:
+            debian.unpack([package], root)
+            for number, (name, code) in enumerate(kernel.modules(root, names).items()):
+                (into / f"{number:02}-{name}.ko").write_bytes(code)
+
+    [package] = debian.files(debian.KERNEL)
+    folder = cache.entry(f"{names[0]}_modules", [package.name, *names], build)
+    return {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
 
 
 def describe(name):

@@ -15,6 +15,7 @@ from .wire.errors import (
     UnknownUser,
     Unsupported,
 )
+from .wire.harnesses import ServiceInfo
 from .wire.jobs import JobInfo
 from .wire.system import Info
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from .client.guest import AsyncGuest, connect_async
     from .client.jobs import AsyncJob
     from .client.listings import FileEvent, FileInfo
-    from .client.results import Chunk, CommandFailed, Result
+    from .client.results import Chunk, CommandFailed, Result, ServiceFailed
 else:
 
     def __getattr__(name):
@@ -58,6 +59,8 @@ __all__ = [
     "NoSuchJob",
     "ProtocolError",
     "Result",
+    "ServiceFailed",
+    "ServiceInfo",
     "UnknownUser",
     "Unsupported",
     "connect",

@@ -8,8 +8,10 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from .tools import BuildError
 
 log = logging.getLogger("keelvm")
 
@@ -39,17 +41,80 @@ def entry(name: str, inputs: Iterable[str | Path], build: Callable[[Path], None]
         with locked(path.parent / f".{name}.lock"):
             if not path.exists():
                 _build(name, path, build)
+    with suppress(OSError):  # The cache may be read-only.
+        os.utime(path)
     return path
 
 
+def entries() -> dict[str, list[Path]]:
+    """By their names. An entry's time is that of its last use."""
+    found: dict[str, list[Path]] = {}
+    for path in folder().glob("[!.]*-" + "[0-9a-f]" * 16):
+        found.setdefault(path.name[:-17], []).append(path)
+    return found
+
+
+def discard(path: Path) -> None:
+    with scratch() as trash:
+        path.rename(trash / "gone")
+
+
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
     with open(path, "a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        fcntl.flock(file, mode)
         try:
             yield
         finally:
             fcntl.flock(file, fcntl.LOCK_UN)  # A fork of this process may hold a copy of `file`.
+
+
+@contextmanager
+def output(path: Path) -> Iterator[Path]:
+    """A scratch file that becomes `path` only if the block succeeds."""
+    if path.is_dir() or not path.parent.is_dir():
+        problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+        raise BuildError(f"cannot write {path}: {problem}")
+    with tempfile.TemporaryDirectory(prefix=".keelvm-", dir=path.parent) as work:
+        draft = Path(work, "draft").absolute()
+        yield draft
+        sync(draft)
+        draft.replace(path)
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """For large files, since /tmp may be memory."""
+    with held_folder(folder(), ".scratch-") as path:
+        yield path
+
+
+@contextmanager
+def held_folder(parent: Path, prefix: str) -> Iterator[Path]:
+    """A temporary folder. One that a killed process left is removed by the next."""
+    parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        with locked(parent / ".held.lock"):
+            drop_unheld(parent, prefix)
+            path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+            stack.callback(os.close, fd := os.open(path, os.O_RDONLY))
+            stack.callback(shutil.rmtree, path, ignore_errors=True)
+            fcntl.flock(fd, fcntl.LOCK_EX)
+        yield path
+
+
+def drop_unheld(parent: Path, prefix: str) -> None:
+    for path in parent.glob(prefix + "*"):
+        with suppress(BlockingIOError, FileNotFoundError), ExitStack() as stack:
+            stack.callback(os.close, fd := os.open(path, os.O_RDONLY))
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def stamp(path: Path) -> str:
+    """Stands for a large file's content, without reading it."""
+    status = path.stat()
+    return f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_ctime_ns}"
 
 
 def sync(path: Path) -> None:

@@ -11,6 +11,7 @@ from .tools import Argument
 SUITE = "trixie"
 
 KERNEL = "linux-image"
+E2FSCK = "e2fsck-static"
 RUNTIME = (
     "libc6",
     "libexpat1",
@@ -48,7 +49,7 @@ def download(title: str, packages: Sequence[str]) -> Path:
 
 
 def files(*names: str) -> list[Path]:
-    folder = download("Debian_packages", [_KERNEL_PACKAGE, *RUNTIME])
+    folder = download("Debian_packages", [_KERNEL_PACKAGE, E2FSCK, *RUNTIME])
     return [next(folder.glob(f"{name}{'-' if name == KERNEL else '_'}*.deb")) for name in names]
 
 

@@ -1,42 +1,39 @@
-"""The initramfs: the runtime, the kernel's modules, and a launcher."""
+"""The initramfs: the runtime, the kernel's modules, e2fsck, and a launcher."""
 
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from . import cache, runtime
-from .kernel import Kernel
+from . import cache, debian, runtime
 
-_LAUNCHER = f"""\
-#!/keelvm/{runtime.LOADER} /keelvm/{runtime.PYTHON}
-import gc
-gc.disable()
-from initd.boot.init import main
-main()
-"""
 # Python starts before anything is mounted, and dies at once if it can get no random bytes.
 _DEVICES = {"dev/console": (5, 1), "dev/null": (1, 3), "dev/urandom": (1, 9)}
 
 
-def initramfs(kernel: Kernel) -> Path:
+def initramfs(modules: Sequence[Path]) -> Path:
+    [e2fsck] = debian.files(debian.E2FSCK)
+
     def build(into: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             root = Path(scratch)
-            runtime.assemble(root / "keelvm")
-            for folder in ("dev", "modules"):
-                (root / folder).mkdir()
-            for module in kernel.modules:
-                shutil.copy(module, root / "modules")
-            (root / "init").write_text(_LAUNCHER)
-            (root / "init").chmod(0o755)
+            runtime.assemble(ours := root / runtime.NAME)
+            for folder in (root / "dev", ours / "modules"):
+                folder.mkdir()
+            for module in modules:
+                shutil.copy(module, ours / "modules")
+            with tempfile.TemporaryDirectory() as package:
+                debian.unpack([e2fsck], Path(package))
+                shutil.copy(Path(package, "usr/sbin/e2fsck.static"), ours / "e2fsck")
+            (root / "init").write_bytes(runtime.LAUNCHER)
             # Not compressed: the kernel would take longer to unpack it than to read it.
             with open(into / "initramfs", "wb") as file:
                 _write_cpio(file, root)
 
-    recipe = [*map(str, kernel.modules), *runtime.inputs(), Path(__file__)]
+    recipe: list[str | Path] = [*(f"{m.parent.name}/{m.name}" for m in modules), e2fsck.name]
+    recipe += [*runtime.inputs(), Path(__file__)]
     return cache.entry("initramfs", recipe, build) / "initramfs"
 
 

@@ -1,21 +1,69 @@
-"""Debian's cloud kernel as an ELF, which both VMMs boot directly, and the modules it needs."""
+"""Kernels as ELF files, which both VMMs boot directly, with the modules that they need."""
 
+import filecmp
 import lzma
+import os
 import re
 import struct
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from . import cache, debian, tools
+from . import cache, debian, drivers, tools, tuned
 from .tools import BuildError
 
+DEBIAN = "debian"
+TUNED = "tuned"
+OURS = (DEBIAN, TUNED)
+
+_MAX_SIZE = 2 << 30
+_GZIP = b"\x1f\x8b"
 _DRIVERS = ("virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport", "squashfs", "overlay")
 
 
 class Kernel(NamedTuple):
     elf: Path
-    modules: list[Path]  # In the order to load them.
+    modules: Sequence[Path] = ()  # In the order to load them.
+    missing: Sequence[str] = ()  # Drivers that it has in neither form.
+
+
+def find(choice: str | os.PathLike[str]) -> Kernel:
+    if choice == DEBIAN:
+        return debian_kernel()
+    return Kernel(tuned.elf()) if choice == TUNED else _own_kernel(Path(choice))
+
+
+def _own_kernel(path: Path) -> Kernel:
+    if not path.is_file():
+        raise BuildError(f"a kernel is {DEBIAN}, {TUNED} or a file, and there is no file {path}")
+    if path.stat().st_size > _MAX_SIZE:
+        raise BuildError(f"{path} is over 2 GiB, so it is no kernel")
+
+    def build(into: Path) -> None:
+        image = path.read_bytes()
+        try:
+            elf = _unpack(image) if image[0x202:0x206] == b"HdrS" else image
+        except BuildError as error:
+            raise BuildError(f"{path} is truncated, or packed in an unknown way: {error}") from None
+        _check_elf(elf, path)
+        (into / "vmlinux").write_bytes(elf)
+        (into / "missing").write_text(" ".join(drivers.missing_from(elf)))
+
+    recipe: list[str | Path] = [cache.stamp(path), Path(drivers.__file__)]
+    folder = cache.entry("copy_of_your_kernel", recipe, build)
+    elf, missing = folder / "vmlinux", (folder / "missing").read_text().split()
+    # What `keelvm build kernel` wrote is known, and so are its modules.
+    if "VIRTIO_BLK" in missing and filecmp.cmp(elf, debian_kernel().elf, shallow=False):
+        return debian_kernel()
+    return Kernel(elf, missing=missing)
+
+
+def _check_elf(elf: bytes, path: Path) -> None:
+    if elf[:5] != b"\x7fELF\x02" or elf[18:20] != b"\x3e\0" or len(elf) < 64:
+        raise BuildError(f"{path} is not a vmlinux or bzImage for x86-64")
+    if int.from_bytes(elf[40:48], "little") > len(elf):  # The section table comes last.
+        raise BuildError(f"{path} is truncated")
 
 
 def debian_kernel() -> Kernel:
@@ -26,7 +74,7 @@ def debian_kernel() -> Kernel:
             root = Path(scratch)
             debian.unpack(debs, root)
             (into / "vmlinux").write_bytes(_unpack(next(root.glob("boot/vmlinuz-*")).read_bytes()))
-            for number, (name, code) in enumerate(_modules(root).items()):
+            for number, (name, code) in enumerate(modules(root, _DRIVERS).items()):
                 (into / f"{number:02}-{name}.ko").write_bytes(code)
 
     folder = cache.entry("kernel", [debs[0].name, Path(__file__)], build)
@@ -34,13 +82,15 @@ def debian_kernel() -> Kernel:
 
 
 def _unpack(bzimage: bytes) -> bytes:
-    """The x86 boot protocol's header says where the payload is. Its last 4 bytes are a size."""
+    """The boot header says where the payload is. A size follows, but gzip has its own."""
     start, length = struct.unpack_from("<II", bzimage, 0x248)
     start += (bzimage[0x1F1] + 1) * 512
-    return tools.run(["zstd", "--decompress"], feed=bzimage[start : start + length - 4])
+    payload = bzimage[start : start + length]
+    return tools.run(["zstd", "--decompress"], feed=payload[: None if payload[:2] == _GZIP else -4])
 
 
-def _modules(root: Path) -> dict[str, bytes]:
+def modules(root: Path, wanted: Sequence[str]) -> dict[str, bytes]:
+    """From an unpacked kernel package, with what they depend on, in the order to load them."""
     paths = {_name(path.name): path for path in root.rglob("*.ko.xz")}
     built_in = {_name(line) for line in next(root.rglob("modules.builtin")).read_text().split()}
     ordered: dict[str, bytes] = {}
@@ -57,7 +107,7 @@ def _modules(root: Path) -> dict[str, bytes]:
                 add(_name(needed.decode()))
         ordered[name] = code
 
-    for driver in _DRIVERS:
+    for driver in wanted:
         add(driver)
     return ordered
 

@@ -4,17 +4,34 @@ import importlib.util
 import shutil
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from . import cache, debian, tools
 
+NAME = "keelvm"
+FOLDER = f"/{NAME}"  # In the initramfs, and in a baked root.
 LOADER = "ld.so"
 PYTHON = "python"
+# This file isolates the interpreter from its environment, and is its whole search path.
+MARK = f"{PYTHON}._pth"
+LAUNCHER = f"""\
+#!{FOLDER}/{LOADER} {FOLDER}/{PYTHON}
+import gc
+gc.disable()
+from initd.boot.init import main
+main()
+""".encode()
 
 _HERE = Path(__file__).parent
 _REQUIREMENTS = _HERE / "guest-requirements.txt"
 _PACKAGES = ("initd", "harness_loader", "vsock_rpc")
 _LIBRARIES = ("libc.so.6", "libm.so.6", "libpthread.so.0", "libz.so.1", "libexpat.so.1")
+# glibc would load these from a baked root before our first line. They are renamed to nothing.
+_ROOTS_PATHS = {
+    LOADER: [b"/etc/ld.so.preload", b"/etc/ld.so.cache"],
+    "libc.so.6": [b"/usr/lib/locale", b"/usr/lib/x86_64-linux-gnu/gconv"],
+}
 # These are imported for features that PID 1 never uses. The real ones would load OpenSSL and
 # other libraries, and run the root's ldconfig to look for one.
 _STAND_INS = {
@@ -29,22 +46,28 @@ def inputs() -> list[str | Path]:
     """All that `assemble` depends on."""
     sources = [path for package in _package_folders() for path in sorted(package.rglob("*.py"))]
     ours = [path for path in sources if path.parent.name != "client"]
-    return [_toolkit().name, *(path.name for path in ours), *ours, _HERE / "collect.py"]
+    return [toolkit().name, *(path.name for path in ours), *ours, _HERE / "collect.py"]
 
 
 def assemble(into: Path) -> None:
-    toolkit = _toolkit()
-    shutil.copytree(toolkit / "runtime", into)
+    shutil.copytree(toolkit() / "runtime", into)
     with tempfile.TemporaryDirectory() as ours:
         # Linked one by one, since their own folder may hold the host's versions of other packages.
         for package in _package_folders():
             Path(ours, package.name).symlink_to(package)
-        loader = (toolkit / "runtime" / LOADER, "--library-path", toolkit / "runtime")
-        python = (toolkit / "usr/bin/python3.13", "-IBS")
-        search = (ours, toolkit / "stand-ins", toolkit / "wheels")
-        tools.run([*loader, *python, _HERE / "collect.py", into / "lib", *search])
-    # This file isolates the interpreter from its environment, and is its whole search path.
-    (into / f"{PYTHON}._pth").write_text("lib\n")
+        search = (ours, toolkit() / "stand-ins", toolkit() / "wheels")
+        run_python([_HERE / "collect.py", into / "lib", *search])
+    (into / MARK).write_text("lib\n")
+    (into / "mnt").mkdir()
+    for path in (into, *into.rglob("*")):
+        path.chmod(0o755)  # Whatever the umask.
+
+
+def run_python(arguments: Sequence[tools.Argument]) -> None:
+    """The guest's own interpreter, with its whole library."""
+    libraries = toolkit() / "runtime"
+    loader = (libraries / LOADER, "--library-path", libraries)
+    tools.run([*loader, toolkit() / "usr/bin/python3.13", "-IBS", *arguments])
 
 
 def _package_folders() -> list[Path]:
@@ -52,7 +75,7 @@ def _package_folders() -> list[Path]:
     return [Path(spec.origin).parent for spec in specs if spec and spec.origin]
 
 
-def _toolkit() -> Path:
+def toolkit() -> Path:
     """The part that does not change with our code: the whole interpreter, and the wheels."""
     debs = debian.files(*debian.RUNTIME)
 
@@ -64,7 +87,7 @@ def _toolkit() -> Path:
         for name, text in _STAND_INS.items():
             (into / "stand-ins" / name).parent.mkdir(parents=True, exist_ok=True)
             (into / "stand-ins" / name).write_text(text)
-        _install_wheels(into / "wheels")
+        install_wheels(into / "wheels", ["--requirement", _REQUIREMENTS])
 
     recipe: list[str | Path] = [*(deb.name for deb in debs), _REQUIREMENTS, Path(__file__)]
     return cache.entry("guest_Python", recipe, build)
@@ -76,13 +99,18 @@ def _copy_binaries(root: Path, into: Path) -> None:
     shutil.copy(libraries / "ld-linux-x86-64.so.2", into / LOADER)
     for name in _LIBRARIES:
         shutil.copy(libraries / name, into / name)
+    for name, paths in _ROOTS_PATHS.items():
+        code = (into / name).read_bytes()
+        for path in paths:
+            code = code.replace(path, f"{FOLDER}/".encode().ljust(len(path), b"_"))
+        (into / name).write_bytes(code)
     shutil.copy(root / "usr/bin/python3.13", into / PYTHON)
     # The old-style RPATH also holds for the libraries of extension modules.
     tools.run(["patchelf", "--force-rpath", "--set-rpath", "$ORIGIN", into / PYTHON])
 
 
-def _install_wheels(into: Path) -> None:
+def install_wheels(into: Path, wanted: Sequence[tools.Argument]) -> None:
     command = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile"]
     command += ["--only-binary=:all:", "--python-version=3.13", "--implementation=cp"]
     command += ["--platform=manylinux_2_28_x86_64", "--platform=manylinux2014_x86_64"]
-    tools.run([*command, "--target", into, "--requirement", _REQUIREMENTS])
+    tools.run([*command, "--target", into, *wanted])

@@ -3,20 +3,33 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import IO
 
 # Each program that we run, and the Debian package that has it.
 PACKAGES = {
+    "cp": "coreutils",
+    "debugfs": "e2fsprogs",
     "dpkg-deb": "dpkg",
+    "e2fsck": "e2fsprogs",
+    "fakeroot": "fakeroot",
+    "fallocate": "util-linux",
     "mke2fs": "e2fsprogs",
     "mksquashfs": "squashfs-tools",
     "mmdebstrap": "mmdebstrap",
     "patchelf": "patchelf",
     "qemu-system-x86_64": "qemu-system-x86",
+    "resize2fs": "e2fsprogs",
     "setpriv": "util-linux",
+    "skopeo": "skopeo",
+    "tar": "tar",
     "unsquashfs": "squashfs-tools",
     "zstd": "zstd",
 }
+# Only the tuned kernel needs these.
+COMPILER = {name: name for name in ("bc", "bison", "flex", "gcc", "make")} | {"strip": "binutils"}
 
 Argument = str | os.PathLike[str]
 
@@ -29,7 +42,8 @@ def find(name: str) -> str:
     # An ordinary user's PATH leaves out sbin, where mke2fs is.
     path = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"]))
     if path is None:
-        raise BuildError(f"{name} is not installed. On Debian: apt install {PACKAGES[name]}")
+        package = (PACKAGES | COMPILER)[name]
+        raise BuildError(f"{name} is not installed. On Debian: apt install {package}")
     return path
 
 
@@ -37,21 +51,67 @@ def run(
     command: Sequence[Argument],
     *,
     feed: bytes = b"",
-    stdin: int | None = None,
+    stdout: int = subprocess.PIPE,
+    merge: bool = False,
     env: Mapping[str, str] | None = None,
+    cwd: Argument | None = None,
+    fine: Container[int] = (0,),
 ) -> bytes:
     """Run a program and return its standard output. A bare name is one of `PACKAGES`."""
-    program = os.fspath(command[0])
     done = subprocess.run(
-        [program if "/" in program else find(program), *command[1:]],
-        input=feed if stdin is None else None,
-        stdin=stdin,
-        capture_output=True,
-        # With SOURCE_DATE_EPOCH set, mksquashfs refuses the times that we give it.
-        env={k: v for k, v in {**os.environ, **(env or {})}.items() if k != "SOURCE_DATE_EPOCH"},
+        _located(command),
+        input=feed,
+        stdout=stdout,
+        stderr=subprocess.STDOUT if merge else subprocess.PIPE,
+        env=_environment(env),
+        cwd=cwd,
     )
-    if done.returncode:
-        lines = (done.stderr or done.stdout).decode(errors="replace").splitlines()[-15:]
-        name = os.path.basename(program)
-        raise BuildError("\n  ".join([f"{name} failed with code {done.returncode}:", *lines]))
+    if done.returncode not in fine:
+        raise _failure(command, done.returncode, done.stderr or done.stdout or b"")
     return done.stdout
+
+
+@contextmanager
+def feeding(
+    command: Sequence[Argument], *, stdout: int | None = None, env: Mapping[str, str] | None = None
+) -> Iterator[IO[bytes]]:
+    """Run a program on what the block writes."""
+    with tempfile.TemporaryFile() as messages:
+        process = subprocess.Popen(
+            _located(command),
+            stdin=subprocess.PIPE,
+            stdout=messages if stdout is None else stdout,
+            stderr=messages,
+            env=_environment(env),
+        )
+        assert process.stdin
+        try:
+            with suppress(BrokenPipeError), process.stdin:  # Its own message says more.
+                yield process.stdin
+        finally:
+            process.wait()
+        if process.returncode:
+            messages.seek(0)
+            raise _failure(command, process.returncode, messages.read())
+
+
+def copy_sparse(source: Argument, target: Argument, *, dig: bool = False) -> None:
+    """A reflink where the filesystem has them. Holes stay, and with `dig` zeros become holes."""
+    sparse = "--sparse=always" if dig else "--sparse=auto"
+    run(["cp", "--reflink=auto", sparse, "--no-preserve=mode", "--", source, target])
+
+
+def _located(command: Sequence[Argument]) -> list[Argument]:
+    program = os.fspath(command[0])
+    return [program if "/" in program else find(program), *command[1:]]
+
+
+def _environment(extra: Mapping[str, str] | None) -> dict[str, str]:
+    # With SOURCE_DATE_EPOCH set, mksquashfs refuses the times that we give it.
+    return {k: v for k, v in {**os.environ, **(extra or {})}.items() if k != "SOURCE_DATE_EPOCH"}
+
+
+def _failure(command: Sequence[Argument], code: int, output: bytes) -> BuildError:
+    lines = output.decode(errors="replace").splitlines()[-15:]
+    name = os.path.basename(command[0])
+    return BuildError("\n  ".join([f"{name} failed with code {code}:", *lines]))

@@ -1,5 +1,6 @@
 """PID 1, from its first line to the VM's end."""
 
+import errno
 import fcntl
 import gc
 import os
@@ -18,16 +19,17 @@ from harness_loader import disks as harness_disks
 from harness_loader.manifest import HarnessError
 from vsock_rpc.wire.base import PORT
 
-from .. import console, identity, linux
+from .. import accounts, console, identity, linux
 from ..fds import write_setting
 from ..jobs.children import Children
 from ..jobs.groups import Cgroups
 from ..machine import Machine, memory
 from ..services import serve
-from . import mounts, settings
-from .settings import BootError
+from . import mounts, seal, settings
+from .root import Root
+from .settings import RUNTIME, BootError
 
-_MODULES = "/modules"
+_MODULES = f"{RUNTIME}/modules"
 _OPEN_FILES = 16384, 524288  # Jobs inherit these.
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 1
@@ -37,7 +39,7 @@ def main() -> NoReturn:
     arguments = settings.guest_arguments()
     if arguments is None:
         sys.exit("keelvm: not PID 1 of a kernel booted with keelvm.init, so doing nothing")
-    root = mounts.Root()
+    root = Root()
     try:
         machine = _boot(settings.parse(arguments), root)
         with _listen() as listener:
@@ -59,25 +61,37 @@ def main() -> NoReturn:
         linux.reboot(linux.RB_AUTOBOOT)
 
 
-def _boot(options: settings.Settings, root: mounts.Root) -> Machine:
-    machine = Machine(is_init=True, owner_grace=options.owner_grace)
+def _boot(options: settings.Settings, root: Root) -> Machine:
+    sealed = not options.privileged
+    machine = Machine(True, sealed, options.hold, owner_grace=options.owner_grace)
     machine.mark("python")
-    _prepare_process()
     mounts.mount_early()
-    write_setting("/proc/self/comm", "keelvm-init")
+    _prepare_process()
     _load_modules()
     machine.mark("modules")
     _close_imports()
-    harnesses = root.assemble(options)
+    stage = mounts.Stage(f"{RUNTIME}/mnt")
+    layout = root.assemble(options, stage)
+    if sealed:
+        seal.before_switch(layout, stage)
+    mounts.switch_to(layout.path)
     mounts.mount_late()
-    harness_disks.mount_all(harnesses, mounts.mount_harness)
-    machine.harnesses = {spec.name: spec.mount_point for _, spec in harnesses}
+    mount_points = harness_disks.mount_all(
+        layout.harnesses, lambda disk, target: mounts.bind(layout.folders[disk], target)
+    )
     machine.mark("mounts")
-    machine.new_group = Cgroups(mounts.CGROUPS, memory()[1]).new
+    machine.harnesses = sorted((spec for _, spec in layout.harnesses), key=lambda spec: spec.name)
+    machine.image_env = layout.defaults.env
+    # Even a read-only mount would do for a job to start a child in another cgroup.
+    cgroups = mounts.mount_cgroups(stage.folder("cgroup") if sealed else "/sys/fs/cgroup")
+    machine.new_group = Cgroups(cgroups, memory()[1]).new
     write_setting("/proc/sys/fs/inotify/max_user_instances", 1024)  # Each watch is one.
     _raise_loopback()
     identity.check_names(options.hostname, {})
     socket.sethostname(options.hostname)
+    if sealed:
+        seal.close(stage, mount_points)
+    accounts.set_defaults(layout.defaults.user, layout.defaults.workdir)
     return machine
 
 
@@ -85,6 +99,7 @@ def _prepare_process() -> None:
     # Python's own handler would raise KeyboardInterrupt. PID 1 never gets a default action.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     linux.reboot(linux.RB_DISABLE_CAD)
+    write_setting("/proc/self/comm", "keelvm-init")
     os.umask(0o022)
     resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
     # With no console, the next descriptors that we open would become standard streams.
@@ -130,7 +145,9 @@ def _listen() -> socket.socket:
             listener.setsockopt(socket.AF_VSOCK, option, 1 << 20)
         listener.bind((socket.VMADDR_CID_ANY, PORT))
     except OSError as error:
-        raise BootError(f"cannot listen on vsock port {PORT}: {error.strerror}") from None
+        lacking = error.errno in (errno.EAFNOSUPPORT, errno.ENODEV)
+        cause = "the kernel has no vsock driver or device" if lacking else error.strerror
+        raise BootError(f"cannot listen on vsock port {PORT}: {cause}") from None
     listener.listen(socket.SOMAXCONN)
     return listener
 

@@ -1,33 +1,23 @@
-"""The kernel's filesystems, the root, and leaving the disk clean."""
+"""The kernel's own filesystems, and moving into a new root."""
 
-import errno
-import fcntl
 import os
 from contextlib import suppress
 
-from harness_loader import disks as harness_disks
-from harness_loader.disks import Harness
-
 from .. import linux
-from ..linux import MS_MOVE, MS_NOATIME, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY
-from . import disks
-from .settings import BootError, Settings
+from ..linux import MS_BIND, MS_MOVE, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_REMOUNT
 
-CGROUPS = "/sys/fs/cgroup"
+INERT = MS_NOSUID | MS_NODEV | MS_NOEXEC
 
-_INERT = MS_NOSUID | MS_NODEV | MS_NOEXEC
 _EARLY = (
-    ("/proc", "proc", _INERT, ""),
-    ("/sys", "sysfs", _INERT, ""),
+    ("/proc", "proc", INERT, ""),
+    ("/sys", "sysfs", INERT, ""),
     ("/dev", "devtmpfs", MS_NOSUID, "mode=755"),
 )
 _LATE = (
     ("/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"),
     ("/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777"),
     ("/run", "tmpfs", MS_NOSUID | MS_NODEV, "mode=755"),
-    ("/run/lock", "tmpfs", _INERT, "mode=1777,size=5m"),
-    # Without nsdelegate, a job could raise its own limits from a namespace.
-    (CGROUPS, "cgroup2", _INERT, "nsdelegate"),
+    ("/run/lock", "tmpfs", INERT, "mode=1777,size=5m"),
 )
 _LINKS = {
     "/dev/fd": "/proc/self/fd",
@@ -35,43 +25,23 @@ _LINKS = {
     "/dev/stdout": "/proc/self/fd/1",
     "/dev/stderr": "/proc/self/fd/2",
 }
-# Part of the stored format. Without these, renaming a folder fails and hard links split.
-_OVERLAY = "redirect_dir=on,index=on,xino=on"
-_FIFREEZE = 0xC0045877
 
 
-class Root:
-    """The persistent disk, by a descriptor: under an overlay no path leads to it."""
+class Stage:
+    """A place for our own mounts. Once the root has moved on top of it, no job can get there."""
 
-    def __init__(self) -> None:
-        self._fd: int | None = None
+    def __init__(self, path: str) -> None:
+        linux.mount("tmpfs", path, "tmpfs", INERT, "mode=700")
+        self._fd = os.open(path, os.O_RDONLY)
 
-    def assemble(self, settings: Settings) -> list[Harness]:
-        """Make `/` from the disks. All are checked before the persistent one is touched."""
-        found = disks.scan()
-        persistent = disks.find_root(found, settings.root)
-        folders = {
-            disk.device: _mount_disk(disk, MS_RDONLY | MS_NODEV)
-            for disk in disks.find_read_only(found, settings.disks)
-        }
-        harnesses = harness_disks.find(folders)
-        images = sorted(folders.keys() - {harness.disk for harness in harnesses})
-        if len(images) > 1:
-            raise BootError(f"{' and '.join(images)} have no harness.toml; only the image may not")
-        root = _mount_disk(persistent, MS_NOATIME)
-        self._fd = os.open(root, os.O_RDONLY)
-        _switch_to(_overlay(folders[images[0]], root) if images else root)
-        return harnesses
-
-    def settle(self) -> None:
-        """Leave ext4 clean. Unlike an unmount, a freeze cannot be refused for being busy."""
-        os.sync()
-        if self._fd is not None:
-            fcntl.ioctl(self._fd, _FIFREEZE, 0)
+    def folder(self, name: str) -> str:
+        os.makedirs(path := f"/proc/self/fd/{self._fd}/{name}", exist_ok=True)
+        return path
 
 
 def mount_early() -> None:
-    _mount_table(_EARLY)
+    # On a baked root, the kernel has mounted /dev.
+    _mount_table(tuple(row for row in _EARLY if not os.path.ismount(row[0])))
 
 
 def mount_late() -> None:
@@ -83,45 +53,33 @@ def mount_late() -> None:
         os.chmod("/tmp", 0o1777)
 
 
-def mount_harness(device: str, target: str) -> None:
-    linux.mount(device, target, disks.SQUASHFS, MS_RDONLY | MS_NODEV)
+def mount_cgroups(target: str) -> str:
+    # Without nsdelegate, a job could raise its own limits from a namespace.
+    linux.mount("cgroup2", target, "cgroup2", INERT, "nsdelegate")
+    return target
+
+
+def bind(source: str, target: str, flags: int = 0) -> None:
+    linux.mount(source, target, flags=MS_BIND | flags)
+
+
+def restrict(target: str, flags: int) -> None:
+    """Set the flags of this one mount, and not of its filesystem."""
+    linux.mount("", target, flags=MS_REMOUNT | MS_BIND | flags)
+
+
+def switch_to(root: str) -> None:
+    """An initramfs cannot be pivoted away, so the new root is moved on top of it."""
+    os.chdir(root)
+    for target, *_ in _EARLY:
+        os.makedirs("." + target, exist_ok=True)
+        linux.mount(target, "." + target, flags=MS_MOVE)
+    linux.mount(".", "/", flags=MS_MOVE)
+    os.chroot(".")
+    os.chdir("/")
 
 
 def _mount_table(table: tuple[tuple[str, str, int, str], ...]) -> None:
     for target, kind, flags, options in table:
         os.makedirs(target, exist_ok=True)
         linux.mount(kind, target, kind, flags, options)
-
-
-def _mount_disk(disk: disks.Disk, flags: int) -> str:
-    folder = disk.device.replace("/dev/", "/disks/")
-    os.makedirs(folder)
-    try:
-        linux.mount(disk.device, folder, disk.kind, flags)
-    except OSError as error:
-        cause = "it is damaged" if error.errno == errno.EINVAL else error.strerror
-        raise BootError(f"cannot mount the {disk.kind} on {disk.device}: {cause}") from None
-    return folder
-
-
-def _overlay(image: str, persistent: str) -> str:
-    for folder in ("/overlay", f"{persistent}/upper", f"{persistent}/work"):
-        os.makedirs(folder, exist_ok=True)
-    layers = f"lowerdir={image},upperdir={persistent}/upper,workdir={persistent}/work"
-    try:
-        linux.mount("overlay", "/overlay", "overlay", MS_NOATIME, f"{layers},{_OVERLAY}")
-    except OSError as error:
-        cause = "it was made on another image" if error.errno == errno.ESTALE else error.strerror
-        raise BootError(f"cannot lay the persistent disk over the image: {cause}") from None
-    return "/overlay"
-
-
-def _switch_to(root: str) -> None:
-    """An initramfs cannot be pivoted away, so the new root is moved on top of it."""
-    for target, *_ in _EARLY:
-        os.makedirs(root + target, exist_ok=True)
-        linux.mount(target, root + target, flags=MS_MOVE)
-    os.chdir(root)
-    linux.mount(".", "/", flags=MS_MOVE)
-    os.chroot(".")
-    os.chdir("/")

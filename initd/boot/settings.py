@@ -7,6 +7,8 @@ from typing import NamedTuple
 from .. import linux
 from ..fds import read_file
 
+RUNTIME = "/keelvm"
+
 
 class BootError(Exception):
     """The boot cannot go on. The message is all that the host will learn."""
@@ -17,6 +19,8 @@ class Settings(NamedTuple):
     disks: int | None = None
     hostname: str = "keelvm"
     owner_grace: int = 60
+    hold: bool = False
+    privileged: bool = False
 
 
 def guest_arguments() -> dict[str, str] | None:
@@ -45,6 +49,10 @@ def parse(arguments: dict[str, str]) -> Settings:
             settings = settings._replace(**{key: value})  # type: ignore[arg-type]
         elif key not in Settings._fields:
             raise BootError(f"unknown kernel argument keelvm.{key}")
+        elif key in ("hold", "privileged"):
+            if value not in ("", "0", "1"):
+                raise BootError(f"keelvm.{key} takes no value, or 0 or 1, not {value!r}")
+            settings = settings._replace(**{key: value != "0"})  # type: ignore[arg-type]
         elif value.isascii() and value.isdigit():
             settings = settings._replace(**{key: int(value)})  # type: ignore[arg-type]
         else:

@@ -53,7 +53,8 @@ def glob_batches(call: Glob, account: Account) -> Batches:
         raise InvalidArgument("a pattern may have one ** and 64 parts")
     if parts[-1:] == [b"**"] and not call.path.endswith(b"/"):
         parts.append(b"*")
-    start = b"/" if call.path.startswith(b"/") else account.resolve(b"~")
+    home = call.path.startswith(b"~/")
+    start = b"/" if call.path.startswith(b"/") else account.resolve(b"~" if home else b".")
     with closing(_glob(start, parts)) as paths:
         only_folders = call.path.endswith(b"/")
         yield from _batches(call, (p for p in paths if not only_folders or os.path.isdir(p)))

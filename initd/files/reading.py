@@ -10,7 +10,7 @@ from vsock_rpc.wire.errors import Conflict, os_error
 from vsock_rpc.wire.files import Opened, Read
 from vsock_rpc.wire.frames import Kind
 
-from .. import linux
+from .. import linux, views
 from ..accounts import Account
 from .downloads import Batches
 
@@ -36,6 +36,7 @@ def read_batches(call: Read, account: Account) -> Batches:
         refuse_fifo(os.stat(path), path)
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
+            views.refuse_memory(fd, path)
             opened = _describe(fd, path)
             if call.version not in (None, opened.version):
                 raise Conflict(f"{os.fsdecode(path)} changed while it was being read")

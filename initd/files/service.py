@@ -17,6 +17,7 @@ from ..owners import Owners
 from ..server import Handler, Handlers
 from . import changes, listing, trees
 from .downloads import Batches, send_batches
+from .export import root_tar
 from .reading import read_batches
 from .uploads import Sink, Uploads
 from .watching import Watcher
@@ -47,12 +48,18 @@ class FileService:
             wire.Copy: self._short(changes.copy),
             wire.Symlink: self._short(changes.symlink),
             wire.SetAttributes: self._short(changes.set_attributes),
+            wire.Export: self.export,
             wire.Abort: self.abort,
             wire.Watch: self.watch,
         }
 
     async def abort(self, call: wire.Abort, connection: Connection) -> None:
         await self._uploads.abort(call.id)
+
+    async def export(self, call: wire.Export, connection: Connection) -> None:
+        await send_batches(
+            self._workers, connection, "0:0", lambda _: trees.resumable(call, b"/", root_tar())
+        )
 
     async def watch(self, call: wire.Watch, connection: Connection) -> None:
         fd = linux.inotify_init()

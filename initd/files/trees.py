@@ -6,11 +6,11 @@ import stat
 import zlib
 from contextlib import closing
 
-from vsock_rpc.disk.pack import pack
+from vsock_rpc.disk.pack import Pieces, pack
 from vsock_rpc.disk.unpack import Destination, Unpacker
 from vsock_rpc.wire import frames
 from vsock_rpc.wire.errors import Conflict, os_error
-from vsock_rpc.wire.files import Pack, Unpack
+from vsock_rpc.wire.files import Export, Pack, Unpack
 from vsock_rpc.wire.frames import Kind
 
 from .. import linux
@@ -28,12 +28,16 @@ class TreeSink(Unpacker):
 
 
 def pack_batches(call: Pack, account: Account) -> Batches:
-    """To resume, the stream is made again, and must begin as it did before."""
     path = account.resolve(call.path)
+    return resumable(call, path, pack(path, call.exclude, follow=call.follow))
+
+
+def resumable(call: Pack | Export, path: bytes, pieces: Pieces) -> Batches:
+    """To resume, the stream is made again, and must begin as it did before."""
     skip, crc = call.offset, 0
     batch: list[bytes] = []
     size = 0
-    with closing(pack(path, call.exclude, follow=call.follow)) as pieces:
+    with closing(pieces):
         for piece in pieces:
             if skip:
                 check_cancelled()

@@ -5,7 +5,14 @@ import os
 import stat
 from contextlib import ExitStack, nullcontext, suppress
 
-from vsock_rpc.disk.staging import StagedFile, make_parents, naming, sync_folder, write_all
+from vsock_rpc.disk.staging import (
+    StagedFile,
+    in_own_process,
+    make_parents,
+    naming,
+    sync_folder,
+    write_all,
+)
 from vsock_rpc.wire.errors import os_error
 from vsock_rpc.wire.files import Write
 
@@ -91,8 +98,9 @@ class FileSink:
             mode &= ~(stat.S_ISUID | stat.S_ISGID)  # As a write in place would.
         with linux.own_ids():
             os.fchown(self._fd, old.st_uid, old.st_gid)
-            source = f"/proc/self/fd/{self._old_fd}"
             with suppress(OSError):  # Not every filesystem has extended attributes.
+                name_in_proc, proc = in_own_process(f"fd/{self._old_fd}")
+                source = self._keep(os.open(name_in_proc, os.O_RDONLY, dir_fd=proc))
                 for name in set(os.listxattr(source)) - {"security.capability"}:
                     os.setxattr(self._fd, name, os.getxattr(source, name))
             os.fchmod(self._fd, mode)

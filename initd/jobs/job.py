@@ -35,6 +35,7 @@ class Job:
         self.id = name
         self.fingerprint = mark
         self.owner = owner
+        self.service: str | None = None
         self.log = log
         self.outcome: Outcome | None = None
         self.gone = trio.Event()  # No process is left.
@@ -141,6 +142,7 @@ class Job:
             output=self.log.end,
             pids=[] if self.gone.is_set() else self._group.pids(),
             outcome=self.outcome,
+            service=self.service,
         )
 
     async def _follow_command(self, tasks: Tasks) -> Exit:

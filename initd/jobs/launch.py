@@ -3,12 +3,12 @@
 import errno
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from vsock_rpc.wire.errors import InvalidArgument, LimitExceeded, os_error
 from vsock_rpc.wire.jobs import Command
 
-from .. import accounts, linux
+from .. import accounts, linux, views
 from ..accounts import Account
 from .groups import Group
 from .stdio import Stdio
@@ -42,10 +42,17 @@ def check_env(env: Env) -> None:
             raise InvalidArgument(f"bad environment variable {os.fsdecode(name[:64])!r}")
 
 
+def base_env(image: Mapping[str, str], folders: Sequence[str]) -> Env:
+    """The image's environment, with the harnesses' folders first in PATH."""
+    env = {name.encode(): value.encode() for name, value in image.items()}
+    path = [*(folder.encode() for folder in folders), env.get(b"PATH", _PATH)]
+    return {**env, b"PATH": b":".join(path)}
+
+
 def launch(command: Command, shared_env: Env, stdio: Stdio, group: Group) -> tuple[int, Account]:
     account = accounts.lookup(command.user)
     env = {**_login_env(account, command), **shared_env, **command.env}
-    with stdio.open(account) as streams, group.create(command) as cgroup:
+    with views.as_jobs_see_it(), stdio.open(account) as streams, group.create(command) as cgroup:
         # Only the real ids change here: entering the cgroup takes root's effective ones.
         # The child then makes its real ids effective, before it does anything else.
         with account.acting(real=True):
@@ -67,7 +74,6 @@ def _login_env(account: Account, command: Command) -> Env:
         b"USER": account.name,
         b"LOGNAME": account.name,
         b"SHELL": account.shell,
-        b"PATH": _PATH,
         b"LANG": b"C.UTF-8",
     }
     if command.tty:
@@ -76,7 +82,7 @@ def _login_env(account: Account, command: Command) -> Env:
 
 
 def _workdir(account: Account, asked: bytes | None) -> bytes:
-    path = account.resolve(asked or b"~")
+    path = account.resolve(asked or b".")
     # Checked here because posix_spawn's errno does not say which of its steps failed.
     try:
         is_folder = stat.S_ISDIR(os.stat(path).st_mode)

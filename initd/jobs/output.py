@@ -44,7 +44,7 @@ class Log:
         self._roomier = trio.lowlevel.ParkingLot()
         self.start = 0
         self.end = 0
-        self.complete = False  # All that the command wrote before it ended is in.
+        self.finished = trio.Event()  # All that the command wrote before it ended is in.
 
     @property
     def held(self) -> bool:
@@ -79,7 +79,7 @@ class Log:
         self._changed.unpark_all()
 
     def finish(self) -> None:
-        self.complete = True
+        self.finished.set()
         self._changed.unpark_all()
 
     def read(self, offset: int, stop: int) -> list[Frame]:

@@ -86,10 +86,7 @@ class JobService:
         (await self._table.get(call.job)).stdio.resize(call.rows, call.columns)
 
     async def detach(self, call: wire.Detach, connection: Connection) -> None:
-        job = await self._table.get(call.job)
-        if job.log.held or job.outcome is None:
-            job.owner = None
-            self._table.release(None, [job.id])
+        self._table.detach(await self._table.get(call.job))
 
     async def describe(self, call: wire.GetJob, connection: Connection) -> JobInfo:
         return (await self._table.get(call.job)).describe()
@@ -112,12 +109,12 @@ async def _stream(
 
     acknowledge(offset)
     async with connection.watched(acknowledge):
-        while follow and not job.log.complete:
+        while follow and not job.log.finished.is_set():
             if offset == job.log.end:
                 await job.log.wait_for_change()
             else:
                 offset = await _send(job.log, connection, offset, job.log.end)
-        complete = job.log.complete
+        complete = job.log.finished.is_set()
         # Up to the end as it is now: a daemon that the command left could write for ever.
         await _send(job.log, connection, offset, job.log.end)
     return Finished(job.outcome if complete else None)

@@ -22,9 +22,15 @@ HISTORY = 256
 
 class JobTable:
     def __init__(
-        self, tasks: Tasks, ledger: Ledger, children: Children, new_group: Callable[[], Group]
+        self,
+        tasks: Tasks,
+        ledger: Ledger,
+        children: Children,
+        new_group: Callable[[], Group],
+        base_env: launch.Env,
     ) -> None:
         self.env: launch.Env = {}
+        self._base_env = base_env
         self._tasks = tasks
         self._ledger = ledger
         self._children = children
@@ -59,7 +65,7 @@ class JobTable:
         job = Job(call.id, mark, call.owner, log, self._new_group())
         self._starting[job.id] = started = trio.Event()
         try:
-            await job.start(call.command, self.env, self._children)
+            await job.start(call.command, {**self._base_env, **self.env}, self._children)
         finally:
             del self._starting[job.id]
             started.set()
@@ -76,6 +82,16 @@ class JobTable:
             if job and job.owner == owner:
                 job.log.release()
                 self._retire(job)
+
+    def detach(self, job: Job) -> None:
+        if job.log.held or job.outcome is None:
+            job.owner = None
+            self.release(None, [job.id])
+
+    async def detach_all(self) -> None:
+        await self._wait_for_starts()
+        for job in list(self._open):
+            self.detach(job)
 
     async def dismiss(self, owner: str) -> None:
         """Kill the owner's unfinished jobs. What a finished one left running stays."""

@@ -16,7 +16,8 @@ from keelvm_build.tools import BuildError
 from vsock_rpc.wire.units import format_size
 
 from .. import home
-from ..vmm import accel
+from ..errors import SandboxError
+from ..vmm import accel, choice, firecracker
 from . import params
 from .output import show_json, show_table
 
@@ -34,6 +35,7 @@ class Finding(NamedTuple):
 def doctor(as_json: bool) -> int:
     """Check that this machine can build and boot sandboxes."""
     checks: dict[str, Callable[[], Finding]] = {"machine": _machine, "QEMU": _qemu, "KVM": _kvm}
+    checks |= {"Firecracker": _firecracker}
     checks |= {name: partial(_tool, name) for name in tools.PACKAGES if name != accel.QEMU}
     checks |= {"KEELVM_HOME": partial(_folder, home.root())}
     checks |= {"KEELVM_CACHE": partial(_folder, cache.folder())}
@@ -48,7 +50,7 @@ def doctor(as_json: bool) -> int:
 def _attempt(check: Callable[[], Finding]) -> Finding:
     try:
         return check()
-    except (BuildError, OSError) as error:
+    except (BuildError, SandboxError, OSError) as error:
         return Finding("problem", str(error))
 
 
@@ -60,6 +62,8 @@ def _machine() -> Finding:
 
 
 def _qemu() -> Finding:
+    if not shutil.which(accel.QEMU) and firecracker.program() and not accel.kvm_problem():
+        return Finding("note", "not installed, and not needed beside Firecracker")
     banner = tools.run([accel.QEMU, "--version"]).decode().partition("\n")[0]
     if tuple(map(int, re.findall(r"\d+", banner)[:2])) < _OLDEST_QEMU:
         return Finding("problem", f"{banner}; 7.2 or later is needed")
@@ -71,6 +75,17 @@ def _qemu() -> Finding:
 def _kvm() -> Finding:
     problem = accel.kvm_problem()
     return Finding("note", f"guests are emulated: {problem}") if problem else Finding("ok", "works")
+
+
+def _firecracker() -> Finding:
+    if not (program := firecracker.program()):
+        return Finding("note", "not on PATH or in KEELVM_FIRECRACKER, so QEMU is used")
+    version = choice.version(program)
+    if fault := firecracker.VSOCK_FAULTS.get(version):
+        return Finding("problem", f"in {version}, {fault}: use another version")
+    if accel.kvm_problem():
+        return Finding("note", f"{version} at {program} is not used without KVM")
+    return Finding("ok", f"{version} at {program}")
 
 
 def _tool(name: str) -> Finding:

@@ -3,8 +3,8 @@
 import errno
 import os
 import signal
-import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +13,35 @@ from msgspec import structs
 
 from vsock_rpc import Job, JobInfo, NoSuchJob
 
-from ..options import VmOptions
 from ..sandbox import Sandbox
-from . import params, terminal
-from .output import say, show, show_json, show_table
+from . import params, terminal, vm
+from .output import moment, say, show, show_json, show_table
+
+# /etc/profile sets PATH anew. What the image and the harnesses had in it is put back.
+_LOGIN = r"""
+KEELVM_PATH=$PATH KEELVM_SHELL='
+    IFS=:
+    for folder in $KEELVM_PATH; do
+        case :$PATH: in *:"$folder":*) ;; *) lost=$lost$folder: ;; esac
+    done
+    PATH=$lost$PATH
+    unset KEELVM_PATH KEELVM_SHELL
+    exec "$SHELL"
+' exec "$SHELL" -l -c 'exec sh -c "$KEELVM_SHELL"'
+"""
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@params.vm_options
+@vm.options
 @params.exec_options
 @click.argument("command", nargs=-1, required=True)
 def run(command: Sequence[str], **options: Any) -> int:
     """Run COMMAND in a throwaway VM."""
     if options["detach"]:
         raise click.UsageError("a throwaway VM ends with this command: use start, then exec -d")
-    vm = {name: options.pop(name) for name in VmOptions.__annotations__}
+    machine = vm.take(options)
     options = _with_environment(**options)
-    with Sandbox.start(**vm) as box:
+    with Sandbox.start(**machine) as box:
         return _execute(box, command, detachable=False, **options)
 
 
@@ -50,7 +62,7 @@ def shell(name: str, **options: Any) -> int:
     """Open a login shell. Ctrl-P Ctrl-Q detaches."""
     with Sandbox.connect(name) as box:
         options = _with_environment(**options)
-        return _execute(box, 'exec "$SHELL" -l', interactive=True, tty=os.isatty(0), **options)
+        return _execute(box, _LOGIN, interactive=True, tty=os.isatty(0), **options)
 
 
 @click.command()
@@ -58,17 +70,28 @@ def shell(name: str, **options: Any) -> int:
 @click.option("-a", "--all", "finished", is_flag=True, help="Also recent jobs that are over.")
 @params.json_option
 def ps(name: str, finished: bool, as_json: bool) -> None:
-    """List a sandbox's jobs: the running ones, and the detached ones that are over."""
+    """List a sandbox's running jobs, the detached ones that are over, and its services."""
     with Sandbox.connect(name) as box:
-        jobs = [job for job in box.jobs() if finished or job.detached or job.pids]
+        services = {service.name: service for service in box.services()}
+        jobs = box.jobs()
+    newest = {service.job for service in services.values()}
+    jobs = [
+        job
+        for job in jobs
+        if finished or job.pids or (job.id in newest if job.service else job.detached)
+    ]
     if as_json:
-        show_json([structs.asdict(job) for job in jobs])
+        show_json([structs.asdict(j) | {"service": services.get(j.service or "")} for j in jobs])
         return
     rows = [
-        (job.id, job.pid, job.user, _started(job), _state(job), os.fsdecode(job.command)[:80])
+        (job.id, job.pid, job.user, moment(job.started), _state(job), os.fsdecode(job.command)[:80])
         for job in jobs
     ]
     show_table(("JOB", "PID", "USER", "STARTED", "STATE", "COMMAND"), rows)
+    if services:
+        show("")
+        states = [(s.name, s.state, s.restarts, s.problem or "") for s in services.values()]
+        show_table(("SERVICE", "STATE", "RESTARTS", "LAST FAILURE"), states)
 
 
 @click.command()
@@ -76,9 +99,12 @@ def ps(name: str, finished: bool, as_json: bool) -> None:
 @click.argument("job")
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
 def logs(name: str, job: str, follow: bool) -> None:
-    """Print the output that is kept of a job."""
+    """Print the output that is kept of a job, or of all runs of a harness's service."""
     with Sandbox.connect(name) as box:
-        job = _full_id(box, job)
+        *earlier, job = _runs(box, job)
+        for run in earlier:
+            with suppress(NoSuchJob):  # It has left the history meanwhile.
+                terminal.copy_out(box.logs(run))
         terminal.copy_out(box.attach(job, max_output=0).chunks() if follow else box.logs(job))
 
 
@@ -89,7 +115,7 @@ def logs(name: str, job: str, follow: bool) -> None:
 def attach(name: str, job: str, no_stdin: bool) -> int:
     """Join a job, starting with its recent output. Leaving does not end it."""
     with Sandbox.connect(name) as box:
-        handle = box.attach(_full_id(box, job), max_output=0)
+        handle = box.attach(_runs(box, job)[-1], max_output=0)
         info = handle.info()
         if info.tty and not no_stdin and os.isatty(0):
             # Only a change of size makes a full-screen program draw itself again.
@@ -112,7 +138,7 @@ def kill(name: str, job: str, signal_name: str | None, grace: float | None) -> N
     """End a job and all that it started, and wait until they have gone."""
     number = None if signal_name is None else _signal_number(signal_name)
     with Sandbox.connect(name) as box:
-        handle = box.attach(_full_id(box, job))
+        handle = box.attach(_runs(box, job)[-1])
         if number is not None:
             handle.signal(number)
         elif grace is not None:
@@ -170,10 +196,16 @@ def _say_detached(box: Sandbox, job: Job) -> None:
     say(f"detached; to return: keelvm attach {box.name} {job.id}")
 
 
-def _full_id(box: Sandbox, prefix: str) -> str:
-    ids = [job.id for job in box.jobs() if prefix and job.id.startswith(prefix)]
-    if prefix in ids or len(ids) == 1:
-        return prefix if prefix in ids else ids[0]
+def _runs(box: Sandbox, prefix: str) -> list[str]:
+    """The job whose id starts so, or the runs of the service of that name."""
+    jobs = box.jobs()
+    ids = [job.id for job in jobs if prefix and job.id.startswith(prefix)]
+    if prefix in ids:
+        return [prefix]
+    if runs := [job.id for job in jobs if job.service == prefix]:
+        return runs
+    if len(ids) == 1:
+        return ids
     problem = f"{len(ids)} jobs' ids start with" if ids else "no job"
     raise NoSuchJob(f"{problem} {prefix!r} in {box.name}: see `keelvm ps -a {box.name}`")
 
@@ -187,10 +219,6 @@ def _signal_number(name: str) -> int:
         )
     except (KeyError, ValueError):
         raise click.BadParameter(f"{name!r} is not a signal", param_hint="--signal") from None
-
-
-def _started(job: JobInfo) -> str:
-    return time.strftime("%b %d %H:%M:%S", time.localtime(min(max(0, job.started), 1 << 33)))
 
 
 def _state(job: JobInfo) -> str:

@@ -5,9 +5,12 @@ import os
 import select
 import signal
 import sys
+import time
 from collections.abc import Sequence
 
 import msgspec
+
+from ..text import printable
 
 
 def write(fd: int, data: bytes) -> None:
@@ -22,11 +25,6 @@ def write(fd: int, data: bytes) -> None:
             sys.exit(128 + signal.SIGPIPE)
 
 
-def printable(text: str) -> str:
-    """Text that came from a guest must not steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
 def say(message: str) -> None:
     lines = "\n".join(map(printable, message.split("\n")))
     write(2, f"keelvm: {lines}\n".encode())
@@ -39,6 +37,10 @@ def show(line: str) -> None:
 def show_json(value: object) -> None:
     plain = msgspec.to_builtins(value, builtin_types=[bytes])
     show(json.dumps(plain, indent=2, default=os.fsdecode))
+
+
+def moment(unix_time: float) -> str:
+    return time.strftime("%b %d %H:%M:%S", time.localtime(min(max(0, unix_time), 1 << 33)))
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

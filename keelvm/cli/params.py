@@ -16,7 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 FILE = click.Path(exists=True, path_type=Path)
 
 
-def _all(*options: Callable[[F], F]) -> Callable[[F], F]:
+def together(*options: Callable[[F], F]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         for option in reversed(options):
             function = option(function)
@@ -33,28 +33,19 @@ def duration_option(name: str, help: str) -> Callable[[F], F]:
     return click.option(name, type=lambda text: parse_duration(text), metavar="TIME", help=help)
 
 
-def vm_options(function: F) -> F:
-    return _all(
-        click.option("--image", type=FILE, help="A squashfs root.  [default: Debian 13]"),
-        click.option("--harness", "harnesses", type=FILE, multiple=True, help="A harness disk."),
-        click.option("--cpus", type=int, help="[default: 1]"),
-        size_option("--memory", "[default: 1G]"),
-        size_option("--disk-size", "Of the sparse persistent disk.  [default: 256G]"),
-        click.option("--accel", type=click.Choice(["auto", "kvm", "tcg"]), help="tcg emulates."),
-    )(function)
-
-
 def login_options(function: F) -> F:
-    return _all(
-        click.option("-u", "--user", metavar="USER[:GROUP]", help="[default: root]"),
-        click.option("-w", "--workdir", metavar="DIR", help="[default: the user's home]"),
+    return together(
+        click.option(
+            "-u", "--user", metavar="USER[:GROUP]", help="[default: the image's, or root]"
+        ),
+        click.option("-w", "--workdir", metavar="DIR", help="[default: the image's, or home]"),
         click.option("-e", "--env", multiple=True, metavar="NAME[=VALUE]", help="Set a variable."),
         click.option("--env-file", type=FILE, multiple=True, help="Set those in a .env file."),
     )(function)
 
 
 def exec_options(function: F) -> F:
-    return _all(
+    return together(
         click.option("-i", "--interactive", is_flag=True, help="Pass standard input on."),
         click.option("-t", "--tty", is_flag=True, help="Give the command a terminal."),
         click.option("-d", "--detach", is_flag=True, help="Print the job's id and return."),
@@ -64,6 +55,11 @@ def exec_options(function: F) -> F:
         click.option("--max-pids", type=int, help="Limit its processes and threads."),
         click.option("--max-cpus", type=float, help="Limit its CPU time, as in 0.5."),
     )(function)
+
+
+def output_option(function: F) -> F:
+    path = click.Path(path_type=Path)
+    return click.option("-o", "--output", required=True, type=path, metavar="FILE")(function)
 
 
 def json_option(function: F) -> F:

@@ -1,6 +1,7 @@
 """The commands that make, list and remove sandboxes."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -9,20 +10,21 @@ from msgspec import structs
 from vsock_rpc import GuestError
 from vsock_rpc.wire.units import format_size
 
+from .. import pruning
 from ..errors import NotRunning
 from ..home.folders import Folder
 from ..listing import describe
 from ..sandbox import Sandbox
-from . import params
+from . import params, vm
 from .output import say, show_json, show_table, write
 
 
 @click.command()
 @click.argument("name")
-@params.vm_options
+@vm.options
 def start(name: str, **options: Any) -> None:
     """Create a sandbox, or boot its disk again. Options are remembered."""
-    Sandbox.start(name, **options).close()
+    Sandbox.start(name, **vm.take(options)).close()
     say(f"{name} is ready")
 
 
@@ -65,14 +67,14 @@ def inspect(name: str) -> None:
     """Print a sandbox's settings and, if it runs, the guest's state, as JSON."""
     if not (info := describe(Folder.existing(name))):
         raise NotRunning(f"sandbox {name!r} is still being made")
-    guest = None
+    guest = services = None
     if info.state == "running":
         try:
             with Sandbox.connect(name) as box:
-                guest = box.info()
+                guest, services = box.info(), box.services()
         except GuestError as error:  # The VMM's pid matters most when the guest is stuck.
             say(str(error))
-    show_json({**structs.asdict(info), "guest": guest})
+    show_json({**structs.asdict(info), "guest": guest, "services": services})
 
 
 @click.command()
@@ -82,4 +84,20 @@ def console(name: str) -> None:
     write(1, Folder.existing(name).console())
 
 
-COMMANDS = (start, stop, rm, ls, inspect, console)
+@click.command()
+@click.argument("name")
+@params.output_option
+def export(name: str, output: Path) -> None:
+    """Write a sandbox's whole root as a tar, which `keelvm build image` takes."""
+    with Sandbox.connect(name, stopped_ok=True) as box:
+        box.export(output)
+    say(f"wrote {output} ({format_size(output.stat().st_size)})")
+
+
+@click.command()
+def prune() -> None:
+    """Remove images, disks and built parts that no sandbox or snapshot uses."""
+    say(f"freed {format_size(pruning.prune())}")
+
+
+COMMANDS = (start, stop, rm, ls, inspect, console, export, prune)

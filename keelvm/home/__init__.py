@@ -1,8 +1,13 @@
 """What is stored under KEELVM_HOME."""
 
+import re
 from pathlib import Path
 
 from keelvm_build.cache import xdg_folder
+
+from ..errors import SandboxError
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 
 
 def root() -> Path:
@@ -14,3 +19,11 @@ def area(name: str) -> Path:
     root().mkdir(parents=True, exist_ok=True)
     (root() / name).mkdir(mode=0o700, exist_ok=True)
     return root() / name
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise SandboxError(
+            f"a name is 1 to 63 of A-Z a-z 0-9 _ . -, starting with a letter or digit: {name!r}"
+        )
+    return name

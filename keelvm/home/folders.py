@@ -10,12 +10,12 @@ from pathlib import Path
 
 from keelvm_build import cache
 
-from ..errors import AlreadyRunning, NoSuchSandbox, SandboxError
-from ..vmm.machine import SOCKET
-from . import area, records
+from ..errors import AlreadyRunning, NoSuchSandbox
+from . import area, check_name, records
 from .records import Config, Run
 
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+GATE = "v.sock"
+
 _UNNAMED = re.compile(r"_[0-9a-f]{8}")
 _WHOLE_FILE = struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 
@@ -31,16 +31,17 @@ class Folder:
         self.console_file = path / "console.log"
         self.older_console_file = path / "console.log.1"
         self.log_file = path / "vmm.log"
-        self.address = f"firecracker:{path / SOCKET}"
+        self.control_socket = path / "control.sock"
+        self.paused = path / "paused"
+        self.address = f"firecracker:{path / GATE}"
+        self.hostname = f"keelvm-{self.name[1:]}" if self.unnamed else self.name
+        self._owned: int | None = None
 
     @classmethod
     def named(cls, name: str | None) -> "Folder":
         """With no name, the folder of a new throwaway sandbox."""
-        if name is not None and not _NAME.fullmatch(name):
-            raise SandboxError(
-                f"a name is 1 to 63 of A-Z a-z 0-9 _ . -, starting with a letter or digit: {name!r}"
-            )
-        return cls(area("sandboxes") / (name or f"_{os.urandom(4).hex()}"))
+        name = f"_{os.urandom(4).hex()}" if name is None else check_name(name)
+        return cls(area("sandboxes") / name)
 
     @classmethod
     def existing(cls, name: str) -> "Folder":
@@ -62,14 +63,18 @@ class Folder:
         files = (self.older_console_file, self.console_file)
         return b"".join(file.read_bytes() for file in files if file.exists())
 
+    def is_new(self) -> bool:
+        return not self.config_file.exists() and not self.console_file.exists()
+
+    def is_saving(self) -> bool:
+        return bool((run := self.run()) and run.saving and self.in_use())
+
     def in_use(self) -> bool:
-        try:
-            with open(self.path / "lock", "rb") as file:
-                # Asking for an OFD lock does not take it, so looking never blocks a start.
-                holder = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE)
-        except (FileNotFoundError, NotADirectoryError):
-            return False
-        return bool(struct.unpack_from("h", holder)[0] != fcntl.F_UNLCK)
+        return _is_locked(self.path / "lock")
+
+    def why_not_running(self) -> str:
+        state = "paused: resume it first" if self.paused.exists() else "not running"
+        return f"sandbox {self.name!r} is {state}"
 
     def claim(self) -> int:
         """Take the lock. It lasts until every process has closed the descriptor, or died."""
@@ -77,17 +82,20 @@ class Folder:
             if self.in_use():
                 raise AlreadyRunning(f"sandbox {self.name!r} is already running")
             self.path.mkdir(exist_ok=True)
-            for stale in (self.run_file, self.pid_file, self.path / SOCKET):
+            for stale in (self.run_file, self.pid_file, *self.path.glob("*.sock")):
                 stale.unlink(missing_ok=True)
-            lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-            fcntl.fcntl(lock, fcntl.F_OFD_SETLK, _WHOLE_FILE)
-            return lock
+            if self.unnamed and self._owned is None:  # While it is paused, only this keeps it.
+                self._owned = _lock(self.path / "owner")
+            return _lock(self.path / "lock")
 
     def remove(self) -> None:
         with _changing():
             if self.in_use():
                 raise AlreadyRunning(f"sandbox {self.name!r} is running: stop it first")
             trash = self._discard()
+            if self._owned is not None:
+                os.close(self._owned)
+                self._owned = None
         shutil.rmtree(trash, ignore_errors=True)
 
     def _discard(self) -> Path:
@@ -97,8 +105,9 @@ class Folder:
         return trash
 
     def _abandoned(self) -> bool:
-        never_made = not self.config_file.exists() and not self.console_file.exists()
-        ours = self.unnamed or ((self.path / "lock").exists() and never_made)
+        if self.paused.exists() and _is_locked(self.path / "owner"):
+            return False
+        ours = self.unnamed or ((self.path / "lock").exists() and self.is_new())
         return ours and not self.in_use()
 
 
@@ -115,6 +124,22 @@ def sweep() -> None:
                 folder._discard()
     for trash in area("sandboxes").glob(".trash-*"):
         shutil.rmtree(trash, ignore_errors=True)
+
+
+def _lock(path: Path) -> int:
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _WHOLE_FILE)
+    return fd
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with open(path, "rb") as file:
+            # Asking for an OFD lock does not take it, so looking never blocks a start.
+            holder = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return bool(struct.unpack_from("h", holder)[0] != fcntl.F_UNLCK)
 
 
 def _changing() -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""The JSON files of a sandbox's folder."""
+"""The JSON files of sandboxes and snapshots."""
 
 from pathlib import Path
 from typing import TypeVar
@@ -9,6 +9,7 @@ from msgspec import Struct
 from keelvm_build import cache
 
 from ..errors import SandboxError
+from ..vmm.machine import Machine
 
 T = TypeVar("T")
 
@@ -19,20 +20,45 @@ class Config(Struct, kw_only=True):
     """`sandbox.json`: what a sandbox keeps from boot to boot. Disks go by their digests."""
 
     format: int = FORMAT
-    image: str
+    image: str | None  # None if the persistent disk is the whole root.
+    source: str | None = None  # The reference or the root disk that it was made from.
+    kernel: str = "debian"  # Or "tuned", or a digest.
     harnesses: dict[str, str] = {}
     cpus: int = 1
     memory: int = 1 << 30
     disk_size: int = 256 << 30
+    vmm: str = "auto"
     accel: str = "auto"
+    privileged: bool = False
+
+    @property
+    def has_image(self) -> bool:
+        return self.image is not None
+
+    def digests(self) -> set[str | None]:
+        return {self.image, self.kernel, *self.harnesses.values()}
+
+
+class Saved(Struct, kw_only=True):
+    """`snapshot.json`: what it takes to run a saved machine again."""
+
+    format: int = FORMAT
+    config: Config
+    machine: Machine
+    source: str
+    created: float
+    sizes: dict[str, int]
+    forked: bool = False  # Its guest does not know yet that it is a copy.
 
 
 class Run(Struct, kw_only=True):
     """`run.json`: the boot that is under way, or the last one."""
 
+    vmm: str = "qemu"
     vmm_pid: int
     accel: str
     ready: bool = False
+    saving: bool = False
     forced: bool = False  # It was told to stop, and had to be killed.
 
 
@@ -43,7 +69,9 @@ class _Versioned(Struct):
 def load(path: Path, kind: type[T]) -> T | None:
     try:
         data = path.read_bytes()
-        version = msgspec.json.decode(data, type=_Versioned).format if kind is Config else FORMAT
+        version = (
+            msgspec.json.decode(data, type=_Versioned).format if kind in (Config, Saved) else FORMAT
+        )
         if version > FORMAT:
             raise SandboxError(f"{path} has format {version}, from a newer keelvm: upgrade it")
         return msgspec.json.decode(data, type=kind)

@@ -1,8 +1,11 @@
 """Immutable copies of read-only files, named by content and hard-linked into sandboxes."""
 
+import fcntl
 import hashlib
 import os
 import shutil
+from collections.abc import Container
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from keelvm_build import cache
@@ -34,9 +37,32 @@ def link(digest: str, target: Path) -> None:
     draft.replace(target)
 
 
+def has(source: Path) -> bool:
+    return (area("store") / _note_name(source)).exists()
+
+
+def shared() -> AbstractContextManager[None]:
+    """Held by a start, from adding its files until its folder links to them."""
+    return cache.locked(area("store") / ".users", fcntl.LOCK_SH)
+
+
+def exclusive() -> AbstractContextManager[None]:
+    return cache.locked(area("store") / ".users")
+
+
+def keep_only(named: Container[str | None]) -> None:
+    """And all that a folder links to, such as the kernel of a paused sandbox."""
+    store = area("store")
+    for path in store.glob("[!.]*"):
+        if path.name not in named and path.stat().st_nlink == 1:
+            path.unlink()
+    for note in store.glob(".from-*"):
+        if not note.exists():
+            note.unlink()
+
+
 def _note_name(source: Path) -> str:
-    status = source.stat()
-    return f".from-{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_ctime_ns}"
+    return f".from-{cache.stamp(source)}"
 
 
 def _copy(source: Path, store: Path) -> str:

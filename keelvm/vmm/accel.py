@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from functools import cache
@@ -25,6 +26,8 @@ def kvm_problem() -> str | None:
         return "there is no /dev/kvm"
     if not os.access("/dev/kvm", os.R_OK | os.W_OK):
         return "/dev/kvm is not open to you; join the group kvm"
+    if not shutil.which(QEMU):
+        return None  # A host with only Firecracker, which will say so if it cannot run.
     return None if runs_a_guest("kvm") else "/dev/kvm opens, but a test guest did not run"
 
 

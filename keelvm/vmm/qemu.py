@@ -6,69 +6,162 @@ import subprocess
 import threading
 import traceback
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import anyio
 
 from keelvm_build import tools
+from vsock_rpc.client.tasks import Background, in_thread
 
 from .accel import QEMU
-from .machine import INITRAMFS, KERNEL, ROOT_DISK, SOCKET, Machine
+from .machine import (
+    INITRAMFS,
+    KERNEL,
+    MEMORY,
+    ROOT_DISK,
+    SOCKET,
+    STATE,
+    Machine,
+    Vmm,
+    VmmError,
+    spawn,
+)
+from .qmp import Monitor
 from .vhost.device import Device
 
 # Emulated, "fast" string copies go a byte at a time, and a fifth page level slows each miss.
 _EMULATED_CPU = "max,erms=off,fsrm=off,la57=off"
 # Slots are fixed, because a saved machine has to find its devices where it left them.
-_VSOCK_SLOT = 3
+_VSOCK = {"driver": "vhost-user-vsock-pci", "id": "vsock", "chardev": "vsock", "addr": "0x3"}
 _FIRST_DISK_SLOT = 4
+_UNPLUG_TIMEOUT = 15
+_POLL = 0.005
 
 
-def launch(machine: Machine, keep_open: Sequence[int]) -> subprocess.Popen[bytes]:
-    """Start QEMU, with the console on its stdout. It cannot outlive the calling thread."""
-    ours, theirs = socket.socketpair()
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(SOCKET)
-    listener.listen(socket.SOMAXCONN)
-    # RAM is a file of ours, not of QEMU's, so that it can be copied without touching each page.
-    ram = os.memfd_create("keelvm-ram")
-    os.ftruncate(ram, machine.memory)
-    with theirs:
-        process = subprocess.Popen(
-            [tools.find("setpriv"), "--pdeathsig", "KILL", *command(machine, ram, theirs.fileno())],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            pass_fds=(ram, theirs.fileno(), *keep_open),
-        )
-    os.close(ram)
-    threading.Thread(target=_serve, args=(Device(ours, listener), process), daemon=True).start()
-    return process
+class Qemu(Vmm):
+    def __init__(self, machine: Machine, keep_open: Sequence[int], saved: Path | None) -> None:
+        self._saved = saved
+        self._late: Background | None = None
+        self._plugged = saved is None
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(SOCKET)
+        listener.listen(socket.SOMAXCONN)
+        # RAM is a file of ours, not of QEMU's, so that it can be copied without touching each page.
+        ram = os.memfd_create("keelvm-ram")
+        os.ftruncate(ram, machine.memory)
+        self._ram = f"/proc/{os.getpid()}/fd/{ram}"
+        if saved:
+            tools.copy_sparse(saved / MEMORY, self._ram)
+        (vhost, their_vhost), (qmp, their_qmp) = socket.socketpair(), socket.socketpair()
+        with their_vhost, their_qmp:
+            fds = ram, their_vhost.fileno(), their_qmp.fileno()
+            words = [tools.find(QEMU), *arguments(machine, *fds, restoring=bool(saved))]
+            self.process = spawn(words, (*fds, *keep_open))
+        self._monitor = Monitor(qmp)
+        device = Device(vhost, listener)
+        threading.Thread(target=_serve, args=(device, self.process), daemon=True).start()
+
+    async def start(self) -> None:
+        await self._monitor.call("qmp_capabilities")
+        skip_ram = {"capability": "x-ignore-shared", "state": True}
+        await self._monitor.call("migrate-set-capabilities", {"capabilities": [skip_ram]})
+        if self._saved:
+            await self._migrate("migrate-incoming", self._saved / STATE, "rb")
+
+    async def freeze(self) -> None:
+        # QEMU will not save a machine that has a vhost-user device.
+        if self._late:
+            await self._late.stop()
+        if not await self._is_unplugged():
+            self._plugged = False
+            await self._monitor.call("device_del", {"id": "vsock"})
+        with anyio.move_on_after(_UNPLUG_TIMEOUT) as patience:
+            await self._wait_unplugged(_POLL)
+        if patience.cancelled_caught:
+            raise VmmError("the guest kept its vsock device: its kernel needs HOTPLUG_PCI_ACPI")
+        await self._monitor.call("stop")
+
+    async def save(self, into: Path) -> None:
+        await self._migrate("migrate", into / STATE, "wb")
+        await in_thread(partial(tools.copy_sparse, self._ram, into / MEMORY, dig=True))
+
+    async def thaw(self) -> None:
+        await self._monitor.call("cont")
+        if self._saved or await self._is_unplugged():
+            self._saved = None
+            await self._plug()
+        elif not self._plugged:
+            self._late = Background(self._plug_once_free)
+
+    async def _plug(self) -> None:
+        await self._monitor.call("device_add", _VSOCK)
+        self._monitor.deleted.clear()
+        self._plugged = True
+
+    async def _plug_once_free(self) -> None:
+        """A guest that was only slow must not be left without its device."""
+        await self._wait_unplugged(0.5)
+        await self._plug()
+
+    async def _is_unplugged(self) -> bool:
+        await self._state()  # Events are read on the way to an answer.
+        return "vsock" in self._monitor.deleted
+
+    async def _wait_unplugged(self, interval: float) -> None:
+        while not await self._is_unplugged():  # noqa: ASYNC110
+            await anyio.sleep(interval)
+
+    async def _migrate(self, command: str, path: Path, mode: str) -> None:
+        with open(path, mode) as file:  # noqa: ASYNC230
+            await self._monitor.call("getfd", {"fdname": "state"}, file.fileno())
+        await self._monitor.call(command, {"uri": "fd:state"})
+        while (status := await self._monitor.call("query-migrate")).get("status") != "completed":
+            if status.get("status") in ("failed", "cancelled"):
+                raise VmmError(f"QEMU could not {command}: {status.get('error-desc')}")
+            await anyio.sleep(_POLL)
+        # That status runs ahead of the machine's own, in which `cont` would be refused.
+        while await self._state() in ("finish-migrate", "inmigrate"):  # noqa: ASYNC110
+            await anyio.sleep(_POLL)
+
+    async def _state(self) -> str:
+        return str((await self._monitor.call("query-status"))["status"])
 
 
-def command(machine: Machine, ram: int, vhost: int) -> list[str]:
+def arguments(machine: Machine, ram: int, vhost: int, qmp: int, *, restoring: bool) -> list[str]:
+    """The hardware that these describe is part of the stored format."""
     # `microvm` hangs at times under emulation, and cannot unplug the vsock device to be saved.
-    options = {
-        "-machine": "pc,memory-backend=ram,smm=off,usb=off,vmport=off",
-        "-accel": machine.accel,
-        "-cpu": "host" if machine.accel == "kvm" else _EMULATED_CPU,
-        "-smp": str(machine.cpus),
-        "-m": f"{machine.memory}B",
-        "-object": f"memory-backend-file,id=ram,share=on,size={machine.memory},"
-        f"mem-path=/proc/self/fd/{ram}",
-        "-sandbox": "on,obsolete=deny,elevateprivileges=deny,spawn=deny",
-        "-display": "none",
-        "-serial": "stdio",
-        "-kernel": KERNEL,
-        "-initrd": INITRAMFS,
-        "-append": " ".join(["console=ttyS0", "reboot=t", "panic=-1", *machine.arguments]),
-        "-chardev": f"socket,id=vsock,fd={vhost}",
-        "-device": f"vhost-user-vsock-pci,id=vsock,chardev=vsock,addr={_VSOCK_SLOT:#x}",
-    }
-    words = [tools.find(QEMU), "-nodefaults", "-no-user-config", "-no-reboot"]
-    words += [word for option in options.items() for word in option]
+    options = [
+        ("-machine", "pc,memory-backend=ram,smm=off,usb=off,vmport=off"),
+        ("-accel", machine.accel),
+        ("-cpu", "host" if machine.accel == "kvm" else _EMULATED_CPU),
+        ("-smp", str(machine.cpus)),
+        ("-m", f"{machine.memory}B"),
+        (
+            "-object",
+            f"memory-backend-file,id=ram,share=on,size={machine.memory},mem-path=/proc/self/fd/{ram}",
+        ),
+        ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
+        ("-display", "none"),
+        ("-serial", "stdio"),
+        ("-kernel", KERNEL),
+        ("-initrd", INITRAMFS),
+        ("-append", " ".join(["console=ttyS0", "reboot=t", "panic=-1", *machine.arguments])),
+        ("-chardev", f"socket,id=qmp,fd={qmp}"),
+        ("-mon", "chardev=qmp,mode=control"),
+        ("-chardev", f"socket,id=vsock,fd={vhost}"),
+        ("-incoming", "defer")
+        if restoring
+        else ("-device", ",".join(f"{key}={value}" for key, value in _VSOCK.items())),
+    ]
     for number, name in enumerate([ROOT_DISK, *machine.read_only_disks]):
         # By default QEMU pauses the guest when the host's disk is full, which looks like a hang.
         access = "readonly=on" if number else "discard=unmap,werror=report"
-        words += ["-drive", f"if=none,id=disk{number},format=raw,{access},file={name}"]
         slot = _FIRST_DISK_SLOT + number
-        words += ["-device", f"virtio-blk-pci,drive=disk{number},addr={slot:#x}"]
-    return words
+        options.append(("-drive", f"if=none,id=disk{number},format=raw,{access},file={name}"))
+        options.append(("-device", f"virtio-blk-pci,drive=disk{number},addr={slot:#x}"))
+    flags = ["-nodefaults", "-no-user-config", "-no-reboot", *(["-S"] if restoring else [])]
+    return [*flags, *(word for option in options for word in option)]
 
 
 def _serve(device: Device, process: subprocess.Popen[bytes]) -> None:

@@ -180,6 +180,8 @@ class Guest(Closing):
     ping = blocking(AsyncGuest.ping)
     info = blocking(AsyncGuest.info)
     configure = blocking(AsyncGuest.configure)
+    services = blocking(AsyncGuest.services)
+    wait_for_services = blocking(AsyncGuest.wait_for_services)
     shutdown = blocking(AsyncGuest.shutdown)
 
 

@@ -11,6 +11,7 @@ from ..wire import frames, system
 from ..wire import jobs as wire
 from ..wire.base import Empty
 from ..wire.frames import Kind
+from ..wire.harnesses import ListServices, ServiceInfo, ServiceList
 from ..wire.jobs import JobInfo, JobList
 from ..wire.system import Info
 from . import commands, forwards, tunnels
@@ -22,7 +23,7 @@ from .forwards import AsyncForward
 from .jobs import AsyncJob
 from .link import Link, new_id
 from .output import Chunks
-from .results import MAX_OUTPUT, Chunk, CommandFailed, Result
+from .results import MAX_OUTPUT, Chunk, CommandFailed, Result, ServiceFailed
 from .sources import Content, Source
 from .streams import AsyncStream
 from .tasks import Opening
@@ -165,16 +166,23 @@ class AsyncGuest:
         hostname: str | None = None,
         env: Mapping[str, str] | None = None,
         hosts: Mapping[str, str] | None = None,
+        harness_env: Mapping[str, Mapping[str, str] | Mapping[bytes, bytes]] | None = None,
+        forked: bool = False,
     ) -> None:
         """Give the guest this machine's time and fresh entropy, and set what is passed.
 
         `env` is every later job's, and `hosts` maps names to addresses in /etc/hosts. Each
-        replaces what an earlier call set. Call this after a boot and after a restore.
+        replaces what an earlier call set. `harness_env` is added to the environment of each named
+        harness's service, which starts again if that is a change.
+
+        Call this after a boot and after a restore, with `forked` if the guest is a copy.
         """
         call = system.Configure(
             hostname=hostname,
             env=None if env is None else commands.encode_env(env),
             hosts=None if hosts is None else dict(hosts),
+            harness_env={k: commands.encode_env(v) for k, v in (harness_env or {}).items()},
+            forked=forked,
         )
 
         def request(age: float) -> list[bytes]:
@@ -184,6 +192,21 @@ class AsyncGuest:
 
         exchange = Exchange(self._link, self._link.short, request)
         await exchange.result(Empty)
+        if forked:
+            self._link.forget_connections()  # They were greeted with the original's boot id.
+
+    async def services(self) -> list[ServiceInfo]:
+        """The state of each harness that has a command."""
+        return (await self._link.call(ListServices(), ServiceList)).services
+
+    async def wait_for_services(self) -> list[ServiceInfo]:
+        """Return once each is ready or has finished, or raise `ServiceFailed`."""
+        exchange = Exchange(self._link, self._link.streams, plain(ListServices(wait=True)))
+        services = (await exchange.result(ServiceList)).services
+        for service in services:
+            if service.state == "failed":
+                raise ServiceFailed(service)
+        return services
 
     async def shutdown(self, grace: float = 5.0) -> None:
         """Ask the guest to stop, and disconnect. Jobs get `grace` seconds after their TERM."""

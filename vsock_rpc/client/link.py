@@ -50,6 +50,7 @@ class Link:
         self._readers: Counter[str] = Counter()
         self._releases: deque[str] = deque()
         self.forwards: set[Background] = set()
+        self.is_excused: Callable[[], bool] = bool  # True while the guest is known to be frozen.
         self.losses = 0
         self.closed = False
         self._pending = 0
@@ -145,6 +146,9 @@ class Link:
 
     def _cut_all(self) -> None:
         self.losses += 1
+        self.forget_connections()
+
+    def forget_connections(self) -> None:
         for lane in (self.short, self.streams, self.stdin, self.tunnels, self._pings):
             lane.close_all()
 
@@ -179,4 +183,6 @@ class Link:
             self._heard = False
             await anyio.sleep(_TICK)
             silence = 0 if self._heard else silence + _TICK
+            if silence >= min(1, self.patience) and self.is_excused():
+                silence = 0
         self._cut_all()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..wire.errors import GuestError
+from ..wire.harnesses import ServiceInfo
 
 MAX_OUTPUT = 16 << 20
 
@@ -42,6 +43,19 @@ class CommandFailed(GuestError):
         tail = (tail if isinstance(tail, str) else tail.decode(errors="replace")).strip()
         summary = f"job {result.job} {result.outcome.replace('_', ' ')}, code {result.exit_code}"
         return f"{summary}: {tail}" if tail else summary
+
+
+class ServiceFailed(GuestError):
+    """A harness's command keeps failing. The guest itself is fine."""
+
+    def __init__(self, service: ServiceInfo) -> None:
+        super().__init__(service)
+        self.service = service
+
+    def __str__(self) -> str:
+        summary = f"harness {self.service.name!r} has failed: {self.service.problem}"
+        lines = self.service.last_output.decode(errors="replace").splitlines()[-15:]
+        return "\n  ".join([f"{summary}. Its last output:", *lines]) if lines else summary
 
 
 class Capture:

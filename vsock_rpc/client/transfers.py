@@ -14,7 +14,7 @@ from ..disk.unpack import Destination, Unpacker
 from ..wire import frames
 from ..wire.base import Call, Empty
 from ..wire.errors import GuestError, GuestLost, ProtocolError
-from ..wire.files import Abort, Opened, Pack, Read, Unpack, Upload
+from ..wire.files import Abort, Export, Opened, Pack, Read, Unpack, Upload
 from ..wire.frames import Frame, Kind
 from .exchange import Exchange, Request, plain
 from .link import Link
@@ -116,7 +116,7 @@ class FileStream(Download[bytes]):
 
 
 class _TreeStream(Download[bytes]):
-    def __init__(self, link: Link, call: Pack) -> None:
+    def __init__(self, link: Link, call: Pack | Export) -> None:
         super().__init__(link, call)
         self._call = call
 
@@ -156,6 +156,12 @@ async def download(link: Link, call: Pack, to: Destination, progress: Progress |
                 if call.offset - written >= _WRITE_BATCH:
                     written = await flush(last=False)
         await flush(last=True)
+
+
+async def export(link: Link, path: os.PathLike[str]) -> None:
+    async with await anyio.open_file(path, "wb") as file, _TreeStream(link, Export()) as stream:
+        async for piece in stream:
+            await file.write(piece)
 
 
 async def upload_tree(

@@ -9,6 +9,13 @@ from functools import partial
 
 TEMPORARY = b".keelvm-"
 
+own_process: int | None = None  # /proc/self, for a process that cannot reach it by that path.
+
+
+def in_own_process(name: str) -> tuple[str, int | None]:
+    """A path, and the `dir_fd` that goes with it."""
+    return (f"/proc/self/{name}", None) if own_process is None else (name, own_process)
+
 
 class StagedFile:
     """A file with no name yet, in the folder `dir_fd`. A crash leaves nothing behind."""
@@ -28,7 +35,8 @@ class StagedFile:
     def publish(self, name: bytes) -> None:
         folder = self._dir_fd
         if self._temporary is None:
-            place(partial(os.link, f"/proc/self/fd/{self.fd}", dst_dir_fd=folder), name, folder)
+            source, proc = in_own_process(f"fd/{self.fd}")
+            place(partial(os.link, source, src_dir_fd=proc, dst_dir_fd=folder), name, folder)
         else:
             _replace(self._temporary, name, folder)
             self._temporary = None

@@ -67,6 +67,11 @@ class Pack(Call, tag="pack"):
     crc: Count = 0
 
 
+class Export(Call, tag="export"):
+    offset: Count = 0  # As for `Pack`.
+    crc: Count = 0
+
+
 class Unpack(Upload, tag="unpack"):
     name: bytes = b""  # The source's, for when `path` is a folder to put it in.
     into: bool = False

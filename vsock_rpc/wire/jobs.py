@@ -101,6 +101,7 @@ class JobInfo(Message):
     output: int = 0  # Bytes written so far.
     pids: list[int] = []  # What is still running, also after the command has ended.
     outcome: Outcome | None = None
+    service: str | None = None  # The harness whose command this is.
 
 
 class JobList(Message):

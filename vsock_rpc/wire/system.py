@@ -18,6 +18,12 @@ class Configure(Call, tag="configure"):
     hostname: str | None = None
     env: dict[bytes, bytes] | None = None
     hosts: dict[str, str] | None = None
+    harness_env: dict[str, dict[bytes, bytes]] = {}
+    forked: bool = False  # The guest is a copy, and takes a new boot id.
+
+
+class Sync(Call, tag="sync"):
+    pass
 
 
 class Shutdown(Call, tag="shutdown"):

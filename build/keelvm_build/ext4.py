@@ -1,0 +1,61 @@
+"""Making and changing ext4 files, without mounting them."""
+
+import os
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+from . import cache, tools
+from .tools import BuildError
+
+LABEL = "keelvm"
+
+# The default journal of 1 GB would fill a sparse file as it is used.
+MKE2FS = ["-q", "-t", "ext4", "-L", LABEL, "-b", "4096", "-m", "0", "-J", "size=64"]
+MKE2FS += ["-E", "assume_storage_prezeroed=1,nodiscard,root_owner=0:0"]
+
+_64BIT = 0x80
+
+
+class Space(NamedTuple):
+    size: int
+    free: int
+
+
+def space(path: Path) -> Space | None:
+    """None if the file holds no ext4."""
+    if not path.is_file():
+        return None
+    with open(path, "rb") as file:
+        block = os.pread(file.fileno(), 1024, 1024).ljust(1024, b"\0")
+    if block[56:58] != b"\x53\xef":
+        return None
+    count, _, free, _, _, shift = struct.unpack_from("<6I", block, 4)
+    if block[96] & _64BIT:
+        count_high, _, free_high = struct.unpack_from("<3I", block, 336)
+        count, free = count | count_high << 32, free | free_high << 32
+    size, needed = path.stat().st_size, count << 10 + min(shift, 6)
+    if size < needed:
+        raise BuildError(f"{path} is truncated: it has {size} of {needed} bytes")
+    return Space(needed, free << 10 + min(shift, 6))
+
+
+def create(target: Path, size: int) -> None:
+    with cache.output(target) as draft:
+        draft.touch()
+        os.truncate(draft, size)
+        tools.run(["mke2fs", *MKE2FS, draft])
+
+
+def query(disk: Path, request: str) -> bytes:
+    """Empty if the path is not there."""
+    return tools.run(["debugfs", "-R", request, disk])
+
+
+def change(disk: Path, requests: list[str], cwd: Path) -> None:
+    script = "\n".join(requests).encode()
+    output = tools.run(["debugfs", "-w", "-f", "-", disk], feed=script, cwd=cwd, merge=True)
+    # debugfs exits with 0 whatever has failed.
+    for line in output.decode(errors="replace").splitlines()[1:]:
+        if line and not line.startswith(("debugfs: ", "Allocated inode")):
+            raise BuildError(f"cannot write into the ext4: {line}")

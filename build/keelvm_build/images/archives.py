@@ -1,0 +1,135 @@
+"""Filling a tree from tars, container layers and folders."""
+
+import os
+import shutil
+import stat
+import tarfile
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from tarfile import TarFile, TarInfo
+from typing import IO, cast
+
+from .. import cache, tools
+from ..progress import Progress
+from ..tools import BuildError
+from .tree import MAX_ENTRIES, XATTR, Node, Tree, steps
+
+_WHITEOUT = ".wh."
+_OPAQUE = ".wh..wh..opq"
+_PIECE = 1 << 20
+
+
+def open_tar(path: Path, title: str, resources: ExitStack, *, verified: bool = False) -> TarFile:
+    """Indexed, and whole. A `verified` one has matched its digest, and may lack the end mark."""
+    try:
+        tar = resources.enter_context(TarFile(_uncompressed(path, title, resources)))
+        while tar.next():
+            if len(tar.members) > MAX_ENTRIES:  # type: ignore[attr-defined]
+                raise BuildError(f"{title} has more than {MAX_ENTRIES:,} entries")
+    except tarfile.TarError as error:
+        if "end of data" in str(error):
+            raise BuildError(f"{title} is truncated") from None
+        raise BuildError(f"{title} is not a tar archive, or is truncated: {error}") from None
+    # tarfile takes a cut or damaged header for the end of the archive.
+    tar.fileobj.seek(tar.offset)
+    if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE) and not verified:
+        raise BuildError(f"{title} is truncated or damaged after {tar.offset} bytes")
+    return tar
+
+
+def add_tar(tree: Tree, tar: TarFile) -> None:
+    for info in tar:
+        _add_member(tree, tar, info)
+
+
+def add_layer(tree: Tree, tar: TarFile) -> None:
+    """A whiteout hides only what lower layers made, wherever it stands in its own."""
+    entries = []
+    for info in tar:
+        *way, name = steps(info.name) or [""]
+        if not any(step.startswith(_WHITEOUT) for step in (*way, name)):
+            entries.append(info)
+            continue
+        with suppress(KeyError):
+            node = tree.root
+            for step in way:  # Not through symlinks, which this layer may replace.
+                node = node.children[step]
+            if name == _OPAQUE:
+                node.children.clear()
+            else:
+                del node.children[name.removeprefix(_WHITEOUT)]
+    for info in entries:
+        _add_member(tree, tar, info)
+
+
+def add_folder(tree: Tree, top: Path, at: str = "") -> None:
+    """What is the caller's becomes root's, since only root could have made it so."""
+    describer = TarFile(fileobj=open(os.devnull, "wb"), mode="w")  # noqa: SIM115
+    device = top.stat().st_dev
+    with describer.fileobj:  # type: ignore[attr-defined]
+        pending = [(os.fspath(top), at)]
+        while pending:
+            source, place = pending.pop()
+            for name in sorted(os.listdir(source)):
+                path, there = f"{source}/{name}", f"{place}/{name}"
+                if stat.S_ISSOCK((status := os.lstat(path)).st_mode):
+                    continue
+                info = _as_roots(describer.gettarinfo(path, there), path)
+                _add(tree, info, Node(info, partial(_open, path)))
+                if info.isdir() and status.st_dev == device:
+                    pending.append((path, there))
+                elif info.isdir():
+                    cache.log.warning("%s is another filesystem, and is left empty", path)
+
+
+def _open(path: str) -> IO[bytes]:
+    return open(path, "rb")
+
+
+def _as_roots(info: TarInfo, path: str) -> TarInfo:
+    info.uid = 0 if info.uid == os.getuid() else info.uid
+    info.gid = 0 if info.gid == os.getgid() else info.gid
+    with suppress(OSError):  # Not every filesystem has extended attributes.
+        info.pax_headers = {
+            XATTR + name: os.getxattr(path, name).decode(errors="surrogateescape")
+            for name in os.listxattr(path, follow_symlinks=False)
+        }
+    return info
+
+
+def _add_member(tree: Tree, tar: TarFile, info: TarInfo) -> None:
+    if info.type in tarfile.SUPPORTED_TYPES:  # Not a volume's label, for one.
+        _add(tree, info, Node(info, lambda: cast(IO[bytes], tar.extractfile(info))))
+
+
+def _add(tree: Tree, info: TarInfo, node: Node) -> None:
+    if info.islnk():
+        target = tree.find_link(info.linkname)
+        if not target or target.info.isdir():
+            raise BuildError(f"{info.name!r} is a hard link to {info.linkname!r}, which is no file")
+        node = target
+    tree.add(info.name, node)
+
+
+def _uncompressed(path: Path, title: str, resources: ExitStack) -> Path:
+    with open(path, "rb") as file:
+        if path.is_file() and os.pread(file.fileno(), 5, 257) == b"ustar":
+            return path
+        plain = resources.enter_context(cache.scratch()) / "tar"
+        # zstd also reads gzip, xz and lz4, and passes on what it does not know.
+        command: list[tools.Argument] = ["zstd", "--decompress", "--force", "--stdout"]
+        try:
+            with (
+                open(plain, "wb") as out,
+                tools.feeding(command, stdout=out.fileno()) as pipe,
+                Progress(f"unpacking {title}", path.stat().st_size) as progress,
+            ):
+                while piece := file.read(_PIECE):
+                    pipe.write(piece)
+                    progress.advance(len(piece))
+        except BuildError as error:
+            if not shutil.disk_usage(plain).free:
+                raise
+            raise BuildError(f"{title} is truncated or damaged: {error}") from None
+    return plain

@@ -1,0 +1,121 @@
+"""Container images, from archives and registries. skopeo fetches them and checks the digests."""
+
+import hashlib
+import re
+from contextlib import ExitStack
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from harness_loader.image import Defaults
+
+from .. import cache, tools
+from ..tools import Argument, BuildError
+from . import archives
+from .tree import Tree
+
+_REFERENCE = re.compile(
+    r"(?P<name>(?:[\w.-]+(?::\d+)?/|\[::1\](?::\d+)?/)?[a-z0-9][a-z0-9._/-]*)"
+    r"(?::\w[\w.-]*)?(?:@(?P<digest>sha256:[0-9a-f]{64}))?",
+    re.ASCII,
+)
+_LIKE_A_FILE = re.compile(r"^[./~]|\.(sqfs|squashfs|ext4|img|tar|tgz|gz|xz|zst)$")
+_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?/")
+_SKOPEO = ["skopeo", "--override-os=linux", "--override-arch=amd64"]
+
+
+class _Blob(Struct):
+    digest: str
+
+
+class _Manifest(Struct):
+    config: _Blob
+    layers: list[_Blob]
+
+
+class _Settings(Struct):
+    Env: list[str] | None = None
+    User: str | None = None
+    WorkingDir: str | None = None
+
+
+class _Config(Struct):
+    architecture: str = "amd64"
+    os: str = "linux"
+    config: _Settings | None = None
+
+
+def is_reference(source: str) -> bool:
+    """A file that exists wins, and a mistyped file name is not sent to a registry."""
+    if source.startswith("docker://"):
+        return bool(_REFERENCE.fullmatch(source.removeprefix("docker://")))
+    plausible = _REFERENCE.fullmatch(source) and not _LIKE_A_FILE.search(source)
+    return bool(plausible) and not Path(source).exists()
+
+
+def pin(reference: str) -> str:
+    """NAME@DIGEST. While the registry cannot be asked, a tag means what it last did."""
+    reference = reference.removeprefix("docker://")
+    parts = _REFERENCE.fullmatch(reference)
+    assert parts
+    if parts["digest"]:
+        return f"{parts['name']}@{parts['digest']}"
+    note = cache.folder() / "tags" / hashlib.sha256(reference.encode()).hexdigest()
+    command = [*_SKOPEO, "--command-timeout=30s", "inspect", "--raw", *_tls(reference, "")]
+    try:
+        digest = hashlib.sha256(tools.run([*command, f"docker://{reference}"])).hexdigest()
+    except BuildError as error:
+        if not note.exists():
+            raise BuildError(f"{reference} is no file, and cannot be pulled: {error}") from None
+        cache.log.warning("cannot ask for %s, so taking it as last seen: %s", reference, error)
+        return note.read_text()
+    note.parent.mkdir(parents=True, exist_ok=True)
+    with cache.output(note) as draft:
+        draft.write_text(pinned := f"{parts['name']}@sha256:{digest}")
+    return pinned
+
+
+def add_reference(tree: Tree, pinned: str, resources: ExitStack) -> Defaults:
+    return _add(tree, [*_tls(pinned, "src-"), f"docker://{pinned}"], resources)
+
+
+def add_saved(tree: Tree, transport: str, path: Path, resources: ExitStack) -> Defaults:
+    # Through a link, since skopeo would end the path at a colon.
+    scratch = resources.enter_context(cache.scratch())
+    (scratch / "image").symlink_to(path.absolute())
+    return _add(tree, [f"{transport}:image"], resources, scratch)
+
+
+def _tls(reference: str, prefix: str) -> list[str]:
+    """As with docker, a registry on loopback may speak plain HTTP."""
+    return [f"--{prefix}tls-verify=false"] if _LOOPBACK.match(reference) else []
+
+
+def _add(tree: Tree, source: list[str], resources: ExitStack, cwd: Path | None = None) -> Defaults:
+    scratch = resources.enter_context(cache.scratch())
+    blobs = scratch / "blobs"
+    command: list[Argument] = [*_SKOPEO, "--tmpdir", scratch, "copy", "--retry-times=3"]
+    tools.run([*command, *source, f"dir:{blobs}"], cwd=cwd, stdout=2)
+
+    def blob(entry: _Blob) -> Path:
+        return blobs / entry.digest.rpartition(":")[2].replace("/", "")
+
+    try:
+        manifest = msgspec.json.decode((blobs / "manifest.json").read_bytes(), type=_Manifest)
+        config = msgspec.json.decode(blob(manifest.config).read_bytes(), type=_Config)
+        defaults = _defaults(config.config or _Settings())
+    except ValueError as error:
+        raise BuildError(f"the image's manifest cannot be read: {error}") from None
+    if (config.os, config.architecture) != ("linux", "amd64"):
+        raise BuildError(f"the image is for {config.os}/{config.architecture}, not linux/amd64")
+    for number, layer in enumerate(manifest.layers, 1):
+        title = f"layer {number} of {len(manifest.layers)}"
+        archives.add_layer(tree, archives.open_tar(blob(layer), title, resources, verified=True))
+    return defaults
+
+
+def _defaults(settings: _Settings) -> Defaults:
+    env = dict(pair.split("=", 1) for pair in settings.Env or () if "=" in pair)
+    workdir = settings.WorkingDir and "/" + settings.WorkingDir.lstrip("/")
+    return Defaults(env, settings.User or None, workdir or None)

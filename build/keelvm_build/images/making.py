@@ -1,0 +1,118 @@
+"""From any source to a tree, and from a tree to an image."""
+
+import errno
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from harness_loader import image
+from harness_loader.image import Defaults
+
+from .. import cache, debian, disks
+from ..tools import BuildError
+from . import archives, containers, packages
+from .tree import Tree, file, steps
+
+PROGRAMS = ("bin/sh", "bin/busybox", "bin/dash", "bin/bash", "usr/bin/env", "sbin/init")
+
+_X86 = (b"\x3e\0", b"\x03\0")
+_MACHINES = {b"\xb7\0": "arm64", b"\x28\0": "arm", b"\xf3\0": "riscv", b"\x15\0": "ppc64"}
+
+
+class Recipe(NamedTuple):
+    """With no source, the root is Debian's. `defaults` are laid over the source's own."""
+
+    source: str | None = None
+    packages: Sequence[str] = ()
+    script: Path | None = None
+    defaults: Defaults = Defaults()
+
+
+def build(recipe: Recipe, target: Path) -> None:
+    with (
+        cache.output(target) as draft,
+        open_tree(recipe, target) as tree,
+        disks.squashing(draft) as pipe,
+    ):
+        tree.write(pipe)
+
+
+def default_image() -> Path:
+    return _cached("default_image", [debian.SUITE, *packages.OPTIONS], Recipe())
+
+
+def pulled_image(reference: str) -> Path:
+    pinned = containers.pin(reference)
+    return _cached("pulled_image", [pinned.rpartition("@")[2]], Recipe(f"docker://{pinned}"))
+
+
+@contextmanager
+def open_tree(recipe: Recipe, target: Path) -> Iterator[Tree]:
+    tree = Tree()
+    with ExitStack() as resources:
+        own = _fill(tree, recipe, target, resources) or _saved_defaults(tree)
+        if not tree.root.children:
+            raise BuildError(f"{recipe.source} is empty")
+        check_architecture(lambda path: tree.read(path, 20))
+        if not tree.find("bin/sh"):
+            cache.log.warning("the root has no /bin/sh, so it runs only commands given as lists")
+        given = recipe.defaults
+        defaults = Defaults(
+            own.env | given.env, given.user or own.user, given.workdir or own.workdir
+        )
+        tree.make_folder(defaults.workdir or "/")
+        tree.add(image.PATH, file(msgspec.json.encode(defaults)))
+        yield tree
+
+
+def check_architecture(read: Callable[[str], bytes]) -> None:
+    for path in PROGRAMS:
+        if (head := read(path)).startswith(b"\x7fELF"):
+            if head[18:20] not in _X86:
+                machine = _MACHINES.get(head[18:20], "another architecture")
+                raise BuildError(f"the root's /{path} is for {machine}, and guests are x86-64")
+            return
+
+
+def _cached(name: str, inputs: list[str], recipe: Recipe) -> Path:
+    folder = cache.entry(name, inputs, lambda into: build(recipe, into / "image.sqfs"))
+    return folder / "image.sqfs"
+
+
+def _fill(tree: Tree, recipe: Recipe, target: Path, resources: ExitStack) -> Defaults | None:
+    """Returns the defaults of a container image."""
+    if recipe.source is None:
+        path = resources.enter_context(cache.scratch()) / "root.tar"
+        packages.install(path, recipe.packages, recipe.script)
+    elif recipe.packages or recipe.script:
+        raise BuildError("packages and a set-up script are for Debian's root: give no other source")
+    elif containers.is_reference(recipe.source):
+        return containers.add_reference(tree, containers.pin(recipe.source), resources)
+    elif not (path := Path(recipe.source)).exists():
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), recipe.source)
+    if target.resolve().is_relative_to(path.resolve()):
+        raise BuildError(f"{target} is {path} or inside it: choose another output")
+    if (path / "oci-layout").exists():
+        return containers.add_saved(tree, "oci", path, resources)
+    if path.is_dir():
+        archives.add_folder(tree, path)
+        return None
+    tar = archives.open_tar(path, str(path), resources)
+    tops = {name for info in tar for name in steps(info.name)[:1]}
+    for mark, transport in (("manifest.json", "docker-archive"), ("oci-layout", "oci-archive")):
+        if mark in tops and not tops & {"bin", "etc", "usr"}:
+            return containers.add_saved(tree, transport, Path(str(tar.name)), resources)
+    archives.add_tar(tree, tar)
+    return None
+
+
+def _saved_defaults(tree: Tree) -> Defaults:
+    """An exported sandbox brings those of its image."""
+    try:
+        return msgspec.json.decode(tree.read(image.PATH, 1 << 20) or b"{}", type=Defaults)
+    except ValueError as error:
+        raise BuildError(f"the root's /{image.PATH} is damaged: {error}") from None

@@ -1,0 +1,64 @@
+"""Root filesystems made of Debian's packages."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from .. import cache, debian
+from ..tools import BuildError
+
+_PACKAGES = "bash,ca-certificates,coreutils,curl,git,less,mount,netbase,passwd,procps,python3,sudo"
+_SET_UP = """set -e
+chroot "$1" useradd --create-home --shell /bin/bash --groups sudo user
+echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' > "$1/etc/sudoers.d/user"
+chmod 440 "$1/etc/sudoers.d/user"
+"""
+_TIDY = """set -e
+# mmdebstrap copies these two from the machine that builds.
+echo keelvm > "$1/etc/hostname"
+rm -f "$1/etc/resolv.conf"
+touch "$1/etc/resolv.conf"
+"""
+_RUN_SCRIPT = """set -e
+chmod +x "$1/keelvm-setup"
+chroot "$1" env HOME=/root /keelvm-setup
+rm "$1/keelvm-setup"
+"""
+_NAME = re.compile(r"[a-z0-9][a-z0-9+.-]+(=[\w.+~:-]+)?", re.ASCII)
+_MAX_SCRIPT = 1 << 20
+
+OPTIONS = [
+    "--variant=apt",
+    f"--include={_PACKAGES}",
+    f"--customize-hook={_SET_UP}",
+    "--dpkgopt=path-exclude=/usr/share/man/*",
+    "--dpkgopt=path-exclude=/usr/share/locale/*",
+]
+
+
+def install(tar: Path, names: Sequence[str] = (), script: Path | None = None) -> None:
+    """Write the default root, with these packages added and the script run in it."""
+    options = list(OPTIONS)
+    for name in names:
+        if not _NAME.fullmatch(name):
+            raise BuildError(f"{name!r} is not the name of a Debian package")
+        options.append(f"--include={name}")
+    if script:
+        copy = tar.with_name("setup")
+        copy.write_bytes(_read_script(script))
+        options.append(f"--customize-hook=upload {shlex.quote(str(copy))} /keelvm-setup")
+        options.append(f"--customize-hook={_RUN_SCRIPT}")
+    cache.log.warning("installing Debian's packages")
+    debian.bootstrap([*options, f"--customize-hook={_TIDY}"], tar)
+
+
+def _read_script(path: Path) -> bytes:
+    try:
+        with open(path, encoding="utf-8-sig") as file:  # Also turns CRLF into LF.
+            text = file.read(_MAX_SCRIPT + 1)
+    except UnicodeDecodeError as error:
+        raise BuildError(f"{path}: save it as UTF-8 ({error})") from None
+    if len(text) > _MAX_SCRIPT:
+        raise BuildError(f"{path}: larger than 1 MiB")
+    return (text if text.startswith("#!") else "#!/bin/bash -e\n" + text).encode()

@@ -1,0 +1,165 @@
+"""A root filesystem as an index in memory. Content stays where it is until it is written out.
+
+No name from an archive ever becomes a path on the host, so none can lead out of the tree.
+"""
+
+import copy
+import io
+import tarfile
+from collections.abc import Callable, Iterator
+from tarfile import TarInfo
+from typing import IO
+
+from ..progress import Progress
+from ..tools import BuildError
+
+MAX_ENTRIES = 4_000_000
+
+_MAX_LINKS = 40
+_MAX_PATH = 4095
+_PIECE = 1 << 20
+XATTR = "SCHILY.xattr."
+# Not `trusted.`, by which an image could steer the overlay, nor another machine's labels.
+_KEPT_XATTRS = (XATTR + "user.", XATTR + "security.capability")
+
+Opener = Callable[[], IO[bytes]]
+
+
+class Node:
+    """Hard links are one node under several names."""
+
+    __slots__ = ("children", "info", "open")
+
+    def __init__(self, info: TarInfo, open: Opener = io.BytesIO) -> None:
+        self.info = info
+        self.open = open
+        self.children: dict[str, Node] = {}
+
+
+def folder() -> Node:
+    info = TarInfo()
+    info.type, info.mode = tarfile.DIRTYPE, 0o755
+    return Node(info)
+
+
+def file(content: bytes, mode: int = 0o644) -> Node:
+    info = TarInfo()
+    info.size, info.mode = len(content), mode
+    return Node(info, lambda: io.BytesIO(content))
+
+
+def steps(path: str) -> list[str]:
+    return [step for step in path.split("/") if step not in ("", ".")]
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.root = folder()
+        self._added = 0
+
+    def add(self, path: str, node: Node) -> None:
+        """A folder keeps the content of the one that it replaces."""
+        if ".." in steps(path):
+            raise BuildError(f"the entry {path!r} leads out of the tree")
+        if len(path) > _MAX_PATH or "\0" in path:
+            raise BuildError(f"the entry {path[:80]!r} has a name that no file can have")
+        self._added += 1
+        if self._added > MAX_ENTRIES:
+            raise BuildError(f"an image may have {MAX_ENTRIES:,} entries")
+        if steps(path):
+            *way, name = steps(path)
+            parent = self.make_folder("/".join(way))
+            if node.info.isdir() and name in parent.children:
+                node.children = parent.children[name].children
+            parent.children[name] = node
+
+    def make_folder(self, path: str) -> Node:
+        node = self._follow(path, create=True)
+        if not node or not node.info.isdir():
+            raise BuildError(f"/{path.lstrip('/')} has entries, but is not a folder")
+        return node
+
+    def find(self, path: str) -> Node | None:
+        return self._follow(path, create=False)
+
+    def find_link(self, path: str) -> Node | None:
+        """As `find`, but a symlink at the end is not followed."""
+        way, _, name = "/".join(steps(path)).rpartition("/")
+        parent = self.find(way)
+        return parent.children.get(name) if parent else None
+
+    def read(self, path: str, most: int) -> bytes:
+        if not (node := self.find(path)) or not node.info.isreg():
+            return b""
+        with node.open() as content:
+            return content.read(most)
+
+    def walk(self) -> Iterator[tuple[str, Node]]:
+        """In a fixed order, a folder before its content."""
+        stack = sorted(self.root.children.items(), reverse=True)
+        while stack:
+            path, node = stack.pop()
+            yield path, node
+            names = sorted(node.children, reverse=True)
+            stack += [(f"{path}/{name}", node.children[name]) for name in names]
+
+    def size(self) -> int:
+        return sum(node.info.size for node in {node for _, node in self.walk()})
+
+    def write(self, out: IO[bytes]) -> None:
+        """As a tar in which each folder on an entry's path is a real one."""
+        written: dict[Node, str] = {}
+        with Progress("packing", self.size()) as progress:
+            for path, node in self.walk():
+                first = written.setdefault(node, path)
+                out.write(_header(node.info, path, first))
+                if first == path and node.info.isreg():
+                    _copy(node, path, out, progress)
+        out.write(bytes(2 * tarfile.BLOCKSIZE))
+
+    def _follow(self, path: str, *, create: bool) -> Node | None:
+        """Symlinks lead where they would in the guest."""
+        trail, left, links = [self.root], steps(path)[::-1], 0
+        while left:
+            if not trail[-1].info.isdir():
+                return None
+            if (name := left.pop()) == "..":
+                del trail[max(1, len(trail) - 1) :]
+                continue
+            if create and name not in trail[-1].children:
+                trail[-1].children[name] = folder()
+            if not (node := trail[-1].children.get(name)) or links > _MAX_LINKS:
+                return None
+            if node.info.issym():
+                links += 1
+                left += steps(node.info.linkname)[::-1]
+                if node.info.linkname.startswith("/"):
+                    del trail[1:]
+            else:
+                trail.append(node)
+        return trail[-1]
+
+
+def _header(source: TarInfo, path: str, first: str) -> bytes:
+    info = copy.copy(source)
+    info.name, info.uname, info.gname, info.mtime = path, "", "", max(0, int(source.mtime))
+    info.pax_headers = {k: v for k, v in source.pax_headers.items() if k.startswith(_KEPT_XATTRS)}
+    if first != path:
+        info.type, info.linkname = tarfile.LNKTYPE, first
+    elif info.isreg():
+        info.type = tarfile.REGTYPE  # It may have been a sparse one.
+    if not info.isreg():
+        info.size = 0
+    return info.tobuf(tarfile.PAX_FORMAT if info.pax_headers else tarfile.GNU_FORMAT)
+
+
+def _copy(node: Node, path: str, out: IO[bytes], progress: Progress) -> None:
+    left = node.info.size
+    with node.open() as content:
+        while left:
+            if not (piece := content.read(min(left, _PIECE))):
+                raise BuildError(f"{path} shrank while it was being read")
+            out.write(piece)
+            left -= len(piece)
+            progress.advance(len(piece))
+    out.write(bytes(-node.info.size % tarfile.BLOCKSIZE))

@@ -1,0 +1,117 @@
+"""An ext4 root with the runtime baked in, for a kernel that boots it with no initramfs."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness_loader.image import Defaults
+
+from . import cache, ext4, runtime, tools
+from .images import archives, making, tree
+from .images.making import Recipe
+from .tools import BuildError
+
+INIT = "/sbin/keelvm-init"
+
+_ROOM = 2 << 30
+_ROOM_FOR_RUNTIME = 64 << 20
+_MOUNT_POINTS = ("dev", "proc", "sys")  # The kernel mounts /dev before the init can make it.
+_NOT_OURS = f"the root has a {runtime.FOLDER} of its own, which is where the runtime goes"
+_OUR_NAME = re.compile(r"[\w.+-]+", re.ASCII)
+# fakeroot lets an ordinary user keep owners and devices. The tar is our own: see `Tree.write`.
+_FILL = """set -e
+tar --extract --preserve-permissions --numeric-owner --xattrs --xattrs-include='*' --directory "$1"
+shift
+exec "$@"
+"""
+
+
+def build(recipe: Recipe, target: Path, size: int | None = None) -> None:
+    with cache.output(target) as draft, cache.scratch() as scratch:
+        runtime.assemble(scratch / runtime.NAME)
+        source = None if recipe.source is None else Path(recipe.source)
+        if not source or not (space := ext4.space(source)):
+            with making.open_tree(recipe, target) as root:
+                _from_tree(root, scratch, draft, size)
+            return
+        if recipe != Recipe(recipe.source, defaults=Defaults()):
+            raise BuildError("an ext4 is taken as it is, without packages, a script or defaults")
+        if target.exists() and target.samefile(source):
+            raise BuildError(
+                f"{target} is the source, which is never changed: choose another output"
+            )
+        tools.copy_sparse(source, draft)
+        _make_room(draft, space, size)
+        _into_ext4(scratch, draft)
+
+
+def _from_tree(root: tree.Tree, scratch: Path, draft: Path, size: int | None) -> None:
+    if (old := root.root.children.pop(runtime.NAME, None)) and runtime.MARK not in old.children:
+        raise BuildError(_NOT_OURS)
+    archives.add_folder(root, scratch / runtime.NAME, runtime.NAME)
+    root.add(INIT, tree.file(runtime.LAUNCHER, 0o755))
+    for name in _MOUNT_POINTS:
+        root.make_folder(name)
+    entries = sum(1 for _ in root.walk())
+    needed = (root.size() + entries * 4096) * 11 // 10 + (128 << 20) >> 20 << 20
+    if size is not None and size < needed:
+        raise BuildError(f"this root needs a size of at least {needed >> 20}M")
+    size = size or needed + _ROOM
+    draft.touch()
+    os.truncate(draft, size)
+    (staging := scratch / "root").mkdir()
+    inodes = max(entries * 2, size >> 14)
+    mke2fs = [tools.find("mke2fs"), *ext4.MKE2FS, "-N", str(inodes), "-d", str(staging), str(draft)]
+    command = ["fakeroot", "sh", "-c", _FILL, "sh", str(staging), *mke2fs]
+    with tools.feeding(command, env={"FAKEROOTDONTTRYCHOWN": "1"}) as pipe:
+        root.write(pipe)
+
+
+def _make_room(disk: Path, space: ext4.Space, size: int | None) -> None:
+    if size is not None and size < space.size:
+        raise BuildError(f"the ext4 has {space.size >> 20}M, and is never shrunk")
+    tools.run(["e2fsck", "-fp", disk], fine=(0, 1))  # Also replays a journal.
+    size = size or space.size + (_ROOM_FOR_RUNTIME if space.free < _ROOM_FOR_RUNTIME else 0)
+    if size > space.size:
+        os.truncate(disk, size)
+        tools.run(["resize2fs", disk])
+
+
+def _into_ext4(scratch: Path, disk: Path) -> None:
+    making.check_architecture(lambda path: ext4.query(disk, f"cat /{path}"))
+    top = _list(disk, "/")
+    requests = [f"mkdir {name}" for name in (*_MOUNT_POINTS, "sbin") if name not in top]
+    if runtime.NAME in top:
+        if runtime.MARK not in _list(disk, runtime.FOLDER):
+            raise BuildError(_NOT_OURS)
+        requests += _removals(disk, runtime.FOLDER)
+    for folder, _, names in os.walk(scratch / runtime.NAME):
+        path = os.path.relpath(folder, scratch)
+        requests += ["cd /", f"mkdir {path}", f"cd {path}"]
+        requests += [f"write {path}/{name} {name}" for name in names]
+    (scratch / "init").write_bytes(runtime.LAUNCHER)
+    (scratch / "init").chmod(0o755)
+    folder, name = os.path.split(INIT)
+    requests.append(f"cd {folder}/.")  # With the dot, a symlink is followed.
+    requests += [f"rm {name}"] if name in _list(disk, f"{folder}/.") else []
+    ext4.change(disk, [*requests, f"write init {name}"], scratch)
+    tools.run(["e2fsck", "-fp", disk], fine=(0, 1))  # debugfs keeps no quotas or folder indexes.
+
+
+def _list(disk: Path, folder: str) -> dict[str, bool]:
+    """Each name, and whether it is a folder's."""
+    rows = re.findall(
+        rb"^/[1-9]\d*/(\d+)/\d+/\d+/([^/]+)/", ext4.query(disk, f"ls -p {folder}"), re.M
+    )
+    return {
+        os.fsdecode(name): mode[:2] == b"04" for mode, name in rows if name not in (b".", b"..")
+    }
+
+
+def _removals(disk: Path, folder: str) -> Iterator[str]:
+    for name, is_folder in _list(disk, folder).items():
+        if not _OUR_NAME.fullmatch(name):  # It would be read as part of a command.
+            raise BuildError(_NOT_OURS)
+        yield from _removals(disk, f"{folder}/{name}") if is_folder else [f"rm {folder}/{name}"]
+    yield f"rmdir {folder}"

@@ -1,0 +1,54 @@
+"""Reading a TOML file that a person wrote, with errors that name the file and the key."""
+
+import encodings.utf_8_sig  # noqa: F401  PID 1 can import nothing by the time it reads one.
+import re
+import tomllib
+from typing import TypeVar
+
+import msgspec
+
+MAX_SIZE = 64 << 10
+
+T = TypeVar("T", bound=msgspec.Struct)
+
+_WORDS = {
+    "str": "a string",
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "array": "a list",
+    "object": "a table",
+}
+
+
+def decode(data: bytes, kind: type[T]) -> T:
+    """Raises `ValueError`, to which the caller adds the file's name."""
+    if len(data) > MAX_SIZE:
+        raise ValueError(f"larger than {MAX_SIZE} bytes")
+    try:
+        table = tomllib.loads(data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"save it as UTF-8 ({error})") from None
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+    if unknown := table.keys() - kind.__struct_fields__:
+        known = ", ".join(kind.__struct_fields__)
+        raise ValueError(f"unknown key `{min(unknown)}`: expected one of {known}")
+    try:
+        return msgspec.convert(table, kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(_reword(str(error))) from None
+
+
+def _reword(message: str) -> str:
+    """msgspec speaks of JSON's types and paths."""
+    problem, _, key = message.partition(" - at `$.")
+    if problem.startswith("Expected"):
+        problem = re.sub(r"`([a-z |]+)`", lambda found: _in_words(found[1]), "e" + problem[1:])
+    problem = problem.replace("Object missing required field", "missing key")
+    problem = problem.replace("Object contains unknown field", "unknown key")
+    return f"`{key}: {problem}" if key else problem
+
+
+def _in_words(types: str) -> str:
+    return " or ".join(_WORDS.get(name, name) for name in types.split(" | ") if name != "null")

@@ -1,0 +1,107 @@
+"""Saved machines: snapshots, and the `paused` folder of a sandbox, which has just the memory."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from msgspec import structs
+
+from keelvm_build import cache, tools
+
+from ..errors import CannotRestore, NoSuchSnapshot, SandboxError
+from ..vmm.machine import MEMORY, ROOT_DISK, STATE
+from . import area, check_name, records
+from .folders import Folder
+from .records import Saved
+
+RECORD = "snapshot.json"
+
+_DRAFT = ".draft-"
+
+
+def path_of(name: str) -> Path:
+    return area("snapshots") / check_name(name)
+
+
+def existing(name: str) -> Path:
+    if not (path := path_of(name)).exists():
+        raise NoSuchSnapshot(f"no snapshot is named {name!r}")
+    return path
+
+
+def check_free(name: str) -> None:
+    if path_of(name).exists():
+        raise SandboxError(f"there is a snapshot named {name!r} already")
+
+
+def every() -> list[Path]:
+    return sorted(area("snapshots").glob("[!.]*"))
+
+
+def read(path: Path) -> Saved:
+    if not (saved := records.load(path / RECORD, Saved)):
+        raise SandboxError(f"{path / RECORD} is missing")
+    return saved
+
+
+def check_whole(path: Path, saved: Saved, title: str) -> None:
+    for name in (MEMORY, STATE):
+        if not (path / name).exists() or (path / name).stat().st_size != saved.sizes.get(name):
+            raise CannotRestore.of(title, f"{path / name} is missing or truncated")
+
+
+def draft() -> AbstractContextManager[Path]:
+    """An empty folder, which goes at the end of the block unless it has been published."""
+    return cache.held_folder(area("snapshots"), _DRAFT)
+
+
+def publish(draft: Path, target: Path) -> None:
+    for path in (*draft.iterdir(), draft):
+        cache.sync(path)
+    try:
+        draft.rename(target)
+    except OSError as error:
+        if error.errno == errno.ENOTEMPTY:
+            raise SandboxError(f"there is a snapshot named {target.name!r} already") from None
+        raise
+    cache.sync(target.parent)
+
+
+def remove(path: Path) -> None:
+    """By a rename first, so that it is whole or gone."""
+    with draft() as trash:
+        path.rename(trash / "gone")
+        cache.sync(path.parent)
+
+
+def drop_drafts() -> None:
+    with draft():  # Making one clears away those that no one holds.
+        pass
+
+
+def copy_disks(source: Path, saved: Saved, target: Path) -> None:
+    _link(source, saved.machine.read_only_files, target)
+    tools.copy_sparse(source / ROOT_DISK, target / ROOT_DISK)
+
+
+def lend_memory(source: Path, saved: Saved, folder: Folder) -> None:
+    """Make the folder that of a paused copy. No VMM writes to these files, so they are shared."""
+    shutil.rmtree(folder.paused, ignore_errors=True)
+    folder.paused.mkdir()
+    _link(source, (MEMORY, STATE), folder.paused)
+    records.save(folder.paused / RECORD, structs.replace(saved, forked=True))
+
+
+def space_used(path: Path) -> int:
+    """Read-only disks are not counted, since they are shared."""
+    files = [path / name for name in (MEMORY, STATE, ROOT_DISK)]
+    return sum(file.stat().st_blocks * 512 for file in files if file.exists())
+
+
+def _link(source: Path, names: Iterable[str], target: Path) -> None:
+    for name in names:
+        (target / name).unlink(missing_ok=True)
+        os.link(source / name, target / name)

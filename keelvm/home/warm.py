@@ -1,0 +1,56 @@
+"""The cache of guests that have booted and have not been configured."""
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from keelvm_build import cache
+
+from . import area, snapshots
+
+MAX_TOTAL = 4 << 30
+
+_STAMPS = "stamps"
+
+
+def path_for(*parts: object) -> Path:
+    return area("warm") / hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]
+
+
+def is_sound(path: Path) -> bool:
+    """Whether it is there, and as it was made."""
+    with suppress(OSError):
+        if (path / _STAMPS).read_bytes() == _stamps(path):
+            os.utime(path)
+            return True
+    return False
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Those used longest ago make room."""
+    (draft / _STAMPS).write_bytes(_stamps(draft))
+    discard(path)
+    snapshots.publish(draft, path)
+    with cache.locked(area("warm") / ".lock"):
+        total = snapshots.space_used(path)
+        for other in sorted(set(every()) - {path}, key=os.path.getmtime, reverse=True):
+            total += snapshots.space_used(other)
+            if total > MAX_TOTAL:
+                discard(other)
+
+
+def discard(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        snapshots.remove(path)
+
+
+def every() -> list[Path]:
+    return list(area("warm").glob("[!.]*"))
+
+
+def _stamps(path: Path) -> bytes:
+    files = {file.name: file.stat() for file in sorted(path.iterdir()) if file.name != _STAMPS}
+    return msgspec.json.encode({name: (s.st_size, s.st_mtime_ns) for name, s in files.items()})

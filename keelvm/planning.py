@@ -1,0 +1,96 @@
+"""What a cold boot takes: its parts, its machine and its disk."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import anyio
+
+from keelvm_build import drivers, ext4, initramfs, kernel, tools
+from keelvm_build.images import making
+from vsock_rpc.client.tasks import helpers
+
+from . import options as vm_options
+from .home import records, store
+from .home.folders import Folder
+from .home.records import Config
+from .options import VmOptions
+from .vmm import choice
+from .vmm.machine import INITRAMFS, KERNEL, ROOT_DISK, Machine
+
+T = TypeVar("T")
+
+
+class Plan(NamedTuple):
+    config: Config
+    machine: Machine
+    files: dict[str, str]  # Digests, by their names in the sandbox's folder.
+
+
+async def aside(work: Callable[[], T]) -> T:
+    """For work that is safe to abandon: it changes the cache and the store, each by a rename."""
+    return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+
+
+async def plan(options: VmOptions, saved: Config | None) -> Plan:
+    # First, so that a mistake in the options does not wait for a build.
+    config = await aside(partial(vm_options.resolve, options, saved))
+    chosen = await aside(partial(choice.choose, config.vmm, config.accel))
+    if (own := options.get("kernel")) is not None and config.kernel not in kernel.OURS:
+        await aside(partial(_check_drivers, own, config, chosen.vmm))
+    files: dict[str, str] = {}
+    done = anyio.Event()
+
+    async def build() -> None:
+        files.update(await aside(partial(_boot_files, config.kernel)))
+        done.set()
+
+    async with helpers() as group:
+        group.start_soon(build)
+        if config.image == "":
+            config.image = await aside(lambda: store.add(making.default_image()))
+        await done.wait()
+    disks = {"image.sqfs": config.image} if config.image else {}
+    # A manifest's name is safe as a QEMU option.
+    disks |= {f"harness-{name}.sqfs": digest for name, digest in config.harnesses.items()}
+    arguments = ["quiet", "keelvm.init", "keelvm.hold", "keelvm.root=/dev/vda"]
+    arguments += [f"keelvm.disks={len(disks)}", *(["keelvm.privileged"] * config.privileged)]
+    machine = Machine(
+        **chosen._asdict(),
+        cpus=config.cpus,
+        memory=config.memory,
+        read_only_disks=list(disks),
+        arguments=arguments,
+    )
+    return Plan(config, machine, files | disks)
+
+
+def furnish(folder: Folder, plan: Plan) -> None:
+    """A disk that is there only grows. The guest then fills the room."""
+    for name, digest in plan.files.items():
+        store.link(digest, folder.path / name)
+    config, disk = plan.config, folder.path / ROOT_DISK
+    if folder.is_new() and not disk.exists():
+        if config.has_image:
+            ext4.create(disk, config.disk_size)
+        else:
+            tools.copy_sparse(config.source or "", disk)
+    if disk.stat().st_size < config.disk_size and config != folder.config():
+        os.truncate(disk, config.disk_size)
+    if folder.is_new():
+        records.save(folder.config_file, config, durable=True)
+
+
+def _check_drivers(path: vm_options.File, config: Config, vmm: str) -> None:
+    needed = [*drivers.FOR_INITRAMFS, *drivers.FOR_VMM[vmm]]
+    needed += drivers.FOR_IMAGES if config.has_image else ["SQUASHFS"] * bool(config.harnesses)
+    drivers.require(str(path), kernel.find(Path(path)).missing, needed)
+
+
+def _boot_files(name: str) -> dict[str, str]:
+    """Each cold boot takes the installed runtime and, unless it has its own, kernel."""
+    built = kernel.find(name) if name in kernel.OURS else None
+    runtime = initramfs.initramfs(built.modules if built else ())
+    return {KERNEL: store.add(built.elf) if built else name, INITRAMFS: store.add(runtime)}

@@ -1,0 +1,49 @@
+"""Keeping the console, and finding in it why a boot has failed."""
+
+import os
+import subprocess
+from contextlib import suppress
+
+import anyio
+
+from ..home.folders import Folder
+from ..text import printable
+
+_LIMIT = 512 << 10  # For each of its two files.
+_FATAL = "keelvm: fatal: "
+
+
+async def record(vmm: subprocess.Popen[bytes], folder: Folder) -> None:
+    """Return when the VMM has ended."""
+    assert vmm.stdout
+    folder.older_console_file.unlink(missing_ok=True)
+    folder.console_file.write_bytes(b"")
+    while True:
+        await anyio.wait_readable(vmm.stdout)
+        if not (data := os.read(vmm.stdout.fileno(), 64 << 10)):
+            return
+        with suppress(OSError):  # A full disk costs the log, and not the VM.
+            _append(folder, data)
+
+
+def explain(folder: Folder, failure: str | None, code: int) -> str:
+    lines = _lines(folder.console())
+    reasons = [line.partition(_FATAL)[2] for line in lines if _FATAL in line]
+    reasons += [line for line in lines if "Kernel panic" in line]
+    # A VMM that ended by itself has said why, which is more than that it no longer answered.
+    ours, its = [failure] if failure else [], _lines(folder.log_file.read_bytes())[-1:]
+    reasons += [*ours, *its] if code < 0 or "refused" in (failure or "") else [*its, *ours]
+    reasons.append(f"the VMM ended with code {code}")
+    tail = ["The console's last lines:", *lines[-15:]] if lines else []
+    return "\n  ".join([reasons[0], *tail])
+
+
+def _append(folder: Folder, data: bytes) -> None:
+    if folder.console_file.stat().st_size > _LIMIT:
+        folder.console_file.replace(folder.older_console_file)
+    with open(folder.console_file, "ab") as file:
+        file.write(data)
+
+
+def _lines(data: bytes) -> list[str]:
+    return [printable(line) for line in data.decode(errors="replace").splitlines()]

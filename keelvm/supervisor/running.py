@@ -1,0 +1,205 @@
+"""A VM's life: its boot or restore, the saves that are asked for, and its end."""
+
+import os
+import signal
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import anyio
+import msgspec
+from anyio.abc import ByteStream
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+import vsock_rpc
+from keelvm_build.tools import BuildError
+from vsock_rpc.client.tasks import Opening, helpers, in_thread
+from vsock_rpc.wire.base import Empty
+from vsock_rpc.wire.system import Sync
+
+from ..errors import SandboxError
+from ..home import records, snapshots
+from ..home.folders import Folder
+from ..home.records import Run, Saved
+from ..orders import DONE, READY, Orders, Save
+from ..vmm.choice import DRIVERS
+from ..vmm.machine import MEMORY, SOCKET, STATE
+from . import console, gate
+
+BOOT_TIMEOUT = 300
+RESTORE_TIMEOUT = 120
+STOP_TIMEOUT = 60
+
+_FAILURES = (vsock_rpc.GuestError, SandboxError, BuildError, OSError)
+
+
+class Supervisor:
+    def __init__(self, folder: Folder, orders: Orders) -> None:
+        self._folder = folder
+        self._orders = orders
+        self._address = f"firecracker:{SOCKET}"
+        self._failure: str | None = None
+        self._turn = anyio.Lock()
+        saved = folder.paused if folder.paused.exists() else None
+        self._saved = snapshots.read(saved) if saved else None
+        machine = orders.machine
+        # The VMM holds the lock too, so that it is free only once nothing can write the disk.
+        self._vmm = DRIVERS[machine.vmm](machine, [orders.lock_fd], saved)
+        self._process = self._vmm.process
+        self._run = Run(vmm=machine.vmm, vmm_pid=self._process.pid, accel=machine.accel)
+        self._note()
+
+    async def supervise(self) -> None:
+        async with helpers() as group:
+            group.start_soon(self._boot_then_stop)
+            if self._orders.owner_fd is not None:
+                group.start_soon(self._die_with, self._orders.owner_fd)
+            await console.record(self._process, self._folder)
+            if not self._run.ready and not self._failure:
+                await anyio.sleep(0.1)  # Its last answer may be on its way still.
+        code = self._process.wait()
+        if not self._run.ready:
+            _tell(console.explain(self._folder, self._failure, code).encode())
+
+    async def _boot_then_stop(self) -> None:
+        with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+            try:
+                control = await anyio.create_unix_listener(self._folder.control_socket.name)
+                await self._boot()
+            except _FAILURES as error:
+                self._failure = str(error)
+                await anyio.sleep(0.1)  # A VMM that is ending is left to say why.
+            else:
+                async with helpers() as group:
+                    group.start_soon(control.serve, self._answer)
+                    await anext(signals)
+                    async with self._turn:
+                        await self._stop()
+            self._process.kill()
+
+    async def _boot(self) -> None:
+        folder, orders = self._folder, self._orders
+        await self._vmm.start()
+        if self._saved:
+            # Before the guest can write: from then on, that memory no longer fits the disk.
+            await in_thread(partial(snapshots.remove, folder.paused))
+            await self._vmm.thaw()
+        async with self._guest(RESTORE_TIMEOUT if self._saved else BOOT_TIMEOUT) as guest:
+            if orders.configure:
+                forked = bool(self._saved and self._saved.forked)
+                named = forked or not self._saved  # A resumed guest keeps the name that it had.
+                await guest.configure(
+                    hostname=folder.hostname if named else None,
+                    harness_env=orders.harness_env,
+                    forked=forked,
+                )
+        # Only now, so that options which do not boot are not remembered.
+        if folder.config() != orders.config:
+            records.save(folder.config_file, orders.config, durable=True)
+        gate.open_up()
+        self._run.ready = True
+        self._note()
+        _tell(READY)
+
+    def _guest(self, timeout: float) -> Opening[vsock_rpc.AsyncGuest]:
+        return vsock_rpc.connect_async(self._address, timeout=timeout)
+
+    async def _answer(self, stream: ByteStream) -> None:
+        with suppress(anyio.IncompleteRead, anyio.BrokenResourceError):
+            async with stream:
+                line = await BufferedByteReceiveStream(stream).receive_until(b"\n", 16 << 10)
+                into = msgspec.json.decode(line, type=Save).into
+                async with self._turn:
+                    try:
+                        await (self._snapshot(Path(os.fsdecode(into))) if into else self._pause())
+                    except _FAILURES as error:
+                        await stream.send(str(error).encode(errors="replace"))
+                        return
+                    try:
+                        await stream.send(DONE)
+                    finally:
+                        if not into:
+                            self._process.kill()
+                            await stream.aclose()
+                            await anyio.sleep_forever()  # The VMM's end cancels this.
+
+    async def _snapshot(self, into: Path) -> None:
+        async with self._frozen():
+            saved = await self._save(into)
+            await in_thread(partial(snapshots.copy_disks, self._folder.path, saved, into))
+        await self._vmm.compact(into)
+
+    async def _pause(self) -> None:
+        with snapshots.draft() as draft:
+            async with self._frozen(for_good=True):
+                await self._save(draft)
+                await self._vmm.compact(draft)
+                try:
+                    await in_thread(partial(snapshots.publish, draft, self._folder.paused))
+                except OSError:
+                    if self._folder.paused.exists():  # The guest is about to go on.
+                        snapshots.remove(self._folder.paused)
+                    raise
+
+    async def _save(self, into: Path) -> Saved:
+        await self._vmm.save(into)
+        saved = Saved(
+            config=self._orders.config,
+            machine=self._orders.machine,
+            source=self._folder.name,
+            created=time.time(),
+            sizes={name: (into / name).stat().st_size for name in (MEMORY, STATE)},
+        )
+        records.save(into / snapshots.RECORD, saved)
+        return saved
+
+    @asynccontextmanager
+    async def _frozen(self, *, for_good: bool = False) -> AsyncIterator[None]:
+        """Whatever fails, the guest goes on."""
+        async with self._guest(10) as guest:
+            await guest._link.call(Sync(), Empty)  # So that the disk alone is whole, too.
+        self._run.saving = True
+        self._note()
+        stays = False
+        with gate.closed():
+            try:
+                await self._vmm.freeze()
+                yield
+                stays = for_good
+            finally:
+                if not stays:
+                    await self._go_on()
+
+    async def _go_on(self) -> None:
+        self._run.saving = False
+        try:
+            await self._vmm.thaw()
+            async with self._guest(RESTORE_TIMEOUT) as guest:
+                if self._orders.configure:
+                    await guest.configure()  # Its clock has stood still.
+        finally:
+            with suppress(OSError):  # A full disk is the likeliest reason to be here.
+                self._note()
+
+    async def _stop(self) -> None:
+        with anyio.move_on_after(STOP_TIMEOUT), suppress(vsock_rpc.GuestError):
+            with suppress(vsock_rpc.GuestLost):  # It may be on its way down already.
+                async with vsock_rpc.AsyncGuest(self._address) as guest:
+                    await guest.shutdown()
+            await anyio.sleep_forever()  # The VMM's end cancels this.
+        self._run.forced = True
+        self._note()
+
+    async def _die_with(self, owner: int) -> None:
+        await anyio.wait_readable(owner)
+        self._process.kill()
+
+    def _note(self) -> None:
+        records.save(self._folder.run_file, self._run)
+
+
+def _tell(message: bytes) -> None:
+    with suppress(BrokenPipeError):
+        os.write(1, message[:4096])

@@ -1,0 +1,74 @@
+"""Which VMM and accelerator to use, and whether they can take a saved machine."""
+
+import logging
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from keelvm_build import cache, tools
+
+from ..errors import CannotRestore, SandboxError
+from . import accel, firecracker
+from .firecracker import Firecracker
+from .machine import Machine, Vmm
+from .qemu import Qemu
+
+log = logging.getLogger("keelvm")
+
+DRIVERS: dict[str, type[Vmm]] = {"qemu": Qemu, "firecracker": Firecracker}
+
+_versions: dict[str, str] = {}
+
+
+class Choice(NamedTuple):
+    vmm: str
+    version: str
+    accel: str
+
+    def __str__(self) -> str:
+        return f"{self.vmm} {self.version} with {self.accel}"
+
+
+def choose(vmm: str, asked: str) -> Choice:
+    if vmm == "firecracker" and asked == "tcg":
+        raise SandboxError("Firecracker cannot emulate: it needs KVM")
+    program = None if vmm == "qemu" or asked == "tcg" else firecracker.program()
+    if vmm == "firecracker" and not program:
+        raise SandboxError("firecracker is not on PATH, and KEELVM_FIRECRACKER is not set")
+    problem = None if asked == "tcg" else accel.kvm_problem()
+    if problem and (asked == "kvm" or vmm == "firecracker"):
+        raise SandboxError(f"KVM cannot be used: {problem}")
+    if program and not problem:
+        return Choice("firecracker", version(program), "kvm")
+    if problem:
+        log.warning("using emulation, which is slower than KVM: %s", problem)
+    chosen = "tcg" if problem or asked == "tcg" else "kvm"
+    return Choice("qemu", version(tools.find(accel.QEMU)), chosen)
+
+
+def check_restorable(saved: Machine, vmm: str, asked: str, title: str) -> None:
+    """`auto` takes whatever the saved machine needs. Only patch releases may differ."""
+    needed = Choice(saved.vmm, saved.version, saved.accel)
+    if vmm == "auto" and asked in ("auto", saved.accel):
+        vmm = saved.vmm
+    if asked == "auto" and vmm == saved.vmm:
+        asked = saved.accel
+    try:
+        here = choose(vmm, asked)
+    except (SandboxError, tools.BuildError) as error:
+        raise CannotRestore.of(title, f"it needs {needed}, and {error}") from None
+    if _series(here) != _series(needed):
+        raise CannotRestore.of(title, f"it was saved by {needed}, and this is {here}")
+
+
+def version(program: str) -> str:
+    if (key := cache.stamp(Path(program))) not in _versions:
+        banner = tools.run([program, "--version"]).decode(errors="replace")
+        if not (found := re.search(r"\d+\.\d+\.\d+", banner)):
+            raise SandboxError(f"{program} --version gives no version: {banner[:80]!r}")
+        _versions[key] = found[0]
+    return _versions[key]
+
+
+def _series(choice: Choice) -> Choice:
+    return choice._replace(version=choice.version.rpartition(".")[0])

@@ -1,0 +1,131 @@
+"""Running a machine under Firecracker, from within the sandbox's folder."""
+
+import http.client
+import json
+import os
+import shutil
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import anyio
+
+from keelvm_build import tools
+from vsock_rpc.client.tasks import in_thread
+
+from ..errors import SandboxError
+from .machine import (
+    INITRAMFS,
+    KERNEL,
+    MEMORY,
+    ROOT_DISK,
+    SOCKET,
+    STATE,
+    Machine,
+    Vmm,
+    VmmError,
+    spawn,
+)
+
+VSOCK_FAULTS = {
+    "1.16.0": "vsock can stay dead after a restore, and after a pause",
+    "1.16.1": "vsock takes no new connections after a pause, as when a snapshot has failed",
+}
+
+_API = "api.sock"
+# It ends on the keyboard controller's reset line, and has only that much of the controller.
+_ARGUMENTS = [
+    "console=ttyS0",
+    "reboot=k",
+    "panic=-1",
+    "i8042.noaux",
+    "i8042.nomux",
+    "i8042.dumbkbd",
+]
+
+
+def program() -> str | None:
+    chosen = os.environ.get("KEELVM_FIRECRACKER")
+    found = shutil.which(chosen or "firecracker")
+    if chosen and not found:
+        raise SandboxError(f"KEELVM_FIRECRACKER is {chosen!r}, which is not a program")
+    return found and os.path.abspath(found)
+
+
+class Firecracker(Vmm):
+    def __init__(self, machine: Machine, keep_open: Sequence[int], saved: Path | None) -> None:
+        self._machine = machine
+        self._saved = saved
+        Path(_API).unlink(missing_ok=True)
+        self.process = spawn([program() or "", "--api-sock", _API, "--level", "Warning"], keep_open)
+
+    async def start(self) -> None:
+        if self._saved:
+            # It maps the file privately, so copies share the pages that none has written.
+            memory = {"backend_type": "File", "backend_path": str(self._saved / MEMORY)}
+            state = str(self._saved / STATE)
+            await self._call("PUT", "/snapshot/load", snapshot_path=state, mem_backend=memory)
+            return
+        machine = self._machine
+        size = machine.memory >> 20
+        await self._call("PUT", "/machine-config", vcpu_count=machine.cpus, mem_size_mib=size)
+        await self._call(
+            "PUT",
+            "/boot-source",
+            kernel_image_path=KERNEL,
+            initrd_path=INITRAMFS,
+            boot_args=" ".join([*_ARGUMENTS, *machine.arguments]),
+        )
+        for number, name in enumerate([ROOT_DISK, *machine.read_only_disks]):
+            await self._call(
+                "PUT",
+                f"/drives/disk{number}",
+                drive_id=f"disk{number}",
+                path_on_host=name,
+                is_root_device=False,
+                is_read_only=bool(number),
+                cache_type="Unsafe" if number else "Writeback",  # Or flushes would go nowhere.
+            )
+        await self._call("PUT", "/vsock", guest_cid=3, uds_path=SOCKET)
+        await self._call("PUT", "/actions", action_type="InstanceStart")
+
+    async def freeze(self) -> None:
+        await self._call("PATCH", "/vm", state="Paused")
+
+    async def save(self, into: Path) -> None:
+        files = {"snapshot_path": str(into / STATE), "mem_file_path": str(into / MEMORY)}
+        await self._call("PUT", "/snapshot/create", **files)
+
+    async def thaw(self) -> None:
+        await self._call("PATCH", "/vm", state="Resumed")
+
+    async def compact(self, saved: Path) -> None:
+        await in_thread(partial(_dig_holes, saved / MEMORY))
+
+    async def _call(self, method: str, path: str, **body: object) -> None:
+        request = partial(self._request, method, path, json.dumps(body))
+        await anyio.to_thread.run_sync(request, abandon_on_cancel=True)
+
+    def _request(self, method: str, path: str, body: str) -> None:
+        with closing(http.client.HTTPConnection("localhost")) as connection:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            while connection.sock.connect_ex(_API):
+                if self.process.poll() is not None:
+                    raise VmmError("Firecracker has ended")
+                time.sleep(0.002)
+            try:
+                connection.request(method, path, body, {"Content-Type": "application/json"})
+                response = connection.getresponse()
+                answer = response.read()
+            except (OSError, http.client.HTTPException) as error:
+                raise VmmError(f"Firecracker did not answer {method} {path}: {error}") from None
+        if response.status >= 300:
+            fault = json.loads(answer)["fault_message"]
+            raise VmmError(f"Firecracker refused {method} {path}: {fault}")
+
+
+def _dig_holes(path: Path) -> None:
+    tools.run(["fallocate", "--dig-holes", path])
