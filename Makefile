@@ -1,20 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # uidmap lets mmdebstrap build an image without root.
-APT := debian-archive-keyring e2fsprogs fakeroot mmdebstrap patchelf python3-venv qemu-system-x86 \
-       skopeo squashfs-tools uidmap zstd
-# A compiler for the tuned kernel, and the tools that make the tests' container images.
-APT_TESTS := bc bison flex gcc git libc6-dev libelf-dev umoci xz-utils
+APT := debian-archive-keyring e2fsprogs fakeroot libarchive-tools mmdebstrap patchelf python3-venv \
+       qemu-system-x86 skopeo squashfs-tools uidmap zstd
+# A compiler for the tuned kernel, and what makes the tests' inputs.
+APT_TESTS := bc bison flex gcc git libc6-dev libelf-dev strace umoci
 
-.PHONY: demo test test-slow bench lint setup system-packages lock
+.PHONY: demo test test-slow bench lint setup system-packages test-packages lock
 
 demo: setup
 	@$(BIN)/python examples/demo/demo.py
 
-test: setup
+test: setup test-packages
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
 
-test-slow: setup
+test-slow: setup test-packages
 	$(BIN)/pytest -n 2 -m slow
 
 bench: setup
@@ -28,8 +28,10 @@ lint: setup
 
 setup: .venv/ready
 
-system-packages:
-	@missing=$$(for name in $(APT); do \
+system-packages: WANTED = $(APT)
+test-packages: WANTED = $(APT_TESTS)
+system-packages test-packages:
+	@missing=$$(for name in $(WANTED); do \
 	    dpkg-query -W -f='$${db:Status-Status}' $$name 2>/dev/null | grep -qx installed || echo $$name; \
 	done); \
 	if [ -n "$$missing" ]; then \

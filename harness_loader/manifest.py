@@ -29,7 +29,7 @@ class HarnessError(ValueError):
     """A manifest or a set of harnesses is wrong. The message names the source."""
 
 
-class Ready(Struct, frozen=True, forbid_unknown_fields=True):
+class Ready(Struct, frozen=True):
     port: Annotated[int, Meta(ge=1, le=65535)] | None = None
     file: str | None = None
     command: Command | None = None
@@ -48,7 +48,7 @@ class Manifest(Struct, frozen=True):
     mount: str
     path: str | list[str] = []
     command: Command | None = None
-    env: dict[str, str] = {}
+    env: dict[str, object] = {}  # Checked below, since msgspec would not name the variable.
     user: str | int | None = None
     workdir: str | None = None
     restart: str | None = None
@@ -69,7 +69,9 @@ class Manifest(Struct, frozen=True):
         if self.restart not in (None, *_POLICIES):
             raise ValueError(f"`restart` must be {' or '.join(_POLICIES)}, not {self.restart!r}")
         for name, value in self.env.items():
-            if not name or "=" in name or "\0" in name + value:
+            if type(value) not in (str, int):
+                raise ValueError(f"`env.{name}`: expected a string, so put it in quotes")
+            if not name or "=" in name or "\0" in f"{name}{value}":
                 raise ValueError(f"`env` cannot hold {name!r}")
 
     def resolve(self, path: str) -> str:

@@ -3,7 +3,7 @@
 import encodings.utf_8_sig  # noqa: F401  PID 1 can import nothing by the time it reads one.
 import re
 import tomllib
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 import msgspec
 
@@ -31,13 +31,21 @@ def decode(data: bytes, kind: type[T]) -> T:
         raise ValueError(f"save it as UTF-8 ({error})") from None
     except RecursionError:
         raise ValueError("nested too deeply") from None
-    if unknown := table.keys() - kind.__struct_fields__:
-        known = ", ".join(kind.__struct_fields__)
-        raise ValueError(f"unknown key `{min(unknown)}`: expected one of {known}")
+    _check_keys(table, kind, "")
     try:
         return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:
         raise ValueError(_reword(str(error))) from None
+
+
+def _check_keys(table: dict[str, object], kind: type[msgspec.Struct], prefix: str) -> None:
+    for key, value in table.items():
+        if key not in kind.__struct_fields__:
+            known = ", ".join(kind.__struct_fields__)
+            raise ValueError(f"unknown key `{prefix}{key}`: expected one of {known}")
+        for inner in get_args(kind.__annotations__[key]):
+            if isinstance(value, dict) and hasattr(inner, "__struct_fields__"):
+                _check_keys(value, inner, f"{prefix}{key}.")
 
 
 def _reword(message: str) -> str:
@@ -46,7 +54,6 @@ def _reword(message: str) -> str:
     if problem.startswith("Expected"):
         problem = re.sub(r"`([a-z |]+)`", lambda found: _in_words(found[1]), "e" + problem[1:])
     problem = problem.replace("Object missing required field", "missing key")
-    problem = problem.replace("Object contains unknown field", "unknown key")
     return f"`{key}: {problem}" if key else problem
 
 

@@ -133,7 +133,7 @@ def _command(spec: Manifest, env: Env, command: manifest.Command) -> Command:
     return Command(
         argv=[] if isinstance(command, str) else [word.encode() for word in command],
         shell=command.encode() if isinstance(command, str) else None,
-        env={**{name.encode(): value.encode() for name, value in spec.env.items()}, **env},
+        env={**{name.encode(): str(value).encode() for name, value in spec.env.items()}, **env},
         workdir=spec.resolve(spec.workdir or ".").encode(),
         user=None if spec.user is None else str(spec.user),
     )

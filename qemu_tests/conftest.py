@@ -16,7 +16,8 @@ def pytest_collection_modifyitems(items):
     """Tests that use one VM go to one worker, and the other takes the rest meanwhile."""
     for item in items:
         if Path(__file__).parent in item.path.parents:
-            group = "shared" if "shared" in item.fixturenames else item.path.stem
+            common = {"shared", "privileged"} & set(item.fixturenames)
+            group = min(common, default=item.path.stem)
             item.add_marker(pytest.mark.xdist_group(group))
 
 
@@ -48,14 +49,21 @@ def shared(home, tools_disk):
     with Sandbox.start("shared", harnesses=[tools_disk]) as box:
         before = time.time()
         clock = before, int(box.run(["date", "+%s"]).stdout), time.time()
-        # At random addresses, an emulator has to translate each program anew for each run.
-        box.files.write("/proc/sys/kernel/randomize_va_space", "0")
         with Sandbox.connect("shared") as starter:
             starter.spawn(["sleep", "3600"], detach=True, id="detached")
         with Raw(box.address) as raw:
             command = {"argv": [b"sleep", b"3600"]}
             raw.call(method="start", id="orphan", owner="gone", command=command)
         yield SimpleNamespace(address=box.address, clock=clock, since=time.monotonic())
+
+
+@pytest.fixture(scope="session")
+def privileged(home):
+    """For tests that mount, or that look into PID 1. A module takes it as its `address`."""
+    with Sandbox.start("privileged", privileged=True) as box:
+        # At random addresses, an emulator has to translate each program anew for each run.
+        box.files.write("/proc/sys/kernel/randomize_va_space", "0")
+        yield box.address
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from keelvm import Sandbox
 from keelvm_build import cache, debian, disks, kernel
 from keelvm_build.images import making
 from keelvm_build.images.making import Recipe
+from tests.images import unpack_packages
 
 
 def make_harness(folder, name, mount, files=(), manifest=""):
@@ -20,11 +21,6 @@ def make_harness(folder, name, mount, files=(), manifest=""):
         (source / path).chmod(0o755)
     disks.harness(source, folder / f"{name}.sqfs")
     return folder / f"{name}.sqfs"
-
-
-def unpack_packages(into, *names):
-    debian.unpack(list(debian.download(f"{names[0]}_package", names).iterdir()), into)
-    return into
 
 
 def make_busybox_root(folder):
@@ -45,11 +41,12 @@ def busybox_image_file():
     return cache.entry("busybox_image", [], build) / "image.sqfs"
 
 
-def debian_image_file(*packages):
+def debian_image_file(*packages, setup=""):
     def build(into):
-        making.build(Recipe(packages=packages), into / "image.sqfs")
+        (into / "setup").write_text(setup, newline="\r\n")  # As saved on Windows.
+        making.build(Recipe(packages=packages, script=into / "setup"), into / "image.sqfs")
 
-    return cache.entry(f"image_with_{packages[0]}", packages, build) / "image.sqfs"
+    return cache.entry(f"image_with_{packages[0]}", [*packages, setup], build) / "image.sqfs"
 
 
 def kernel_modules(*names):

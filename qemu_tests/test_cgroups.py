@@ -10,6 +10,11 @@ import vsock_rpc
 from tests.support import eventually, service_status, sh
 
 
+@pytest.fixture
+def address(privileged):
+    return privileged
+
+
 @contextmanager
 def pinged_throughout(address):
     done = threading.Event()

@@ -1,4 +1,4 @@
-"""What each VMM must do. test_firecracker.py runs this file again under Firecracker."""
+"""What each VMM must do. test_nested.py runs this file again under Firecracker."""
 
 import hashlib
 import os

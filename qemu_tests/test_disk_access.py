@@ -14,6 +14,11 @@ from tests.services.test_tunnels import ask, start_reverser
 from tests.support import eventually, noise, service_status, sh
 
 
+@pytest.fixture
+def address(privileged):
+    return privileged
+
+
 def test_the_kernel_checks_the_users_permissions(guest, work):
     files = guest.files
     files.write(f"{work}/secret", "s", mode=0o600)

@@ -25,6 +25,11 @@ print(crc, open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
 """
 
 
+@pytest.fixture
+def address(privileged):
+    return privileged
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_it_goes_in_and_out_with_flat_memory_at_both_ends(guest, address, work):

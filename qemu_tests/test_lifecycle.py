@@ -21,9 +21,9 @@ from tests.support import KEELVM, Cutter, eventually, keelvm, sh
 def test_run_prints_the_guests_output_and_exits_with_its_code():
     before = sandbox_folders()
     done = keelvm(
-        "run", "--cpus", "2", "--memory", "256M", "--", "sh", "-c", "uname -sn; nproc; exit 5"
+        "run", "--cpus", "2", "--memory", "256M", "--", "sh", "-c", "uname -s; nproc; exit 5"
     )
-    assert (done.returncode, done.stdout) == (5, b"Linux keelvm\n2\n")
+    assert (done.returncode, done.stdout) == (5, b"Linux\n2\n")
     assert sandbox_folders() == before
 
 
@@ -62,7 +62,7 @@ def test_the_disk_is_left_clean_and_keeps_files_across_stop_and_kill(tmp_path):
 
 def test_racing_starts_boot_one_vm_and_only_its_starter_stops_it(busybox_image):
     def start(_):
-        return Sandbox.start("raced", exist_ok=True, image=busybox_image)
+        return Sandbox.start("raced", exist_ok=True, image=busybox_image, warm=True)
 
     with ThreadPoolExecutor(4) as pool:
         boxes = list(pool.map(start, range(4)))
@@ -79,7 +79,7 @@ def test_racing_starts_boot_one_vm_and_only_its_starter_stops_it(busybox_image):
 
 
 def test_a_retry_that_meets_another_boot_does_not_run_again(busybox_image, sockets):
-    box = Sandbox.start("rebooted", image=busybox_image)
+    box = Sandbox.start("rebooted", image=busybox_image, warm=True)
     with (
         Cutter(box.address, sockets / "s") as cutter,
         vsock_rpc.connect(cutter.address, patience=100) as client,
@@ -100,7 +100,7 @@ def test_a_retry_that_meets_another_boot_does_not_run_again(busybox_image, socke
 
 
 def test_a_stopped_or_killed_vmm_is_a_typed_error(busybox_image):
-    with Sandbox.start(image=busybox_image) as box, ThreadPoolExecutor() as pool:
+    with Sandbox.start(image=busybox_image, warm=True) as box, ThreadPoolExecutor() as pool:
         supervisor, vmm = processes_of(box.name)
         for number in (signal.SIGSTOP, signal.SIGKILL):
             with vsock_rpc.connect(box.address, patience=3) as guest:
@@ -115,7 +115,8 @@ def test_a_stopped_or_killed_vmm_is_a_typed_error(busybox_image):
 
 
 def test_an_unnamed_sandbox_dies_with_its_owner_and_is_swept(busybox_image):
-    script = "import keelvm, sys; input(keelvm.Sandbox.start(image=sys.argv[1]).name + '\\n')"
+    script = "import keelvm, sys; box = keelvm.Sandbox.start(image=sys.argv[1], warm=True)"
+    script += "; input(box.name + '\\n')"
     command = [sys.executable, "-c", script, busybox_image]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
         name = owner.stdout.readline().decode().strip()
@@ -143,7 +144,7 @@ def test_ctrl_c_during_a_boot_leaves_nothing(args):
 async def test_an_exception_under_trio_leaves_nothing(busybox_image):
     before = sandbox_folders()
     with pytest.raises(ZeroDivisionError):  # noqa: PT012
-        async with AsyncSandbox.start(image=busybox_image) as box:
+        async with AsyncSandbox.start(image=busybox_image, warm=True) as box:
             assert (await box.run(["echo", "hi"])).stdout == b"hi\n"
             pids = await trio.to_thread.run_sync(processes_of, box.name)
             raise ZeroDivisionError

@@ -51,11 +51,12 @@ def test_names_are_set_and_a_users_own_hosts_lines_stay(guest):
             guest.configure(**bad)
 
 
-def test_configure_sets_the_clock_again(guest):
-    sh(guest, ["date", "-s", "2001-01-01"])
-    before = time.time()
-    guest.configure()
-    assert int(before) - 1 <= int(sh(guest, ["date", "+%s"])) <= time.time() + 1
+def test_configure_sets_the_clock_again(privileged):
+    with vsock_rpc.connect(privileged) as guest:
+        sh(guest, ["date", "-s", "2001-01-01"])
+        before = time.time()
+        guest.configure()
+        assert int(before) - 1 <= int(sh(guest, ["date", "+%s"])) <= time.time() + 1
 
 
 def test_a_user_gets_a_login(guest):

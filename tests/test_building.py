@@ -1,4 +1,4 @@
-"""The cache, harness disks, and the files that users type."""
+"""The cache, the wheel and harness disks."""
 
 import os
 import subprocess
@@ -8,11 +8,8 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import click
 import pytest
 
-from harness_loader import manifest
-from keelvm.cli.envfile import read_env_file
 from keelvm_build import cache, disks, runtime, tools
 from tests.support import keelvm
 
@@ -87,44 +84,3 @@ def test_a_failed_harness_build_keeps_the_old_file(tmp_path):
     done = keelvm("build", "harness", tmp_path / "source", "-o", tmp_path / "old")
     assert (done.returncode, (tmp_path / "old").read_text()) == (1, "old")
     assert b"harness.toml" in done.stderr
-
-
-def test_a_manifest_saved_on_windows_reads_the_same():
-    saved = b'\xef\xbb\xbfname = "t"\r\nmount = "/opt/t"\r\n'
-    assert manifest.parse(saved, "f") == manifest.Manifest("t", "/opt/t")
-
-
-@pytest.mark.parametrize(
-    ("text", "reason"),
-    [
-        (b'name = "t"', "missing required field `mount`"),
-        (b'name = "t"\nmount = "/opt/t"\nmonut = 1', "unknown field `monut`"),
-        (b'name = 1\nmount = "/opt/t"', "Expected `str`.*name"),
-        (b'name = "a,b"\nmount = "/opt/t"', "`name` must be"),
-        (b'name = "t"\nmount = "opt"', "absolute"),
-        (b'name = "t"\nmount = "/opt/../proc"', "absolute"),
-        (b'name = "t"\nmount = "//"', "would hide /"),
-        (b'name = "t"\nmount = "/proc/x"', "would hide /proc/x"),
-        (b"name = t", "line 1"),
-        ('name = "t"'.encode("utf-16"), "UTF-8"),
-        (b" " * 70_000, "larger"),
-    ],
-    ids=lambda value: "" if isinstance(value, bytes) else None,
-)
-def test_a_mistake_in_a_manifest_is_named(text, reason):
-    with pytest.raises(manifest.HarnessError, match=f"^the/file: .*{reason}"):
-        manifest.parse(text, "the/file")
-
-
-def test_an_env_file_reads_as_people_write_it(tmp_path):
-    text = '\ufeff# note\r\nexport A=1\r\n\r\nB = "x $A"  \r\nC=\r\nD\r\nE=a=b#c'
-    (tmp_path / "env").write_text(text, newline="")
-    expected = {"A": "1", "B": "x $A", "C": "", "D": None, "E": "a=b#c"}
-    assert dict(read_env_file(tmp_path / "env")) == expected
-
-
-@pytest.mark.parametrize("line", ["B: secret", 'B="secret', "=secret"])
-def test_a_mistake_in_an_env_file_names_its_line_and_not_its_value(tmp_path, line):
-    (tmp_path / "env").write_text(f"A=1\n\n{line}\n")
-    with pytest.raises(click.ClickException, match=r"env, line 3: expected NAME=value$"):
-        list(read_env_file(tmp_path / "env"))

@@ -14,12 +14,13 @@ _DEVICES = {"dev/console": (5, 1), "dev/null": (1, 3), "dev/urandom": (1, 9)}
 
 
 def initramfs(modules: Sequence[Path]) -> Path:
+    built = runtime.folder()
     [e2fsck] = debian.files(debian.E2FSCK)
 
     def build(into: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             root = Path(scratch)
-            runtime.assemble(ours := root / runtime.NAME)
+            shutil.copytree(built, ours := root / runtime.NAME)
             for folder in (root / "dev", ours / "modules"):
                 folder.mkdir()
             for module in modules:
@@ -33,7 +34,7 @@ def initramfs(modules: Sequence[Path]) -> Path:
                 _write_cpio(file, root)
 
     recipe: list[str | Path] = [*(f"{m.parent.name}/{m.name}" for m in modules), e2fsck.name]
-    recipe += [*runtime.inputs(), Path(__file__)]
+    recipe += [built.parent.name, Path(__file__)]
     return cache.entry("initramfs", recipe, build) / "initramfs"
 
 

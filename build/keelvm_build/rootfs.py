@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,16 +21,16 @@ _MOUNT_POINTS = ("dev", "proc", "sys")  # The kernel mounts /dev before the init
 _NOT_OURS = f"the root has a {runtime.FOLDER} of its own, which is where the runtime goes"
 _OUR_NAME = re.compile(r"[\w.+-]+", re.ASCII)
 # fakeroot lets an ordinary user keep owners and devices. The tar is our own: see `Tree.write`.
+# GNU tar makes a file that has extended attributes in a way that fakeroot misreads.
 _FILL = """set -e
-tar --extract --preserve-permissions --numeric-owner --xattrs --xattrs-include='*' --directory "$1"
-shift
+LC_ALL=C.UTF-8 "$1" -xpf - --numeric-owner --xattrs -C "$2"
+shift 2
 exec "$@"
 """
 
 
 def build(recipe: Recipe, target: Path, size: int | None = None) -> None:
     with cache.output(target) as draft, cache.scratch() as scratch:
-        runtime.assemble(scratch / runtime.NAME)
         source = None if recipe.source is None else Path(recipe.source)
         if not source or not (space := ext4.space(source)):
             with making.open_tree(recipe, target) as root:
@@ -49,7 +50,7 @@ def build(recipe: Recipe, target: Path, size: int | None = None) -> None:
 def _from_tree(root: tree.Tree, scratch: Path, draft: Path, size: int | None) -> None:
     if (old := root.root.children.pop(runtime.NAME, None)) and runtime.MARK not in old.children:
         raise BuildError(_NOT_OURS)
-    archives.add_folder(root, scratch / runtime.NAME, runtime.NAME)
+    archives.add_folder(root, runtime.folder(), runtime.NAME)
     root.add(INIT, tree.file(runtime.LAUNCHER, 0o755))
     for name in _MOUNT_POINTS:
         root.make_folder(name)
@@ -63,7 +64,7 @@ def _from_tree(root: tree.Tree, scratch: Path, draft: Path, size: int | None) ->
     (staging := scratch / "root").mkdir()
     inodes = max(entries * 2, size >> 14)
     mke2fs = [tools.find("mke2fs"), *ext4.MKE2FS, "-N", str(inodes), "-d", str(staging), str(draft)]
-    command = ["fakeroot", "sh", "-c", _FILL, "sh", str(staging), *mke2fs]
+    command = ["fakeroot", "sh", "-c", _FILL, "sh", tools.find("bsdtar"), str(staging), *mke2fs]
     with tools.feeding(command, env={"FAKEROOTDONTTRYCHOWN": "1"}) as pipe:
         root.write(pipe)
 
@@ -86,6 +87,7 @@ def _into_ext4(scratch: Path, disk: Path) -> None:
         if runtime.MARK not in _list(disk, runtime.FOLDER):
             raise BuildError(_NOT_OURS)
         requests += _removals(disk, runtime.FOLDER)
+    shutil.copytree(runtime.folder(), scratch / runtime.NAME)  # To a name that needs no quoting.
     for folder, _, names in os.walk(scratch / runtime.NAME):
         path = os.path.relpath(folder, scratch)
         requests += ["cd /", f"mkdir {path}", f"cd {path}"]

@@ -42,14 +42,15 @@ _STAND_INS = {
 }
 
 
-def inputs() -> list[str | Path]:
-    """All that `assemble` depends on."""
+def folder() -> Path:
     sources = [path for package in _package_folders() for path in sorted(package.rglob("*.py"))]
     ours = [path for path in sources if path.parent.name != "client"]
-    return [toolkit().name, *(path.name for path in ours), *ours, _HERE / "collect.py"]
+    recipe: list[str | Path] = [toolkit().name, *(path.name for path in ours), *ours]
+    return cache.entry("runtime", [*recipe, _HERE / "collect.py"], _assemble) / NAME
 
 
-def assemble(into: Path) -> None:
+def _assemble(entry: Path) -> None:
+    into = entry / NAME
     shutil.copytree(toolkit() / "runtime", into)
     with tempfile.TemporaryDirectory() as ours:
         # Linked one by one, since their own folder may hold the host's versions of other packages.

@@ -10,6 +10,7 @@ from typing import IO
 
 # Each program that we run, and the Debian package that has it.
 PACKAGES = {
+    "bsdtar": "libarchive-tools",
     "cp": "coreutils",
     "debugfs": "e2fsprogs",
     "dpkg-deb": "dpkg",
@@ -24,7 +25,6 @@ PACKAGES = {
     "resize2fs": "e2fsprogs",
     "setpriv": "util-linux",
     "skopeo": "skopeo",
-    "tar": "tar",
     "unsquashfs": "squashfs-tools",
     "zstd": "zstd",
 }

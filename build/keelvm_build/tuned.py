@@ -32,7 +32,7 @@ def elf() -> Path:
 
 def _unpack(into: Path) -> Path:
     debian.unpack(list(debian.download("kernel_source", [_SOURCE]).iterdir()), into)
-    tools.run(["tar", "-xf", into / f"usr/src/{_SOURCE}.tar.xz", "-C", into])
+    tools.run(["bsdtar", "-xf", into / f"usr/src/{_SOURCE}.tar.xz", "-C", into])
     return into / _SOURCE
 
 

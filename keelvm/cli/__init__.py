@@ -12,7 +12,7 @@ from keelvm_build.tools import BuildError
 from vsock_rpc import GuestError
 
 from ..errors import SandboxError
-from . import building, doctor, jobs, sandboxes, snapshots, transfers
+from . import building, device, doctor, jobs, sandboxes, snapshots, transfers
 from .output import say
 
 _OWN_FAILURE = 125
@@ -27,6 +27,7 @@ def cli() -> None:
 for _command in (*sandboxes.COMMANDS, *snapshots.COMMANDS, *jobs.COMMANDS, *transfers.COMMANDS):
     cli.add_command(_command)
 cli.add_command(building.build)
+cli.add_command(device.vsock_device)
 cli.add_command(doctor.doctor)
 
 

@@ -60,7 +60,7 @@ class Firecracker(Vmm):
         self._machine = machine
         self._saved = saved
         Path(_API).unlink(missing_ok=True)
-        self.process = spawn([program() or "", "--api-sock", _API, "--level", "Warning"], keep_open)
+        self.process = spawn([program() or "", "--api-sock", _API, "--level", "Error"], keep_open)
 
     async def start(self) -> None:
         if self._saved:

@@ -1,16 +1,22 @@
-"""Run by test_firecracker.py, where KVM works."""
+"""Run by test_nested.py, where KVM works."""
 
+import json
 import os
+import re
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from keelvm import BootError, Sandbox
+from keelvm.vmm import firecracker
+from keelvm_build import ext4
+from qemu_tests import manual
 from qemu_tests.support import describe
 from tests.support import eventually, sh
 
-KERNEL = os.environ.get("KEELVM_TEST_KERNEL", "debian")
+KERNEL = "tuned"
 
 
 def api(name, method, path, body=None):
@@ -22,9 +28,8 @@ def api(name, method, path, body=None):
 def test_auto_takes_it_with_flushes_on_and_ctrl_alt_del_shuts_down_in_order(busybox_image):
     with Sandbox.start("cad", image=busybox_image, memory="256M", kernel=KERNEL) as box:
         assert describe("cad").vmm == "firecracker"
-        assert b'"cache_type":"Writeback","path_on_host":"vda.ext4"' in api(
-            "cad", "GET", "/vm/config"
-        ).replace(b'"is_read_only":false,', b"")
+        drives = json.loads(api("cad", "GET", "/vm/config"))["drives"]
+        assert [d["cache_type"] for d in drives if not d["is_read_only"]] == ["Writeback"]
         job = box.spawn(
             "trap 'echo bye > /said; exit' TERM; echo up; sleep 999 & wait", detach=True
         )
@@ -33,10 +38,7 @@ def test_auto_takes_it_with_flushes_on_and_ctrl_alt_del_shuts_down_in_order(busy
         eventually(lambda: describe("cad").state == "stopped", 300)
     folder = Path(describe("cad").folder)
     assert b"keelvm: stopped" in (folder / "console.log").read_bytes()
-    said = subprocess.run(
-        ["/usr/sbin/debugfs", "-R", "cat upper/said", folder / "vda.ext4"], capture_output=True
-    )
-    assert said.stdout == b"bye\n"
+    assert ext4.query(folder / "vda.ext4", "cat upper/said") == b"bye\n"
 
 
 def test_its_errors_come_in_its_own_words(busybox_image):
@@ -49,3 +51,27 @@ def test_a_warm_start(busybox_image):
     with Sandbox.start(**options) as one, Sandbox.start(**options) as two:
         draws = {sh(box, "busybox od -N16 /dev/urandom; busybox hostname") for box in (one, two)}
         assert len({line for draw in draws for line in draw.splitlines()[::2]}) == 4
+
+
+@pytest.fixture
+def on_path(monkeypatch):
+    folder = os.path.dirname(firecracker.program())
+    monkeypatch.setenv("PATH", os.pathsep.join([folder, *os.get_exec_path()]))
+
+
+def test_the_manuals_baked_root(baked, on_path):
+    with manual.vmm(manual.block("Firecracker"), baked):
+        manual.drive("firecracker:v.sock", baked)
+
+
+@pytest.mark.skipif("KEELVM_TEST_GUEST" not in os.environ, reason="it needs root, and writes /srv")
+def test_the_manuals_jail(baked, on_path):
+    jail = "/srv/jailer/firecracker/vm1/root"
+    # The released binaries are static, but one that was built here may need its libraries.
+    needed = subprocess.run(["ldd", firecracker.program()], capture_output=True, text=True).stdout
+    for library in re.findall(r"/\S+", needed):
+        os.makedirs(jail + os.path.dirname(library), exist_ok=True)
+        shutil.copy(library, jail + library)
+    manual.run(manual.block("Firecracker").partition("\nfirecracker ")[0], baked)
+    with manual.vmm(manual.block("Under the jailer", "firecracker.md"), baked):
+        manual.drive(f"firecracker:{jail}/v.sock", baked)

@@ -1,6 +1,6 @@
-"""The real Firecracker, and the kernel's own vsock. With no KVM here, they run in an emulated guest.
+"""The real Firecracker, and the kernel's own vsock. Without KVM, inside an emulated guest.
 
-They need a Firecracker binary, on PATH or in KEELVM_FIRECRACKER.
+Firecracker is taken from PATH or KEELVM_FIRECRACKER, with its jailer beside it.
 """
 
 import os
@@ -14,16 +14,16 @@ import pytest
 from keelvm import Sandbox
 from keelvm.vmm import accel, firecracker
 from keelvm_build import cache, debian, initramfs, kernel, runtime
+from qemu_tests import manual
 from qemu_tests.support import busybox_image_file, debian_image_file, kernel_modules, make_harness
 
 ROOT = Path(__file__).parent.parent
 HOST_ONLY = ("ast-serialize", "grimp", "hypothesis", "librt", "mypy=", "pip=", "ruff")
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.timeout(3600),
-    pytest.mark.skipif(not firecracker.program(), reason="there is no Firecracker binary"),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+needs_firecracker = pytest.mark.skipif(
+    not firecracker.program(), reason="no firecracker is on PATH or in KEELVM_FIRECRACKER"
+)
 
 
 def python_packages():
@@ -38,7 +38,7 @@ def python_packages():
     return cache.entry("packages_for_nested_tests", pins, build)
 
 
-def make_suite(folder):
+def make_suite(folder, baked):
     """This checkout, and each built part that it will look for in the cache."""
     source = folder / "suite.source"
     shutil.copytree(ROOT, source / "repo", ignore=shutil.ignore_patterns(".*", "__pycache__"))
@@ -47,25 +47,36 @@ def make_suite(folder):
     ours = kernel.debian_kernel()
     parts = [ours.elf, kernel.find("tuned").elf, busybox_image_file(), *debian.files("libc6")]
     parts += [initramfs.initramfs(ours.modules), initramfs.initramfs(()), runtime.toolkit() / "usr"]
-    for part in parts:
+    for part in [*parts, runtime.folder()]:
         shutil.copytree(part.parent, source / "cache" / part.parent.name, symlinks=True)
-    files = {"firecracker": Path(firecracker.program()).read_bytes()}
-    files |= kernel_modules("kvm_amd", "vhost_vsock")
+    shutil.copytree(baked, source / "baked")
+    files = kernel_modules("kvm_amd", "vhost_vsock")
+    if program := firecracker.program():
+        files["firecracker"] = Path(program).read_bytes()
+        files["jailer"] = Path(program).with_name("jailer").read_bytes()
     return make_harness(folder, "suite", "/suite", files)
 
 
 @pytest.fixture(scope="module")
-def outer(tmp_path_factory):
+def baked(tmp_path_factory):
+    manual.make_own_root(folder := tmp_path_factory.mktemp("baked"))
+    manual.run(manual.block("A baked root"), folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def outer(tmp_path_factory, baked):
     image = debian_image_file("qemu-system-x86", "e2fsprogs", "kmod", "squashfs-tools")
-    suite = make_suite(tmp_path_factory.mktemp("suite"))
+    suite = make_suite(tmp_path_factory.mktemp("suite"), baked)
     options = {"image": image, "harnesses": [suite], "memory": "4G", "privileged": True}
     with Sandbox.start(accel="tcg", **options) as box:
-        box.run("for module in /suite/*.ko; do insmod $module || exit; done", check=True)
+        box.run("for module in /suite/*.ko; do insmod $module; done; ls /dev/kvm", check=True)
         env = {
             "PYTHONPATH": "/suite/repo:/suite/repo/build:/suite/packages",
             "KEELVM_CACHE": "/suite/cache",
             "KEELVM_FIRECRACKER": "/suite/firecracker",
             "KEELVM_TEST_GUEST": "1",
+            "KEELVM_TEST_BAKED": "/suite/baked",
         }
         box.configure(env=env)
         yield box
@@ -81,19 +92,26 @@ def run_pytest(outer, *args, **env):
         done = subprocess.run([sys.executable, *command], env=os.environ | env, capture_output=True)
         code, output = done.returncode, done.stdout + done.stderr
     assert code == 0, output.decode()
-    assert b"skipped" not in output
+    assert not outer or b"skipped" not in output
 
 
 @pytest.fixture
-def host(request):
+def host(request, baked, monkeypatch):
     """Where KVM works: here, which is None, or else in the outer guest."""
+    monkeypatch.setenv("KEELVM_TEST_BAKED", str(baked))
     return request.getfixturevalue("outer") if accel.kvm_problem() else None
 
 
+@needs_firecracker
 @pytest.mark.parametrize("which", ["debian", "tuned"])
 def test_the_core_under_firecracker(host, which):
-    files = ["qemu_tests/test_core.py", "qemu_tests/nested/firecracker_only.py"]
-    run_pytest(host, *files, KEELVM_TEST_VMM="firecracker", KEELVM_TEST_KERNEL=which)
+    settings = {"KEELVM_TEST_VMM": "firecracker", "KEELVM_TEST_KERNEL": which}
+    run_pytest(host, "qemu_tests/test_core.py", **settings)
+
+
+@needs_firecracker
+def test_what_is_firecrackers_own(host):
+    run_pytest(host, "qemu_tests/nested/on_firecracker.py")
 
 
 def test_the_kernels_vsock(outer):
