@@ -91,7 +91,7 @@ def test_root_can_install_sudo_trace_and_debug(box):
 
 
 def test_no_signal_stops_pid_1(box):
-    sh(box, "for n in {1..64}; do for t in $(ls /proc/1/task); do kill -$n $t; done; done; true")
+    sh(box, "cd /proc/1/task; for n in {1..64}; do kill -$n *; done; true")
     assert sh(box, "sleep 1; grep -c 'State:.[RS]' /proc/1/status") == "1\n"
 
 
@@ -129,9 +129,11 @@ def test_a_command_cannot_be_started_in_a_folder_of_pid_1s(box):
             box.run(["true"], workdir=workdir)
 
 
-def test_the_rpc_refuses_the_guests_own_processes(box, privileged):
+def test_the_guest_cannot_dial_the_rpc(box):
     assert sh(box, ["python3", "-c", DIAL]).split() == ["refused"] * 3
-    # Also with a kernel that lets the guest dial itself.
+
+
+def test_the_rpc_hangs_up_where_the_kernel_lets_the_guest_dial_itself(privileged):
     with vsock_rpc.connect(privileged) as guest:
         [module] = [
             code for name, code in kernel_modules("vsock_loopback").items() if "loop" in name

@@ -5,7 +5,6 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -14,9 +13,9 @@ import vsock_rpc
 from keelvm import CannotRestore, NoSuchSnapshot, NotRunning, Sandbox, SandboxError
 from keelvm.home import snapshots, warm
 from qemu_tests.support import alive, describe, processes_of, sandbox_folders
-from tests.support import keelvm, noise, sh
+from tests.support import keelvm, noise, seq, sh
 
-COUNT = "i=0; while :; do echo $((i += 1)); sleep 0.02; done"
+COUNT = "i=0; while :; do echo $((i += 1)); sleep 0.1; done"
 
 
 @pytest.fixture
@@ -36,20 +35,24 @@ def edit(path, **machine):
 def test_five_rounds_of_write_snapshot_and_restore_with_output_open(box):
     numbers, hashes = [], []
     with ExitStack() as stack:
-        lines = box.spawn(COUNT).lines()
+        job = box.spawn(COUNT)
+        lines = job.lines()
         latest = box
         for round_ in range(5):
             data = noise(1 << 20, round_)
             latest.files.write(f"/f{round_}", data, sync=False)
             hashes.append(hashlib.md5(data).hexdigest())
             box.snapshot(f"source-{round_}")
-            numbers += map(int, islice(lines, 20))
+            written = job.info().output
+            while len(seq(len(numbers))) <= written:  # Into what came after the snapshot.
+                numbers.append(int(next(lines)))
             name = f"source-{round_}" if latest is box else latest.snapshot()
             latest = stack.enter_context(Sandbox.start(snapshot=name))
             assert sh(latest, "busybox md5sum /f?").split()[::2] == hashes
         box.pause()
         box.resume()
-        numbers += map(int, islice(lines, box.jobs()[0].output // 3))
+        job.kill()
+        numbers += map(int, lines)
     assert numbers == list(range(1, len(numbers) + 1))
 
 
@@ -127,7 +130,7 @@ def test_memory_that_cannot_be_restored_offers_cold_and_loses_nothing(box):
     for change, reason in [
         ({"version": "6.1.0"}, "saved by qemu 6.1.0"),
         ({"vmm": "firecracker", "version": "0.1.0", "accel": "kvm"}, "firecracker 0.1.0 with kvm"),
-        ({"cpus": 2}, "CPU|cpu|apic"),  # Only QEMU itself can tell.
+        ({"cpus": 2}, "load of migration failed"),  # Only QEMU itself can tell.
     ]:
         edit(record, **change)
         with pytest.raises(CannotRestore, match=f"(?s)({reason}).*--cold"):

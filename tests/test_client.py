@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -194,6 +195,16 @@ def test_connect_waits_for_a_guest_but_not_for_ever(sockets):
             guest.shutdown()
             assert service.wait(60) == 0
             eventually(lambda: not os.path.exists(f"/proc/{job.pid}"))
+
+
+def test_a_connection_that_is_never_greeted_is_dialled_again(sockets):
+    with ThreadPoolExecutor() as pool:
+        with socket.create_server(str(sockets / "s"), family=socket.AF_UNIX) as lost:
+            waiting = pool.submit(vsock_rpc.connect, f"unix:{sockets}/s")
+            silent = lost.accept()[0]
+        (sockets / "s").unlink()
+        with silent, plain_service(sockets / "s"), waiting.result() as guest:
+            guest.ping()
 
 
 @pytest.mark.parametrize("text", ["", "/a/path", "tcp:host", "unix:", "vsock:x", "vsock:2"])

@@ -155,8 +155,43 @@ def small_files(box, scratch):
     compare("5,000 files out", "tar through exec", lambda: shell(tar_out), cp_out)
 
 
+def starts(box, scratch):
+    """From launch to the first command's result, for a guest of 2 GB."""
+    boxes = []
+
+    def start(**options):
+        boxes.append(Sandbox.start(memory="2G", **options))
+        boxes[-1].run(["true"], check=True)
+
+    def stop_all():
+        while boxes:
+            boxes.pop().stop()
+
+    start(kernel="tuned")  # So that no build is timed.
+    start(warm=True)
+    began = time.perf_counter()
+    name = boxes[-1].snapshot()
+    print(f"a snapshot takes {time.perf_counter() - began:.2f} s")
+    ours = {
+        "cold, tuned kernel": lambda: start(kernel="tuned"),
+        "warm": lambda: start(warm=True),
+        "from a snapshot": lambda: start(snapshot=name),
+    }
+    compare("launch to first command", "cold", start, ours, stop_all)
+    vmm = next(info.vmm_pid for info in Sandbox.list() if info.name == boxes[-1].name)
+    [ram] = {
+        fd.stat().st_blocks
+        for fd in Path(f"/proc/{vmm}/fd").iterdir()
+        if "-ram" in str(fd.readlink())
+    }
+    own = int(Path(f"/proc/{vmm}/status").read_text().partition("RssAnon:")[2].split()[0]) << 10
+    print(f"a restored one holds {ram * 512 / 1e6:.0f} MB of RAM, and QEMU {own / 1e6:.0f} MB")
+    stop_all()
+    Sandbox.remove_snapshot(name)
+
+
 def main():
-    parts = {"calls": calls, "large": large_file, "small": small_files}
+    parts = {"starts": starts, "calls": calls, "large": large_file, "small": small_files}
     Sandbox.start().stop()  # So that no build is timed.
     began = time.perf_counter()
     with Sandbox.start() as box, tempfile.TemporaryDirectory() as scratch:

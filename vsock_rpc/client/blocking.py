@@ -133,7 +133,7 @@ class Job:
 
 
 class Files:
-    """Calls act as the default job user, or as `user`. A relative path starts at that home."""
+    """Calls act as the default job user, or as `user`. A relative path starts as a job does."""
 
     def __init__(self, inner: AsyncFiles) -> None:
         self._inner = inner

@@ -111,7 +111,10 @@ class Exchange:
         if self._link.losses != losses:  # It was lost while we stood in the queue.
             raise Cut
         if not connection.greeted:
-            await connection.open()
+            with anyio.move_on_after(self._link.patience) as silence:
+                await connection.open()
+            if silence.cancelled_caught:  # This one may be lost while pings get through.
+                raise Cut("it did not greet")
         if self.boot not in (None, connection.hello.boot):
             raise GuestRebooted(f"the guest at {self._link.address} has rebooted")
         self.boot = connection.hello.boot

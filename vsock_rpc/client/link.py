@@ -26,6 +26,7 @@ STREAM_CONNECTIONS = 512
 STDIN_CONNECTIONS = 128
 TUNNEL_CONNECTIONS = 256
 
+_FIRST_GREETING = 0.5
 _PING_INTERVAL = 1.0
 _MAX_IDLE_FAILURES = 100  # Or a client that is never closed would dial a dead guest for ever.
 _TICK = 0.25
@@ -59,13 +60,16 @@ class Link:
         self._nap: anyio.CancelScope | None = None
 
     async def wait_for_boot(self, timeout: float | None) -> None:
-        reason = "it did not answer"
+        reason, wait = "it did not answer", _FIRST_GREETING
         with anyio.move_on_after(timeout):
             while True:
                 connection = await self.short.take()
                 try:
-                    await connection.open()
-                    return
+                    # Before 1.16, Firecracker can lose a connection made just after a restore.
+                    with anyio.move_on_after(wait):
+                        await connection.open()
+                        return
+                    wait *= 2
                 except Cut as cut:
                     reason = str(cut)
                 finally:
