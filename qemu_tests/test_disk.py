@@ -70,7 +70,7 @@ def test_a_flush_in_the_guest_is_one_on_the_host(busybox_image, tmp_path):
         with subprocess.Popen(command, stderr=subprocess.PIPE) as tracer:
             if b"attached" not in (said := tracer.stderr.readline()):
                 pytest.skip(f"QEMU cannot be traced here: {said}")
-            sh(box, "echo data > /f; busybox fsync /f")
+            sh(box, "echo data | busybox dd of=/f conv=fsync")
             tracer.terminate()
     assert "vda.ext4>" in (tmp_path / "calls").read_text()
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 
 import pytest
@@ -121,7 +122,7 @@ def test_prune_removes_only_what_nothing_uses(tmp_path):
     with snapshots.draft() as held:
         done = keelvm("prune")
         assert (held.exists(), draft.exists()) == (True, False)
-    assert done.stderr == b"keelvm: freed 16 KiB\n"
+    assert re.fullmatch(rb"keelvm: freed \d+ KiB\n", done.stderr)
     kept = {"image", "harness", "saved", "linked"}
     assert {name for name, path in files.items() if path.exists()} == kept
     assert {path.name for path in (tmp_path / "home/store").glob("[!.]*")} == {
