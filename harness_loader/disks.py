@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from msgspec import structs
+
 from . import image, manifest
 from .manifest import HarnessError, Manifest
 
@@ -25,9 +27,12 @@ def find(folders: Mapping[str, str]) -> list[Harness]:
     return found
 
 
-def mount_all(harnesses: list[Harness], mount: Callable[[str, str], None]) -> list[str]:
-    """Call `mount(disk, folder)` for each, once the real root is in place. Returns the folders."""
-    targets = []
+def mount_all(harnesses: list[Harness], mount: Callable[[str, str], None]) -> list[Manifest]:
+    """Call `mount(disk, folder)` for each, once the real root is in place.
+
+    Returns the manifests by name, with no symlink in `mount` that a job could redirect.
+    """
+    mounted = []
     for disk, spec in harnesses:
         try:
             # The root outlives boots, and a job may have left a link on the way.
@@ -37,5 +42,5 @@ def mount_all(harnesses: list[Harness], mount: Callable[[str, str], None]) -> li
             mount(disk, target)
         except (OSError, HarnessError) as error:
             raise HarnessError(f"cannot mount harness {spec.name!r} on {disk}: {error}") from None
-        targets.append(target)
-    return targets
+        mounted.append(structs.replace(spec, mount=target))
+    return sorted(mounted, key=lambda spec: spec.name)

@@ -94,7 +94,7 @@ def _lookup(spec: str | None, *versions: object) -> Account:
 
 
 def _user_row(user: str) -> list[bytes]:
-    rows = [row for row in _rows("/etc/passwd", 7) if row[3].isdigit()]
+    rows = [row for row in _rows("/etc/passwd", 7) if _is_id(row[3])]
     for row in rows:
         if row[0] == user.encode():
             return row
@@ -106,9 +106,13 @@ def _user_row(user: str) -> list[bytes]:
 
 
 def _number(text: str, kind: str, path: str) -> int:
-    if text.isascii() and text.isdigit() and len(text) <= 10 and int(text) <= _MAX_ID:
+    if _is_id(text.encode()):
         return int(text)
     raise UnknownUser(f"no {kind} {text!r} in the guest's {path}")
+
+
+def _is_id(text: bytes) -> bool:
+    return text.isdigit() and len(text) <= 10 and int(text) <= _MAX_ID
 
 
 def _rows(path: str, width: int) -> Rows:
@@ -117,7 +121,7 @@ def _rows(path: str, width: int) -> Rows:
     except OSError:
         return []  # Root must still get in to mend a broken file.
     rows = (line.split(b":") for line in lines)
-    return [row for row in rows if len(row) == width and row[2].isdigit()]
+    return [row for row in rows if len(row) == width and _is_id(row[2])]
 
 
 def _version(path: str) -> object:

@@ -36,7 +36,7 @@ async def boot(folder: Folder, prepare: Callable[[], Awaitable[Orders]]) -> int:
     """
     folders.sweep()
     lock = folder.claim()
-    is_new = False
+    is_new = resuming = False
     supervisor: subprocess.Popen[bytes] | None = None
     try:
         with ExitStack() as held:
@@ -46,6 +46,7 @@ async def boot(folder: Folder, prepare: Callable[[], Awaitable[Orders]]) -> int:
                 raise SandboxError(f"{folder.config_file} is missing; the disk is left as it is")
             held.enter_context(store.shared())
             orders = structs.replace(await prepare(), lock_fd=lock)
+            resuming = not is_new and folder.paused.exists()
 
             def launch() -> None:
                 nonlocal supervisor
@@ -55,11 +56,13 @@ async def boot(folder: Folder, prepare: Callable[[], Awaitable[Orders]]) -> int:
         assert supervisor
         await _wait_for_word(supervisor, folder)
         return supervisor.pid
-    except BaseException:
+    except BaseException as error:
         with anyio.CancelScope(shield=True):
             if supervisor:
                 assert supervisor.stdout
                 supervisor.stdout.close()
+            # An interrupted resume goes on, since its memory may be nowhere else by now.
+            if supervisor and (not resuming or isinstance(error, BootError)):
                 await stop(folder, force=True, only=supervisor.pid)
             if is_new:
                 with suppress(SandboxError):  # Someone else has started it meanwhile.
@@ -74,6 +77,11 @@ async def wait_until_ready(folder: Folder) -> bool:
             return True
         await anyio.sleep(_POLL)
     return False
+
+
+async def require_running(folder: Folder) -> None:
+    if not await wait_until_ready(folder):
+        raise NotRunning(folder.why_not_running())
 
 
 async def stop(folder: Folder, *, force: bool, only: int | None = None) -> None:
@@ -95,8 +103,6 @@ async def stop(folder: Folder, *, force: bool, only: int | None = None) -> None:
 
 async def save(folder: Folder, into: Path | None) -> None:
     """Fill `into` with a snapshot or, with None, pause the sandbox."""
-    if not await wait_until_ready(folder):
-        raise NotRunning(folder.why_not_running())
     supervisor = folder.supervisor()
     try:
         with Address("unix", str(folder.control_socket)).endpoint() as path:

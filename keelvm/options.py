@@ -8,7 +8,7 @@ from typing import TypedDict
 from msgspec import structs
 
 from harness_loader import manifest
-from keelvm_build import disks, ext4, kernel
+from keelvm_build import disks, ext4, kernel, rootfs
 from keelvm_build.images import containers, making
 from vsock_rpc.wire.units import format_size, parse_size
 
@@ -90,6 +90,7 @@ def _new_root(options: VmOptions) -> Config:
         size = os.stat(disk).st_size
         if not ext4.space(Path(disk)):
             raise SandboxError(f"{disk} is not an ext4 file, so it cannot be a root disk")
+        rootfs.check_architecture(Path(disk))
         return Config(image=None, source=os.path.abspath(disk), disk_size=-(-size // _MIB) * _MIB)
     if (image := options.get("image")) is None:
         return Config(image="")

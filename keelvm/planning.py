@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import anyio
@@ -22,6 +22,8 @@ from .vmm.machine import INITRAMFS, KERNEL, ROOT_DISK, Machine
 
 T = TypeVar("T")
 
+ARGUMENTS = ["quiet", "keelvm.init", "keelvm.hold", "keelvm.root=/dev/vda"]
+
 
 class Plan(NamedTuple):
     config: Config
@@ -38,8 +40,9 @@ async def plan(options: VmOptions, saved: Config | None) -> Plan:
     # First, so that a mistake in the options does not wait for a build.
     config = await aside(partial(vm_options.resolve, options, saved))
     chosen = await aside(partial(choice.choose, config.vmm, config.accel))
-    if (own := options.get("kernel")) is not None and config.kernel not in kernel.OURS:
-        await aside(partial(_check_drivers, own, config, chosen.vmm))
+    if config.kernel not in kernel.OURS:
+        title = str(options.get("kernel") or "this sandbox's kernel")
+        await aside(partial(_check_drivers, title, config, chosen.vmm))
     files: dict[str, str] = {}
     done = anyio.Event()
 
@@ -53,9 +56,8 @@ async def plan(options: VmOptions, saved: Config | None) -> Plan:
             config.image = await aside(lambda: store.add(making.default_image()))
         await done.wait()
     disks = {"image.sqfs": config.image} if config.image else {}
-    # A manifest's name is safe as a QEMU option.
-    disks |= {f"harness-{name}.sqfs": digest for name, digest in config.harnesses.items()}
-    arguments = ["quiet", "keelvm.init", "keelvm.hold", "keelvm.root=/dev/vda"]
+    disks |= {harness_file(name): digest for name, digest in config.harnesses.items()}
+    arguments = [*ARGUMENTS]
     arguments += [f"keelvm.disks={len(disks)}", *(["keelvm.privileged"] * config.privileged)]
     machine = Machine(
         **chosen._asdict(),
@@ -65,6 +67,10 @@ async def plan(options: VmOptions, saved: Config | None) -> Plan:
         arguments=arguments,
     )
     return Plan(config, machine, files | disks)
+
+
+def harness_file(name: str) -> str:
+    return f"harness-{name}.sqfs"  # A manifest's name is safe as a QEMU option.
 
 
 def furnish(folder: Folder, plan: Plan) -> None:
@@ -83,10 +89,11 @@ def furnish(folder: Folder, plan: Plan) -> None:
         records.save(folder.config_file, config, durable=True)
 
 
-def _check_drivers(path: vm_options.File, config: Config, vmm: str) -> None:
+def _check_drivers(title: str, config: Config, vmm: str) -> None:
     needed = [*drivers.FOR_INITRAMFS, *drivers.FOR_VMM[vmm]]
     needed += drivers.FOR_IMAGES if config.has_image else ["SQUASHFS"] * bool(config.harnesses)
-    drivers.require(str(path), kernel.find(Path(path)).missing, needed)
+    with suppress(FileNotFoundError):  # The store was emptied, and the sandbox has its own link.
+        drivers.require(title, drivers.missing_from(store.read(config.kernel)), needed)
 
 
 def _boot_files(name: str) -> dict[str, str]:

@@ -30,6 +30,7 @@ def prune() -> int:
 
 def _prune_cache() -> None:
     """Of each part, the one last used stays."""
+    cache.drop_scratch()
     for name, entries in cache.entries().items():
         if name in _USERS_OWN:
             unused = [path for path in entries if not any(map(store.has, path.iterdir()))]

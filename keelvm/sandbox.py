@@ -96,8 +96,8 @@ class AsyncSandbox(AsyncGuest):
             folder = Folder.existing(name)
             if not folder.unnamed:  # The sweep could take that very one.
                 await anyio.to_thread.run_sync(folders.sweep)
-            if not stopped_ok and not await lifecycle.wait_until_ready(folder):
-                raise NotRunning(folder.why_not_running())
+            if not stopped_ok:
+                await lifecycle.require_running(folder)
             return cls(folder)
 
         return Opening(connect())
@@ -120,6 +120,7 @@ class AsyncSandbox(AsyncGuest):
         """Save memory and disk as of one instant, and go on. Returns the snapshot's name."""
         name = f"{self.name.lstrip('_')[:50]}-{os.urandom(4).hex()}" if name is None else name
         snapshots.check_free(name)
+        await lifecycle.require_running(self._folder)
         with snapshots.draft() as draft:
             await lifecycle.save(self._folder, draft)
             await in_thread(partial(snapshots.publish, draft, snapshots.path_of(name)))
@@ -129,6 +130,7 @@ class AsyncSandbox(AsyncGuest):
         """Start throwaway copies of this sandbox as it is now: all of them, or none."""
         if not 1 <= count <= MAX_FORKS:
             raise SandboxError(f"a fork makes 1 to {MAX_FORKS} copies, not {count}")
+        await lifecycle.require_running(self._folder)
         copies: list[Self] = []
         at_once = anyio.Semaphore(2 * len(os.sched_getaffinity(0)))
 
@@ -154,8 +156,10 @@ class AsyncSandbox(AsyncGuest):
         """Write the memory to disk and end the VMM. Jobs go on after `resume`."""
         if self._folder.unnamed and not self._supervisor:
             raise SandboxError("a throwaway sandbox can be paused only by whoever started it")
-        if self._folder.in_use() or not self._folder.paused.exists():
+        if await lifecycle.wait_until_ready(self._folder):
             await lifecycle.save(self._folder, None)
+        elif not self._folder.paused.exists():
+            raise NotRunning(self._folder.why_not_running())
 
     async def resume(self, *, cold: bool = False) -> None:
         """`cold` drops the saved memory, and boots the disk. A running sandbox is left as it is."""

@@ -13,7 +13,7 @@ from pathlib import Path
 import anyio
 from msgspec import structs
 
-from keelvm_build import cache
+from keelvm_build import cache, disks
 from vsock_rpc.client.commands import encode_env
 from vsock_rpc.client.tasks import in_thread
 
@@ -67,6 +67,7 @@ class Start:
         env = self._options.get("harness_env") or {}
         harness_env = {name: encode_env(values) for name, values in env.items()}
         orders = await (self._new() if self._folder.is_new() else self._existing())
+        await aside(partial(_check_harness_env, self._folder, harness_env))
         return structs.replace(orders, harness_env=harness_env, configure=self._configure)
 
     async def _existing(self) -> Orders:
@@ -123,6 +124,15 @@ class Start:
 async def _cold(folder: Folder, plan: Plan) -> Orders:
     await in_thread(partial(planning.furnish, folder, plan))
     return Orders(config=plan.config, machine=plan.machine)
+
+
+def _check_harness_env(folder: Folder, envs: dict[str, dict[bytes, bytes]]) -> None:
+    """The guest would refuse these too, but only once its saved memory had been used up."""
+    for name, env in envs.items():
+        if not disks.read_manifest(folder.path / planning.harness_file(name)).command:
+            raise SandboxError(f"there is environment for harness {name!r}, but it has no command")
+        if any(not key or b"=" in key or b"\0" in key + value for key, value in env.items()):
+            raise SandboxError(f"the environment for harness {name!r} has a bad name or a NUL")
 
 
 def _hardware_changes(old: Config, new: Config) -> list[str]:

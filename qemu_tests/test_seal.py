@@ -95,6 +95,19 @@ def test_no_signal_stops_pid_1(box):
     assert sh(box, "sleep 1; grep -c 'State:.[RS]' /proc/1/status") == "1\n"
 
 
+def test_no_cgroup_can_be_opened_to_start_a_child_in(box):
+    assert "cgroup" not in sh(box, "cat /proc/self/mounts; ls -A /sys/fs/cgroup; ls -l /proc/$$/fd")
+
+
+def test_a_job_that_stops_every_process_cannot_stop_new_jobs_from_being_started(box):
+    stopper = box.spawn(["sh", "-c", "echo up; while :; do kill -STOP -1; done"])
+    next(stopper.lines())
+    for _ in range(10):
+        box.spawn(["sleep", "99"]).kill(grace=0)
+    stopper.kill(grace=0)
+    assert sh(box, ["echo", "fine"]) == "fine\n"
+
+
 def test_the_kernel_runs_no_helper_of_roots(box):
     script = """
         for name in modprobe request-key; do

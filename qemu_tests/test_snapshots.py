@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,7 +15,7 @@ import vsock_rpc
 from keelvm import CannotRestore, NoSuchSnapshot, NotRunning, Sandbox, SandboxError
 from keelvm.home import snapshots, warm
 from qemu_tests.support import alive, describe, processes_of, sandbox_folders
-from tests.support import keelvm, noise, seq, sh
+from tests.support import KEELVM, eventually, keelvm, noise, seq, sh
 
 COUNT = "i=0; while :; do echo $((i += 1)); sleep 0.1; done"
 
@@ -97,7 +99,8 @@ def test_terminals_and_forwards_carry_on_tunnels_are_reset_and_watches_report_a_
     assert b"kept-yes" in terminal.wait().stdout
 
 
-def test_a_failed_snapshot_leaves_the_source_running_and_no_trace(box, monkeypatch):
+@pytest.mark.parametrize("file", ["memory", "state"])
+def test_a_failed_snapshot_leaves_the_source_running_and_no_trace(box, monkeypatch, file):
     job = box.spawn(["cat"], stdin=True)
     before = Sandbox.list_snapshots()
     real = snapshots.draft
@@ -105,7 +108,7 @@ def test_a_failed_snapshot_leaves_the_source_running_and_no_trace(box, monkeypat
     @contextmanager
     def obstructed():
         with real() as draft:
-            (draft / "memory").symlink_to("/dev/full")
+            (draft / file).symlink_to("/dev/full")
             yield draft
 
     monkeypatch.setattr(snapshots, "draft", obstructed)
@@ -116,9 +119,36 @@ def test_a_failed_snapshot_leaves_the_source_running_and_no_trace(box, monkeypat
     job.stdin.write("alive")
     job.stdin.close()
     assert job.wait().stdout == b"alive"
-    box.snapshot("second-try")
+    box.snapshot(f"after-{file}")
     with pytest.raises(SandboxError, match="already"):
-        box.snapshot("second-try")
+        box.snapshot(f"after-{file}")
+
+
+def test_a_fork_that_fails_in_part_leaves_no_copy(box, monkeypatch):
+    real, made = snapshots.lend_memory, []
+
+    def fail_the_second(*args):
+        made.append(real(*args))
+        if len(made) == 2:
+            raise SandboxError("no room")
+
+    before = sandbox_folders()
+    monkeypatch.setattr(snapshots, "lend_memory", fail_the_second)
+    with pytest.raises(SandboxError, match="no room"):
+        box.fork(3)
+    assert sandbox_folders() == before
+
+
+def test_an_interrupted_or_refused_resume_loses_no_memory(box):
+    sh(box, "echo kept > /run/f")
+    box.pause()
+    with pytest.raises(SandboxError, match="no harness"):
+        Sandbox.start(box.name, harness_env={"none": {"A": "b"}})
+    with subprocess.Popen([KEELVM, "resume", box.name]) as resuming:
+        eventually(lambda: not Path(describe(box.name).folder, "paused").exists())
+        resuming.send_signal(signal.SIGINT)
+    box.resume()
+    assert box.files.read("/run/f") == b"kept\n"
 
 
 def test_memory_that_cannot_be_restored_offers_cold_and_loses_nothing(box):

@@ -38,7 +38,7 @@ def test_init_does_nothing_when_the_guard_says_no(monkeypatch):
     acted = []
     for name in ("_boot", "_listen", "_kill_everything"):
         monkeypatch.setattr(init, name, lambda *args, name=name: acted.append(name))
-    monkeypatch.setattr(init, "mounts", None)
+    monkeypatch.setattr(init, "Root", None)
     monkeypatch.setattr(init, "linux", None)
     with pytest.raises(SystemExit, match="not PID 1"):
         init.main()
@@ -53,7 +53,7 @@ async def test_a_plain_service_sets_no_clock_entropy_or_name(monkeypatch, call):
     for name in ("set_clock", "reseed", "set_names"):
         monkeypatch.setattr(identity, name, lambda *args: pytest.fail("it acted"))
     with pytest.raises(vsock_rpc.Unsupported):
-        await SystemService(Machine(), None, None).configure(call, None)
+        await SystemService(Machine(), None, None, None).configure(call, None)
 
 
 def test_a_plain_service_has_no_default_address():

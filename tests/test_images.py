@@ -27,6 +27,7 @@ LAYERS = [
         entry("was-folder/file", b"x"),
         entry("was-file", b"x"),
         symlink("was-link", "/usr"),
+        entry("usr/bin/secret", b"x"),
     ],
     [
         entry("usr/bin/.wh.tool", b""),
@@ -38,6 +39,7 @@ LAYERS = [
         entry("was-link"),
         entry("was-link/.wh..wh..opq", b""),
         entry("bin/through-link", b"y"),
+        entry("bin/.wh.secret", b""),
     ],
 ]
 SETTINGS = ["--config.env=A=b=c", "--config.user=7:8", "--config.workingdir=/app"]
@@ -183,6 +185,26 @@ def test_another_architecture_is_named(tmp_path):
         build(write_tar(tmp_path / "tar", entries), tmp_path)
 
 
+def test_a_wrong_source_or_output_is_named(tmp_path):
+    (tmp_path / "unpacked").mkdir()
+    (tmp_path / "unpacked/manifest.json").touch()
+    ext4.create(tmp_path / "disk", 1 << 30)
+    os.mkfifo(tmp_path / "fifo")
+    root = write_tar(tmp_path / "root.tar", [entry("etc/passwd", b"app:x:7:7::/:/bin/sh")])
+    for args, reason in [
+        (["", "-o", "../out"], b"name is empty"),
+        (["unpacked", "-o", "out"], b"unpacked container image"),
+        (["disk", "-o", "out"], b"is an ext4"),
+        ([root, "-o", "fifo"], b"not a regular file"),
+        ([root, "-u", "ap", "-o", "out"], b"/etc/passwd has no 'ap'"),
+    ]:
+        done = keelvm("build", "image", *args, cwd=tmp_path)
+        assert (done.returncode, reason in done.stderr) == (1, True), done.stderr
+    (tmp_path / "link").symlink_to("target")
+    making.build(Recipe(str(root)), tmp_path / "link")
+    assert (tmp_path / "target").read_bytes().startswith(b"hsqs")
+
+
 def test_a_package_name_cannot_be_an_option_or_a_command(tmp_path):
     for name in ("--help", "a;b", "$(id)", "/tmp/x.deb"):
         with pytest.raises(BuildError, match="not the name of a Debian package"):
@@ -215,6 +237,7 @@ def test_a_baked_root_keeps_owners_devices_and_capabilities(tmp_path):
         entry("usr/sbin/ping", b"x", mode=0o4711, uid=7, gid=8, pax_headers=capability),
         symlink("sbin", "/usr/sbin"),
         entry("locked", mode=0),
+        entry("c:drive", b"kept"),
         entry("locked/null", type=tarfile.CHRTYPE, devmajor=1, devminor=3),
     ]
     disk = tmp_path / "root.ext4"
@@ -224,6 +247,7 @@ def test_a_baked_root_keeps_owners_devices_and_capabilities(tmp_path):
     assert b"Mode: 04711" in status
     assert b"User: 7 Group: 8" in status
     assert b"security.capability" in status
+    assert ext4.query(disk, "cat /c:drive") == b"kept"
     assert b"01:03" in ext4.query(disk, "stat /locked/null")
     assert ext4.query(disk, "cat /usr/sbin/keelvm-init").startswith(b"#!/keelvm/")
 
@@ -257,6 +281,7 @@ def test_what_a_kernel_lacks_is_named_at_build(tmp_path):
     elf = kernel.debian_kernel().elf.read_bytes()
     for content, reason in [
         (elf + b"changed", b"must be built in: CONFIG_VIRTIO_BLK=y, CONFIG_VIRTIO_VSOCKETS=y"),
+        (elf.replace(b"Linux version 6.12", b"Linux version 5.10"), b"is Linux 5.10, and 5.19"),
         (elf[: 1 << 20], b"is truncated"),
         (b"hello", b"not a vmlinux or bzImage for x86-64"),
     ]:

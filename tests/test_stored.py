@@ -31,6 +31,7 @@ MACHINE = {
     "vmm": "qemu",
     "version": "7.2.22",
     "accel": "tcg",
+    "host_cpu": "",
     "cpus": 1,
     "memory": 1 << 30,
     "read_only_disks": ["image.sqfs"],

@@ -15,6 +15,9 @@ from .tools import BuildError
 
 log = logging.getLogger("keelvm")
 
+_SCRATCH = ".scratch-"
+_HELD = ".held.lock"  # Taken from making a folder until holding it.
+
 
 def xdg_folder(own_variable: str, xdg_variable: str, default: str) -> Path:
     if chosen := os.environ.get(own_variable):
@@ -55,8 +58,18 @@ def entries() -> dict[str, list[Path]]:
 
 
 def discard(path: Path) -> None:
-    with scratch() as trash:
-        path.rename(trash / "gone")
+    throw_away(path, folder(), _SCRATCH)
+
+
+def drop_scratch() -> None:
+    drop_unheld(folder(), _SCRATCH)
+
+
+def throw_away(path: Path, parent: Path, prefix: str) -> None:
+    """By a rename first, so that it is whole or gone. This needs no free space."""
+    path.rename(trash := parent / f"{prefix}{os.urandom(8).hex()}")
+    sync(path.parent)
+    shutil.rmtree(trash, ignore_errors=True)
 
 
 @contextmanager
@@ -72,9 +85,10 @@ def locked(path: Path, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
 @contextmanager
 def output(path: Path) -> Iterator[Path]:
     """A scratch file that becomes `path` only if the block succeeds."""
-    if path.is_dir() or not path.parent.is_dir():
-        problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
-        raise BuildError(f"cannot write {path}: {problem}")
+    if path.exists() and not path.is_file():
+        raise BuildError(f"cannot write {path}: it is not a regular file")
+    if not (path := path.resolve()).parent.is_dir():
+        raise BuildError(f"cannot write {path}: there is no folder {path.parent}")
     with tempfile.TemporaryDirectory(prefix=".keelvm-", dir=path.parent) as work:
         draft = Path(work, "draft").absolute()
         yield draft
@@ -85,7 +99,7 @@ def output(path: Path) -> Iterator[Path]:
 @contextmanager
 def scratch() -> Iterator[Path]:
     """For large files, since /tmp may be memory."""
-    with held_folder(folder(), ".scratch-") as path:
+    with held_folder(folder(), _SCRATCH) as path:
         yield path
 
 
@@ -93,9 +107,9 @@ def scratch() -> Iterator[Path]:
 def held_folder(parent: Path, prefix: str) -> Iterator[Path]:
     """A temporary folder. One that a killed process left is removed by the next."""
     parent.mkdir(parents=True, exist_ok=True)
+    drop_unheld(parent, prefix)
     with ExitStack() as stack:
-        with locked(parent / ".held.lock"):
-            drop_unheld(parent, prefix)
+        with locked(parent / _HELD):
             path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
             stack.callback(os.close, fd := os.open(path, os.O_RDONLY))
             stack.callback(shutil.rmtree, path, ignore_errors=True)
@@ -107,7 +121,8 @@ def drop_unheld(parent: Path, prefix: str) -> None:
     for path in parent.glob(prefix + "*"):
         with suppress(BlockingIOError, FileNotFoundError), ExitStack() as stack:
             stack.callback(os.close, fd := os.open(path, os.O_RDONLY))
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with locked(parent / _HELD):
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(path, ignore_errors=True)
 
 

@@ -3,10 +3,13 @@
 A kernel need not carry its config, and may have no symbols.
 """
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 
+from .cache import log
 from .tools import BuildError
 
+_OLDEST = (5, 19)  # For a cgroup's memory.peak.
 _MARKS = {
     "VIRTIO_BLK": b"virtio_blk\0",
     "VIRTIO_VSOCKETS": b"vmw_vsock_virtio_transport\0",
@@ -28,6 +31,14 @@ FOR_IMAGES = ("SQUASHFS", "OVERLAY_FS")
 FOR_VMM = {"qemu": ("VIRTIO_PCI", "PVH"), "firecracker": ("VIRTIO_MMIO",)}
 
 
+def check_version(elf: bytes, title: str) -> None:
+    found = re.search(rb"Linux version (\d+)\.(\d+)", elf)
+    if found and (version := (int(found[1]), int(found[2]))) < _OLDEST:
+        raise BuildError(
+            "{} is Linux {}.{}, and {}.{} or later is needed".format(title, *version, *_OLDEST)
+        )
+
+
 def missing_from(elf: bytes) -> list[str]:
     return [name for name, mark in _MARKS.items() if mark not in elf]
 
@@ -36,3 +47,13 @@ def require(title: str, missing: Iterable[str], needed: Iterable[str]) -> None:
     if lacking := sorted(set(missing) & set(needed)):
         options = ", ".join(f"CONFIG_{name}=y" for name in lacking)
         raise BuildError(f"{title} lacks drivers that must be built in: {options}")
+
+
+def require_a_vmm(title: str, missing: Sequence[str]) -> None:
+    """At build, it is not known which VMM will run it."""
+    unfit = {vmm: set(missing) & set(needed) for vmm, needed in FOR_VMM.items()}
+    if all(unfit.values()):
+        require(title, missing, set().union(*unfit.values()))
+    for vmm, lacking in unfit.items():
+        if lacking:
+            log.warning("%s cannot boot under %s: it lacks %s", title, vmm, ", ".join(lacking))

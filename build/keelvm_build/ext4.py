@@ -20,6 +20,7 @@ _64BIT = 0x80
 class Space(NamedTuple):
     size: int
     free: int
+    inodes: int  # Free ones.
 
 
 def space(path: Path) -> Space | None:
@@ -30,14 +31,14 @@ def space(path: Path) -> Space | None:
         block = os.pread(file.fileno(), 1024, 1024).ljust(1024, b"\0")
     if block[56:58] != b"\x53\xef":
         return None
-    count, _, free, _, _, shift = struct.unpack_from("<6I", block, 4)
+    count, _, free, inodes, _, shift = struct.unpack_from("<6I", block, 4)
     if block[96] & _64BIT:
         count_high, _, free_high = struct.unpack_from("<3I", block, 336)
         count, free = count | count_high << 32, free | free_high << 32
     size, needed = path.stat().st_size, count << 10 + min(shift, 6)
     if size < needed:
         raise BuildError(f"{path} is truncated: it has {size} of {needed} bytes")
-    return Space(needed, free << 10 + min(shift, 6))
+    return Space(needed, free << 10 + min(shift, 6), inodes)
 
 
 def create(target: Path, size: int) -> None:
@@ -49,7 +50,7 @@ def create(target: Path, size: int) -> None:
 
 def query(disk: Path, request: str) -> bytes:
     """Empty if the path is not there."""
-    return tools.run(["debugfs", "-R", request, disk])
+    return tools.run(["debugfs", "-R", request, disk.absolute()])
 
 
 def change(disk: Path, requests: list[str], cwd: Path) -> None:

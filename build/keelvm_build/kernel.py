@@ -47,6 +47,7 @@ def _own_kernel(path: Path) -> Kernel:
         except BuildError as error:
             raise BuildError(f"{path} is truncated, or packed in an unknown way: {error}") from None
         _check_elf(elf, path)
+        drivers.check_version(elf, str(path))
         (into / "vmlinux").write_bytes(elf)
         (into / "missing").write_text(" ".join(drivers.missing_from(elf)))
 

@@ -17,13 +17,15 @@ INIT = "/sbin/keelvm-init"
 
 _ROOM = 2 << 30
 _ROOM_FOR_RUNTIME = 64 << 20
+_INODES = 400
 _MOUNT_POINTS = ("dev", "proc", "sys")  # The kernel mounts /dev before the init can make it.
 _NOT_OURS = f"the root has a {runtime.FOLDER} of its own, which is where the runtime goes"
 _OUR_NAME = re.compile(r"[\w.+-]+", re.ASCII)
 # fakeroot lets an ordinary user keep owners and devices. The tar is our own: see `Tree.write`.
 # GNU tar makes a file that has extended attributes in a way that fakeroot misreads.
 _FILL = """set -e
-LC_ALL=C.UTF-8 "$1" -xpf - --numeric-owner --xattrs -C "$2"
+LC_ALL=C.UTF-8 "$1" -xpSf - --numeric-owner --xattrs -C "$2"
+find "$2" -type f ! -perm -400 -exec chmod u-r {} +  # Only a chmod makes it readable underneath.
 shift 2
 exec "$@"
 """
@@ -31,7 +33,7 @@ exec "$@"
 
 def build(recipe: Recipe, target: Path, size: int | None = None) -> None:
     with cache.output(target) as draft, cache.scratch() as scratch:
-        source = None if recipe.source is None else Path(recipe.source)
+        source = Path(recipe.source) if recipe.source else None
         if not source or not (space := ext4.space(source)):
             with making.open_tree(recipe, target) as root:
                 _from_tree(root, scratch, draft, size)
@@ -47,6 +49,10 @@ def build(recipe: Recipe, target: Path, size: int | None = None) -> None:
         _into_ext4(scratch, draft)
 
 
+def check_architecture(disk: Path) -> None:
+    making.check_architecture(lambda path: ext4.query(disk, f"cat /{path}"))
+
+
 def _from_tree(root: tree.Tree, scratch: Path, draft: Path, size: int | None) -> None:
     if (old := root.root.children.pop(runtime.NAME, None)) and runtime.MARK not in old.children:
         raise BuildError(_NOT_OURS)
@@ -55,7 +61,7 @@ def _from_tree(root: tree.Tree, scratch: Path, draft: Path, size: int | None) ->
     for name in _MOUNT_POINTS:
         root.make_folder(name)
     entries = sum(1 for _ in root.walk())
-    needed = (root.size() + entries * 4096) * 11 // 10 + (128 << 20) >> 20 << 20
+    needed = (root.size(holes=False) + entries * 4096) * 11 // 10 + (128 << 20) >> 20 << 20
     if size is not None and size < needed:
         raise BuildError(f"this root needs a size of at least {needed >> 20}M")
     size = size or needed + _ROOM
@@ -72,6 +78,8 @@ def _from_tree(root: tree.Tree, scratch: Path, draft: Path, size: int | None) ->
 def _make_room(disk: Path, space: ext4.Space, size: int | None) -> None:
     if size is not None and size < space.size:
         raise BuildError(f"the ext4 has {space.size >> 20}M, and is never shrunk")
+    if space.inodes < _INODES:
+        raise BuildError(f"the ext4 has {space.inodes} free inodes, and keelvm needs {_INODES}")
     tools.run(["e2fsck", "-fp", disk], fine=(0, 1))  # Also replays a journal.
     size = size or space.size + (_ROOM_FOR_RUNTIME if space.free < _ROOM_FOR_RUNTIME else 0)
     if size > space.size:
@@ -80,7 +88,7 @@ def _make_room(disk: Path, space: ext4.Space, size: int | None) -> None:
 
 
 def _into_ext4(scratch: Path, disk: Path) -> None:
-    making.check_architecture(lambda path: ext4.query(disk, f"cat /{path}"))
+    check_architecture(disk)
     top = _list(disk, "/")
     requests = [f"mkdir {name}" for name in (*_MOUNT_POINTS, "sbin") if name not in top]
     if runtime.NAME in top:

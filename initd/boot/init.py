@@ -21,7 +21,7 @@ from vsock_rpc.wire.base import PORT
 
 from .. import accounts, console, identity, linux
 from ..fds import write_setting
-from ..jobs.children import Children
+from ..jobs.children import NAME, Children
 from ..jobs.groups import Cgroups
 from ..machine import Machine, memory
 from ..services import serve
@@ -76,11 +76,10 @@ def _boot(options: settings.Settings, root: Root) -> Machine:
         seal.before_switch(layout, stage)
     mounts.switch_to(layout.path)
     mounts.mount_late()
-    mount_points = harness_disks.mount_all(
+    machine.harnesses = harness_disks.mount_all(
         layout.harnesses, lambda disk, target: mounts.bind(layout.folders[disk], target)
     )
     machine.mark("mounts")
-    machine.harnesses = sorted((spec for _, spec in layout.harnesses), key=lambda spec: spec.name)
     machine.image_env = layout.defaults.env
     # Even a read-only mount would do for a job to start a child in another cgroup.
     cgroups = mounts.mount_cgroups(stage.folder("cgroup") if sealed else "/sys/fs/cgroup")
@@ -90,7 +89,7 @@ def _boot(options: settings.Settings, root: Root) -> Machine:
     identity.check_names(options.hostname, {})
     socket.sethostname(options.hostname)
     if sealed:
-        seal.close(stage, mount_points)
+        seal.close(stage, [spec.mount_point for spec in machine.harnesses])
     accounts.set_defaults(layout.defaults.user, layout.defaults.workdir)
     return machine
 
@@ -99,7 +98,7 @@ def _prepare_process() -> None:
     # Python's own handler would raise KeyboardInterrupt. PID 1 never gets a default action.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     linux.reboot(linux.RB_DISABLE_CAD)
-    write_setting("/proc/self/comm", "keelvm-init")
+    write_setting("/proc/self/comm", NAME.decode())
     os.umask(0o022)
     resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
     # With no console, the next descriptors that we open would become standard streams.

@@ -60,6 +60,8 @@ class Root:
             rule = "a baked root takes no image" if baked else "only the image may lack one"
             raise BootError(f"there is no harness.toml on {' or '.join(images)}, and {rule}")
         if baked:
+            if persistent.damaged:
+                console.say(f"{persistent.device} needs e2fsck, which only an initramfs can run")
             linux.mount("", "/", flags=MS_REMOUNT | MS_NOATIME, options=_EXT4)
             mounts.bind("/", path := stage.folder("root"))
         else:
@@ -95,6 +97,7 @@ def _mend(disk: Disk) -> None:
         pid = os.posix_spawn(f"{RUNTIME}/e2fsck", ["e2fsck", "-fy", disk.device], {})
         if (code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])) not in _MENDED:
             raise BootError(f"{disk.device} is damaged, and e2fsck gave up with code {code}")
+        console.say(f"{disk.device} has been checked")
 
 
 def _grow(fd: int, disk: Disk) -> None:

@@ -2,10 +2,16 @@
 
 import os
 import resource
+import signal
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import trio
+
+from ..fds import read_file
+
+NAME = b"keelvm-init"  # PID 1's, which a child has until its exec.
 
 
 class Exit(NamedTuple):
@@ -51,12 +57,14 @@ class Children:
         """Collect every child that has ended. Returns whether any is left."""
         while True:
             try:
-                pid, status, usage = os.wait4(-1, os.WNOHANG)
+                pid, status, usage = os.wait4(-1, os.WNOHANG | os.WUNTRACED)
             except ChildProcessError:
                 return False
             if not pid:
                 return True
-            if child := self._waiting.pop(pid, None):
+            if os.WIFSTOPPED(status):
+                _wake_if_unborn(pid)
+            elif child := self._waiting.pop(pid, None):
                 child.exit = Exit(status, usage)
                 # Dropped as it is called: a cycle with its job would wait long for the collector.
                 notify, child.on_exit = child.on_exit, None
@@ -65,3 +73,10 @@ class Children:
             else:
                 for unclaimed in list(self._unclaimed.values()):  # Threads add to it.
                     unclaimed[pid] = Exit(status, usage)
+
+
+def _wake_if_unborn(pid: int) -> None:
+    """A child that is stopped before its exec would hold its spawning thread for ever."""
+    with suppress(OSError):
+        if read_file(f"/proc/{pid}/comm") == NAME + b"\n":
+            os.kill(pid, signal.SIGCONT)

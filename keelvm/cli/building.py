@@ -67,6 +67,7 @@ def rootfs_(output: Path, size: int | None, choice: str | None, **options: Any) 
         if (found := kernel.find(choice)).modules:
             raise BuildError("Debian's kernel has its drivers as modules, so it needs an initramfs")
         drivers.require(choice, found.missing, drivers.ALWAYS)
+        drivers.require_a_vmm(choice, found.missing)
     rootfs.build(_recipe(**options), output, size)
     _wrote(output, _BAKED)
 
@@ -79,6 +80,7 @@ def initramfs_(choice: str, output: Path) -> None:
     with cache.output(output) as draft:
         found = kernel.Kernel(Path()) if choice == kernel.TUNED else kernel.find(choice)
         drivers.require(choice, found.missing, drivers.FOR_INITRAMFS)
+        drivers.require_a_vmm(choice, found.missing)
         shutil.copyfile(initramfs.initramfs(found.modules), draft)
     _wrote(output, _WITH_INITRAMFS)
 

@@ -44,4 +44,4 @@ def vsock_device(path: str, command: Sequence[str]) -> int:
             Device(ours, listener).serve()
         except DeviceError as error:
             raise SandboxError(f"the guest broke the vsock device: {error}") from None
-        return vmm.wait()
+        return code if (code := vmm.wait()) >= 0 else 128 - code

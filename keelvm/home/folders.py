@@ -105,10 +105,10 @@ class Folder:
         return trash
 
     def _abandoned(self) -> bool:
-        if self.paused.exists() and _is_locked(self.path / "owner"):
+        # In this order: a pause makes its folder before it lets go of the lock.
+        if self.in_use() or (self.paused.exists() and _is_locked(self.path / "owner")):
             return False
-        ours = self.unnamed or ((self.path / "lock").exists() and self.is_new())
-        return ours and not self.in_use()
+        return self.unnamed or ((self.path / "lock").exists() and self.is_new())
 
 
 def every() -> list[Folder]:

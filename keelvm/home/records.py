@@ -1,5 +1,6 @@
 """The JSON files of sandboxes and snapshots."""
 
+import os
 from pathlib import Path
 from typing import TypeVar
 
@@ -82,7 +83,7 @@ def load(path: Path, kind: type[T]) -> T | None:
 
 
 def save(path: Path, record: object, *, durable: bool = False) -> None:
-    draft = path.with_suffix(".draft")
+    draft = path.with_suffix(f".draft{os.getpid()}")
     draft.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
     if durable:
         cache.sync(draft)

@@ -71,15 +71,11 @@ def publish(draft: Path, target: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """By a rename first, so that it is whole or gone."""
-    with draft() as trash:
-        path.rename(trash / "gone")
-        cache.sync(path.parent)
+    cache.throw_away(path, area("snapshots"), _DRAFT)
 
 
 def drop_drafts() -> None:
-    with draft():  # Making one clears away those that no one holds.
-        pass
+    cache.drop_unheld(area("snapshots"), _DRAFT)
 
 
 def copy_disks(source: Path, saved: Saved, target: Path) -> None:

@@ -37,6 +37,10 @@ def link(digest: str, target: Path) -> None:
     draft.replace(target)
 
 
+def read(digest: str) -> bytes:
+    return (area("store") / digest).read_bytes()
+
+
 def has(source: Path) -> bool:
     return (area("store") / _note_name(source)).exists()
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import anyio
 import msgspec
 
+from ..home import records
 from ..home.folders import Folder
 from ..orders import Orders
 from .running import Supervisor
@@ -16,7 +17,9 @@ async def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))
     orders = msgspec.json.decode(sys.stdin.buffer.read(), type=Orders)
     os.ftruncate(0, 0)
-    await Supervisor(Folder(Path.cwd()), orders).supervise()
+    folder = Folder(Path.cwd())
+    records.save(folder.pid_file, os.getpid())  # Our starter may have been killed before it could.
+    await Supervisor(folder, orders).supervise()
 
 
 anyio.run(main)

@@ -26,6 +26,11 @@ async def record(vmm: subprocess.Popen[bytes], folder: Folder) -> None:
             _append(folder, data)
 
 
+def is_repairing(folder: Folder) -> bool:
+    said = folder.console()
+    return said.rfind(b"is marked as damaged") > said.rfind(b"has been checked")
+
+
 def explain(folder: Folder, failure: str | None, code: int) -> str:
     lines = _lines(folder.console())
     reasons = [line.partition(_FATAL)[2] for line in lines if _FATAL in line]

@@ -19,16 +19,13 @@ def open_up() -> None:
 
 @contextmanager
 def closed() -> Iterator[None]:
-    """Clients wait at a socket that never answers, and dial again when it goes."""
+    """Clients wait at a socket that never answers, and dial again when the block ends."""
     with socket.socket(socket.AF_UNIX) as waiting_room:
         _clear()
         waiting_room.bind(_NEXT)
         waiting_room.listen(socket.SOMAXCONN)
         os.replace(_NEXT, GATE)
-        try:
-            yield
-        finally:
-            open_up()
+        yield
 
 
 def _clear() -> None:

@@ -15,7 +15,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 import vsock_rpc
 from keelvm_build.tools import BuildError
-from vsock_rpc.client.tasks import Opening, helpers, in_thread
+from vsock_rpc.client.tasks import helpers, in_thread
 from vsock_rpc.wire.base import Empty
 from vsock_rpc.wire.system import Sync
 
@@ -29,7 +29,7 @@ from ..vmm.machine import MEMORY, SOCKET, STATE
 from . import console, gate
 
 BOOT_TIMEOUT = 300
-RESTORE_TIMEOUT = 120
+CALL_TIMEOUT = 120
 STOP_TIMEOUT = 60
 
 _FAILURES = (vsock_rpc.GuestError, SandboxError, BuildError, OSError)
@@ -41,6 +41,7 @@ class Supervisor:
         self._orders = orders
         self._address = f"firecracker:{SOCKET}"
         self._failure: str | None = None
+        self._booted = False
         self._turn = anyio.Lock()
         saved = folder.paused if folder.paused.exists() else None
         self._saved = snapshots.read(saved) if saved else None
@@ -57,10 +58,10 @@ class Supervisor:
             if self._orders.owner_fd is not None:
                 group.start_soon(self._die_with, self._orders.owner_fd)
             await console.record(self._process, self._folder)
-            if not self._run.ready and not self._failure:
+            if not self._booted and not self._failure:
                 await anyio.sleep(0.1)  # Its last answer may be on its way still.
         code = self._process.wait()
-        if not self._run.ready:
+        if not self._booted:
             _tell(console.explain(self._folder, self._failure, code).encode())
 
     async def _boot_then_stop(self) -> None:
@@ -86,7 +87,9 @@ class Supervisor:
             # Before the guest can write: from then on, that memory no longer fits the disk.
             await in_thread(partial(snapshots.remove, folder.paused))
             await self._vmm.thaw()
-        async with self._guest(RESTORE_TIMEOUT if self._saved else BOOT_TIMEOUT) as guest:
+        else:
+            await self._wait_for_boot()
+        async with self._guest() as guest:
             if orders.configure:
                 forked = bool(self._saved and self._saved.forked)
                 named = forked or not self._saved  # A resumed guest keeps the name that it had.
@@ -99,12 +102,29 @@ class Supervisor:
         if folder.config() != orders.config:
             records.save(folder.config_file, orders.config, durable=True)
         gate.open_up()
-        self._run.ready = True
+        self._run.ready = orders.configure  # No one else may join a guest that is not.
         self._note()
+        self._booted = True
         _tell(READY)
 
-    def _guest(self, timeout: float) -> Opening[vsock_rpc.AsyncGuest]:
-        return vsock_rpc.connect_async(self._address, timeout=timeout)
+    async def _wait_for_boot(self) -> None:
+        """A repair of the disk takes as long as it takes, and the time starts again after it."""
+        while True:
+            repairing = console.is_repairing(self._folder)
+            try:
+                async with vsock_rpc.connect_async(self._address, timeout=BOOT_TIMEOUT):
+                    return
+            except vsock_rpc.GuestLost:
+                if not repairing and not console.is_repairing(self._folder):
+                    raise
+
+    @asynccontextmanager
+    async def _guest(self) -> AsyncIterator[vsock_rpc.AsyncGuest]:
+        with anyio.move_on_after(CALL_TIMEOUT) as patience:
+            async with vsock_rpc.connect_async(self._address, timeout=None) as guest:
+                yield guest
+        if patience.cancelled_caught:
+            raise vsock_rpc.GuestLost(f"the guest did not answer within {CALL_TIMEOUT} s")
 
     async def _answer(self, stream: ByteStream) -> None:
         with suppress(anyio.IncompleteRead, anyio.BrokenResourceError):
@@ -139,9 +159,9 @@ class Supervisor:
                 try:
                     await in_thread(partial(snapshots.publish, draft, self._folder.paused))
                 except OSError:
-                    if self._folder.paused.exists():  # The guest is about to go on.
-                        snapshots.remove(self._folder.paused)
-                    raise
+                    # Once that is there, the guest must never write to its disk again.
+                    if not self._folder.paused.exists():
+                        raise
 
     async def _save(self, into: Path) -> Saved:
         await self._vmm.save(into)
@@ -158,13 +178,13 @@ class Supervisor:
     @asynccontextmanager
     async def _frozen(self, *, for_good: bool = False) -> AsyncIterator[None]:
         """Whatever fails, the guest goes on."""
-        async with self._guest(10) as guest:
+        async with self._guest() as guest:
             await guest._link.call(Sync(), Empty)  # So that the disk alone is whole, too.
-        self._run.saving = True
-        self._note()
         stays = False
         with gate.closed():
             try:
+                self._run.saving = True
+                self._note()
                 await self._vmm.freeze()
                 yield
                 stays = for_good
@@ -176,10 +196,11 @@ class Supervisor:
         self._run.saving = False
         try:
             await self._vmm.thaw()
-            async with self._guest(RESTORE_TIMEOUT) as guest:
+            async with self._guest() as guest:
                 if self._orders.configure:
                     await guest.configure()  # Its clock has stood still.
         finally:
+            gate.open_up()
             with suppress(OSError):  # A full disk is the likeliest reason to be here.
                 self._note()
 

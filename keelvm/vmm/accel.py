@@ -31,6 +31,12 @@ def kvm_problem() -> str | None:
     return None if runs_a_guest("kvm") else "/dev/kvm opens, but a test guest did not run"
 
 
+def host_cpu() -> str:
+    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    fields = re.findall(r"^(?:vendor_id|cpu family|model)\s*: (.*)", first, re.MULTILINE)
+    return "/".join(fields)
+
+
 def runs_a_guest(accel: str) -> bool:
     with tempfile.NamedTemporaryFile() as firmware:
         firmware.write(_FIRMWARE)

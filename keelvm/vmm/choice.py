@@ -24,9 +24,11 @@ class Choice(NamedTuple):
     vmm: str
     version: str
     accel: str
+    host_cpu: str = ""
 
     def __str__(self) -> str:
-        return f"{self.vmm} {self.version} with {self.accel}"
+        cpu = f" on CPU {self.host_cpu}" if self.host_cpu else ""
+        return f"{self.vmm} {self.version} with {self.accel}{cpu}"
 
 
 def choose(vmm: str, asked: str) -> Choice:
@@ -39,16 +41,16 @@ def choose(vmm: str, asked: str) -> Choice:
     if problem and (asked == "kvm" or vmm == "firecracker"):
         raise SandboxError(f"KVM cannot be used: {problem}")
     if program and not problem:
-        return Choice("firecracker", version(program), "kvm")
+        return Choice("firecracker", version(program), "kvm", accel.host_cpu())
     if problem:
         log.warning("using emulation, which is slower than KVM: %s", problem)
-    chosen = "tcg" if problem or asked == "tcg" else "kvm"
-    return Choice("qemu", version(tools.find(accel.QEMU)), chosen)
+    chosen = ("tcg", "") if problem or asked == "tcg" else ("kvm", accel.host_cpu())
+    return Choice("qemu", version(tools.find(accel.QEMU)), *chosen)
 
 
 def check_restorable(saved: Machine, vmm: str, asked: str, title: str) -> None:
     """`auto` takes whatever the saved machine needs. Only patch releases may differ."""
-    needed = Choice(saved.vmm, saved.version, saved.accel)
+    needed = Choice(saved.vmm, saved.version, saved.accel, saved.host_cpu)
     if vmm == "auto" and asked in ("auto", saved.accel):
         vmm = saved.vmm
     if asked == "auto" and vmm == saved.vmm:

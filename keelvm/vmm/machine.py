@@ -30,6 +30,7 @@ class Machine(Struct, kw_only=True, frozen=True):
     vmm: str
     version: str
     accel: str
+    host_cpu: str = ""  # Under KVM the guest has seen it, and depends on it.
     cpus: int
     memory: int
     read_only_disks: list[str]

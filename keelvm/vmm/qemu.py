@@ -87,6 +87,9 @@ class Qemu(Vmm):
         await in_thread(partial(tools.copy_sparse, self._ram, into / MEMORY, dig=True))
 
     async def thaw(self) -> None:
+        # A migration is reported as over before the machine has left these, which refuse `cont`.
+        while await self._state() in ("finish-migrate", "inmigrate"):  # noqa: ASYNC110
+            await anyio.sleep(_POLL)
         await self._monitor.call("cont")
         if self._saved or await self._is_unplugged():
             self._saved = None
@@ -119,9 +122,6 @@ class Qemu(Vmm):
         while (status := await self._monitor.call("query-migrate")).get("status") != "completed":
             if status.get("status") in ("failed", "cancelled"):
                 raise VmmError(f"QEMU could not {command}: {status.get('error-desc')}")
-            await anyio.sleep(_POLL)
-        # That status runs ahead of the machine's own, in which `cont` would be refused.
-        while await self._state() in ("finish-migrate", "inmigrate"):  # noqa: ASYNC110
             await anyio.sleep(_POLL)
 
     async def _state(self) -> str:

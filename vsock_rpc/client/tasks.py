@@ -52,7 +52,9 @@ async def helpers() -> AsyncIterator[TaskGroup]:
             yield group
             group.cancel_scope.cancel()
     except BaseExceptionGroup as errors:
-        first = errors.exceptions[0]
+        first: BaseException = errors
+        while isinstance(first, BaseExceptionGroup):
+            first = first.exceptions[0]
         raise first from first.__cause__
 
 

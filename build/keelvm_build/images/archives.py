@@ -6,6 +6,7 @@ import stat
 import tarfile
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from tarfile import TarFile, TarInfo
 from typing import IO, cast
@@ -18,12 +19,20 @@ from .tree import MAX_ENTRIES, XATTR, Node, Tree, steps
 _WHITEOUT = ".wh."
 _OPAQUE = ".wh..wh..opq"
 _PIECE = 1 << 20
+_NOT_TARS = (
+    (1080, b"\x53\xef\x01\x00", "an ext4, which is for --root-disk or `keelvm build rootfs`"),
+    (0, b"hsqs", "a squashfs, which --image takes as it is"),
+    (0, b"BZh", "packed with bzip2: unpack it first"),
+)
 
 
 def open_tar(path: Path, title: str, resources: ExitStack, *, verified: bool = False) -> TarFile:
-    """Indexed, and whole. A `verified` one has matched its digest, and may lack the end mark."""
+    """Indexed, and whole. A `verified` one is our own copy, and has matched its digest."""
+    plain = _uncompressed(path, title, resources)
+    if verified:  # Some tools write neither the last padding nor the end mark.
+        os.truncate(plain, plain.stat().st_size + 3 * tarfile.BLOCKSIZE)
     try:
-        tar = resources.enter_context(TarFile(_uncompressed(path, title, resources)))
+        tar = resources.enter_context(TarFile(plain))
         while tar.next():
             if len(tar.members) > MAX_ENTRIES:  # type: ignore[attr-defined]
                 raise BuildError(f"{title} has more than {MAX_ENTRIES:,} entries")
@@ -33,7 +42,7 @@ def open_tar(path: Path, title: str, resources: ExitStack, *, verified: bool = F
         raise BuildError(f"{title} is not a tar archive, or is truncated: {error}") from None
     # tarfile takes a cut or damaged header for the end of the archive.
     tar.fileobj.seek(tar.offset)
-    if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE) and not verified:
+    if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise BuildError(f"{title} is truncated or damaged after {tar.offset} bytes")
     return tar
 
@@ -46,21 +55,25 @@ def add_tar(tree: Tree, tar: TarFile) -> None:
 def add_layer(tree: Tree, tar: TarFile) -> None:
     """A whiteout hides only what lower layers made, wherever it stands in its own."""
     entries = []
+    own = {"/".join(steps(info.name)) for info in tar if info.isdir()}
     for info in tar:
         *way, name = steps(info.name) or [""]
         if not any(step.startswith(_WHITEOUT) for step in (*way, name)):
             entries.append(info)
             continue
-        with suppress(KeyError):
-            node = tree.root
-            for step in way:  # Not through symlinks, which this layer may replace.
-                node = node.children[step]
-            if name == _OPAQUE:
-                node.children.clear()
-            else:
-                del node.children[name.removeprefix(_WHITEOUT)]
+        # A symlink on the way is followed, unless this layer puts a folder in its place.
+        replaced = (tree.find_link(path) for path in own.intersection(accumulate(way, "{}/{}".format)))
+        if not any(node and node.info.issym() for node in replaced):
+            _white_out(tree.find("/".join(way)), name)
     for info in entries:
         _add_member(tree, tar, info)
+
+
+def _white_out(folder: Node | None, name: str) -> None:
+    if folder and name == _OPAQUE:
+        folder.children.clear()
+    elif folder:
+        folder.children.pop(name.removeprefix(_WHITEOUT), None)
 
 
 def add_folder(tree: Tree, top: Path, at: str = "") -> None:
@@ -76,11 +89,20 @@ def add_folder(tree: Tree, top: Path, at: str = "") -> None:
                 if stat.S_ISSOCK((status := os.lstat(path)).st_mode):
                     continue
                 info = _as_roots(describer.gettarinfo(path, there), path)
-                _add(tree, info, Node(info, partial(_open, path)))
+                holes = max(0, info.size - status.st_blocks * 512) if _is_sparse(path, info) else 0
+                _add(tree, info, Node(info, partial(_open, path), holes))
                 if info.isdir() and status.st_dev == device:
                     pending.append((path, there))
                 elif info.isdir():
                     cache.log.warning("%s is another filesystem, and is left empty", path)
+
+
+def _is_sparse(path: str, info: TarInfo) -> bool:
+    """Few blocks alone may only mean a filesystem that compresses."""
+    if info.size < _PIECE:
+        return False
+    with open(path, "rb", buffering=0) as file:
+        return file.seek(0, os.SEEK_HOLE) < info.size
 
 
 def _open(path: str) -> IO[bytes]:
@@ -100,7 +122,9 @@ def _as_roots(info: TarInfo, path: str) -> TarInfo:
 
 def _add_member(tree: Tree, tar: TarFile, info: TarInfo) -> None:
     if info.type in tarfile.SUPPORTED_TYPES:  # Not a volume's label, for one.
-        _add(tree, info, Node(info, lambda: cast(IO[bytes], tar.extractfile(info))))
+        extents = cast(list[tuple[int, int]] | None, info.sparse)
+        holes = 0 if extents is None else info.size - sum(length for _, length in extents)
+        _add(tree, info, Node(info, lambda: cast(IO[bytes], tar.extractfile(info)), holes))
 
 
 def _add(tree: Tree, info: TarInfo, node: Node) -> None:
@@ -116,6 +140,9 @@ def _uncompressed(path: Path, title: str, resources: ExitStack) -> Path:
     with open(path, "rb") as file:
         if path.is_file() and os.pread(file.fileno(), 5, 257) == b"ustar":
             return path
+        for offset, magic, kind in _NOT_TARS if path.is_file() else ():
+            if os.pread(file.fileno(), len(magic), offset) == magic:
+                raise BuildError(f"{title} is {kind}")
         plain = resources.enter_context(cache.scratch()) / "tar"
         # zstd also reads gzip, xz and lz4, and passes on what it does not know.
         command: list[tools.Argument] = ["zstd", "--decompress", "--force", "--stdout"]

@@ -19,6 +19,7 @@ from .tree import Tree, file, steps
 
 PROGRAMS = ("bin/sh", "bin/busybox", "bin/dash", "bin/bash", "usr/bin/env", "sbin/init")
 
+_SIGNS_OF_A_ROOT = {"bin", "etc", "usr"}
 _X86 = (b"\x3e\0", b"\x03\0")
 _MACHINES = {b"\xb7\0": "arm64", b"\x28\0": "arm", b"\xf3\0": "riscv", b"\x15\0": "ppc64"}
 
@@ -64,6 +65,7 @@ def open_tree(recipe: Recipe, target: Path) -> Iterator[Tree]:
         defaults = Defaults(
             own.env | given.env, given.user or own.user, given.workdir or own.workdir
         )
+        _check_user(tree, defaults.user)
         tree.make_folder(defaults.workdir or "/")
         tree.add(image.PATH, file(msgspec.json.encode(defaults)))
         yield tree
@@ -78,6 +80,13 @@ def check_architecture(read: Callable[[str], bytes]) -> None:
             return
 
 
+def _check_user(tree: Tree, spec: str | None) -> None:
+    for name, table in zip((spec or "").split(":"), ("etc/passwd", "etc/group"), strict=False):
+        known = {line.partition(b":")[0] for line in tree.read(table, 16 << 20).splitlines()}
+        if name not in ("", "root") and not name.isdigit() and name.encode() not in known:
+            raise BuildError(f"jobs would run as {spec!r}, but /{table} has no {name!r}")
+
+
 def _cached(name: str, inputs: list[str], recipe: Recipe) -> Path:
     folder = cache.entry(name, inputs, lambda into: build(recipe, into / "image.sqfs"))
     return folder / "image.sqfs"
@@ -90,6 +99,8 @@ def _fill(tree: Tree, recipe: Recipe, target: Path, resources: ExitStack) -> Def
         packages.install(path, recipe.packages, recipe.script)
     elif recipe.packages or recipe.script:
         raise BuildError("packages and a set-up script are for Debian's root: give no other source")
+    elif not recipe.source:
+        raise BuildError("the source's name is empty")
     elif containers.is_reference(recipe.source):
         return containers.add_reference(tree, containers.pin(recipe.source), resources)
     elif not (path := Path(recipe.source)).exists():
@@ -99,12 +110,14 @@ def _fill(tree: Tree, recipe: Recipe, target: Path, resources: ExitStack) -> Def
     if (path / "oci-layout").exists():
         return containers.add_saved(tree, "oci", path, resources)
     if path.is_dir():
+        if "manifest.json" in (tops := set(os.listdir(path))) and not tops & _SIGNS_OF_A_ROOT:
+            raise BuildError(f"{path} is an unpacked container image: give its archive instead")
         archives.add_folder(tree, path)
         return None
     tar = archives.open_tar(path, str(path), resources)
     tops = {name for info in tar for name in steps(info.name)[:1]}
     for mark, transport in (("manifest.json", "docker-archive"), ("oci-layout", "oci-archive")):
-        if mark in tops and not tops & {"bin", "etc", "usr"}:
+        if mark in tops and not tops & _SIGNS_OF_A_ROOT:
             return containers.add_saved(tree, transport, Path(str(tar.name)), resources)
     archives.add_tar(tree, tar)
     return None

@@ -1,6 +1,6 @@
 """A root filesystem as an index in memory. Content stays where it is until it is written out.
 
-No name from an archive ever becomes a path on the host, so none can lead out of the tree.
+Names and symlinks are resolved within the index, so none can lead out of the tree.
 """
 
 import copy
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from tarfile import TarInfo
 from typing import IO
 
+from ..cache import log
 from ..progress import Progress
 from ..tools import BuildError
 
@@ -18,6 +19,7 @@ MAX_ENTRIES = 4_000_000
 _MAX_LINKS = 40
 _MAX_PATH = 4095
 _PIECE = 1 << 20
+_VAST = 1 << 30
 XATTR = "SCHILY.xattr."
 # Not `trusted.`, by which an image could steer the overlay, nor another machine's labels.
 _KEPT_XATTRS = (XATTR + "user.", XATTR + "security.capability")
@@ -28,9 +30,10 @@ Opener = Callable[[], IO[bytes]]
 class Node:
     """Hard links are one node under several names."""
 
-    __slots__ = ("children", "info", "open")
+    __slots__ = ("children", "holes", "info", "open")
 
-    def __init__(self, info: TarInfo, open: Opener = io.BytesIO) -> None:
+    def __init__(self, info: TarInfo, open: Opener = io.BytesIO, holes: int = 0) -> None:
+        self.holes = holes  # The bytes of a sparse file that are not stored.
         self.info = info
         self.open = open
         self.children: dict[str, Node] = {}
@@ -103,8 +106,9 @@ class Tree:
             names = sorted(node.children, reverse=True)
             stack += [(f"{path}/{name}", node.children[name]) for name in names]
 
-    def size(self) -> int:
-        return sum(node.info.size for node in {node for _, node in self.walk()})
+    def size(self, *, holes: bool = True) -> int:
+        nodes = {node for _, node in self.walk()}
+        return sum(node.info.size - (0 if holes else node.holes) for node in nodes)
 
     def write(self, out: IO[bytes]) -> None:
         """As a tar in which each folder on an entry's path is a real one."""
@@ -142,10 +146,11 @@ class Tree:
 
 def _header(source: TarInfo, path: str, first: str) -> bytes:
     info = copy.copy(source)
-    info.name, info.uname, info.gname, info.mtime = path, "", "", max(0, int(source.mtime))
+    info.name = f"./{path}"  # Or bsdtar would take "c:" for a drive.
+    info.uname, info.gname, info.mtime = "", "", max(0, int(source.mtime))
     info.pax_headers = {k: v for k, v in source.pax_headers.items() if k.startswith(_KEPT_XATTRS)}
     if first != path:
-        info.type, info.linkname = tarfile.LNKTYPE, first
+        info.type, info.linkname = tarfile.LNKTYPE, f"./{first}"
     elif info.isreg():
         info.type = tarfile.REGTYPE  # It may have been a sparse one.
     if not info.isreg():
@@ -154,6 +159,8 @@ def _header(source: TarInfo, path: str, first: str) -> bytes:
 
 
 def _copy(node: Node, path: str, out: IO[bytes], progress: Progress) -> None:
+    if node.holes > _VAST:
+        log.warning("/%s has %d GiB of holes, which are slow to pack", path, node.holes >> 30)
     left = node.info.size
     with node.open() as content:
         while left:
