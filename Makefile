@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Or each of the many short keelvm processes would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 # uidmap lets mmdebstrap build an image without root.
 APT := debian-archive-keyring e2fsprogs fakeroot libarchive-tools mmdebstrap patchelf python3-venv \
        qemu-system-x86 skopeo squashfs-tools uidmap zstd
@@ -15,7 +17,7 @@ test: setup test-packages
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
 
 test-slow: setup test-packages
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 2 --dist loadgroup -rs -m slow
 
 bench: setup
 	@$(BIN)/python -m qemu_tests.benchmarks.bench

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from keelvm import Sandbox
+from keelvm import Sandbox, planning
 from qemu_tests.support import busybox_image_file, make_harness
 from tests.fixtures import cutter, guest, shaky, sockets  # noqa: F401
 from tests.support import Raw
@@ -44,9 +44,25 @@ def busybox_image():
 
 
 @pytest.fixture(scope="session")
-def shared(home, tools_disk):
+def start_quick(home, pytestconfig):
+    """For VMs that run very many programs. `make test-slow` has the tuned kernel built anyway."""
+    kernel = "tuned" if pytestconfig.option.markexpr == "slow" else "debian"
+
+    def start(name, **options):
+        with pytest.MonkeyPatch.context() as patch:
+            # At random addresses, an emulator has to translate each program anew for each run.
+            patch.setattr(
+                planning, "ARGUMENTS", [*planning.ARGUMENTS, "norandmaps", "mitigations=off"]
+            )
+            return Sandbox.start(name, kernel=kernel, **options)
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def shared(start_quick, tools_disk):
     """The one VM of all tests that can share one. It also starts what takes minutes to show."""
-    with Sandbox.start("shared", harnesses=[tools_disk]) as box:
+    with start_quick("shared", harnesses=[tools_disk]) as box:
         before = time.time()
         clock = before, int(box.run(["date", "+%s"]).stdout), time.time()
         with Sandbox.connect("shared") as starter:
@@ -58,11 +74,9 @@ def shared(home, tools_disk):
 
 
 @pytest.fixture(scope="session")
-def privileged(home):
+def privileged(start_quick):
     """For tests that mount, or that look into PID 1. A module takes it as its `address`."""
-    with Sandbox.start("privileged", privileged=True) as box:
-        # At random addresses, an emulator has to translate each program anew for each run.
-        box.files.write("/proc/sys/kernel/randomize_va_space", "0")
+    with start_quick("privileged", privileged=True) as box:
         yield box.address
 
 

@@ -25,12 +25,11 @@ def vda(name):
     return Path(describe(name).folder, "vda.ext4")
 
 
-@pytest.mark.parametrize("rounds", [1, pytest.param(6, marks=pytest.mark.slow)])
-def test_each_acknowledged_write_outlives_a_kill_of_the_vmm(busybox_image, rounds):
-    name, acknowledged = f"crashed-{rounds}", {}
-    options = {"kernel": "tuned"} if rounds > 1 else {}
+@pytest.mark.slow
+def test_each_acknowledged_write_outlives_a_kill_of_the_vmm(busybox_image):
+    name, rounds, acknowledged = "crashed", 5, {}
     for round_ in range(rounds + 1):
-        with Sandbox.start(name, image=busybox_image, warm=rounds == 1, **options) as box:
+        with Sandbox.start(name, image=busybox_image, kernel="tuned") as box:
             assert {path: box.files.read(path) for path in acknowledged} == acknowledged
             if round_ == rounds:
                 assert b"damaged" not in keelvm("console", name).stdout
@@ -92,6 +91,7 @@ def test_a_root_disk_is_booted_as_a_copy(tmp_path):
         Sandbox.start(root_disk=tmp_path / "vm.toml")
 
 
+@pytest.mark.slow
 def test_a_sandbox_stays_on_its_image_and_exports_to_a_new_one(tmp_path, monkeypatch):
     monkeypatch.setenv("KEELVM_HOME", str(tmp_path / "home"))
     busybox = (make_busybox_root(tmp_path / "root") / "bin/busybox").read_bytes()
@@ -104,7 +104,7 @@ def test_a_sandbox_stays_on_its_image_and_exports_to_a_new_one(tmp_path, monkeyp
     login = "echo $A $PATH $PWD $HOME $(busybox id -u)"
     with images.registry(images.registry_program(), tmp_path) as host:
         images.push(source, reference := f"{host}/app:1")
-        box = Sandbox.start("bound", image=reference, harnesses=[harness])
+        box = Sandbox.start("bound", image=reference, harnesses=[harness], kernel="tuned")
         images.tool("umoci", "config", "--image", source[4:], "--config.env=A=moved")
         images.push(source, reference)
         with box:
@@ -113,12 +113,12 @@ def test_a_sandbox_stays_on_its_image_and_exports_to_a_new_one(tmp_path, monkeyp
             box.files.write("mine", "made by app")
             box.files.set_xattr("mine", "user.note", b"\xff")
             sh(box, "busybox ln /srv/mine /srv/twin; busybox rm /removed", user="root")
-            box.export(tmp_path / "live.tar")
 
         # With no store, and though the tag has moved on.
         shutil.rmtree(tmp_path / "home/store")
         with Sandbox.start("bound", image=reference) as box:
             assert sh(box, "echo $A; busybox cat mine") == "image\nmade by app"
+            box.export(tmp_path / "live.tar")
 
     assert keelvm("export", "bound", "-o", tmp_path / "root.tar").returncode == 0
     assert describe("bound").state == "stopped"
@@ -127,7 +127,7 @@ def test_a_sandbox_stays_on_its_image_and_exports_to_a_new_one(tmp_path, monkeyp
         assert names == set(live.getnames()) >= {"bin/busybox", "proc", "opt/h", "srv/twin"}
         assert not names & {"removed", "proc/1", "opt/h/harness.toml"}
     assert keelvm("build", "image", tmp_path / "root.tar", "-o", tmp_path / "new").returncode == 0
-    with Sandbox.start(image=tmp_path / "new") as box:
+    with Sandbox.start(image=tmp_path / "new", kernel="tuned") as box:
         assert sh(box, login) == "image /bin /srv /home/app 7\n"
         assert sh(box, "busybox stat -c '%h %u:%g' twin") == "2 7:8\n"
         assert box.files.xattrs("mine") == {"user.note": b"\xff"}

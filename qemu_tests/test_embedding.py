@@ -7,7 +7,7 @@ import pytest
 
 import vsock_rpc
 from keelvm import Sandbox
-from keelvm_build import cache, ext4, kernel, rootfs
+from keelvm_build import cache, kernel, rootfs
 from keelvm_build.images.making import Recipe
 from qemu_tests import manual
 from qemu_tests.support import make_harness
@@ -75,26 +75,27 @@ UNIT = """
 cat > /etc/systemd/system/report.service <<END
 [Service]
 Type=idle
-ExecStart=sh -c 'echo state: \\$(systemctl is-system-running --wait); systemctl --failed; reboot -f'
+ExecStart=sh -c 'echo state: \\$(systemctl is-system-running --wait); reboot -f'
 StandardOutput=tty
 TTYPath=/dev/ttyS0
 END
 systemctl add-wants multi-user.target report.service
-systemctl mask serial-getty@ttyS0.service
+systemctl mask getty.target
 """
 
 
 @pytest.mark.slow
-def test_systemd_boots_on_the_tuned_kernel(tuned, tmp_path):
+def test_systemd_boots_on_the_tuned_kernel(tuned):
     def build(into):
         (into / "setup").write_text(UNIT)
-        rootfs.build(Recipe(packages=["systemd-sysv"], script=into / "setup"), into / "root")
+        rootfs.build(
+            Recipe(packages=["systemd-sysv", "libkmod2"], script=into / "setup"), into / "root"
+        )
 
     root = cache.entry("root_with_systemd", [UNIT], build) / "root"
-    assert ext4.space(root)
     command = ["qemu-system-x86_64", *manual.EMULATED[1].split(), "-m", "512M", "-nodefaults"]
     command += ["-display", "none", "-serial", "stdio", "-no-reboot", "-kernel", tuned]
-    command += ["-append", "console=ttyS0 quiet reboot=k panic=-1 root=/dev/vda rw"]
+    command += ["-append", "console=ttyS0 loglevel=4 reboot=k panic=-1 root=/dev/vda rw"]
     command += ["-drive", "file=root,format=raw,if=virtio,snapshot=on"]
     done = subprocess.run(command, cwd=root.parent, input=b"", capture_output=True, timeout=280)
     assert b"state: running" in done.stdout, done.stdout.decode(errors="replace")

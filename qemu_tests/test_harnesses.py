@@ -155,7 +155,10 @@ def test_a_324_mb_node_runtime_is_swapped_from_v1_to_v2_over_one_disk(tmp_path):
         files = {"server.js": SERVER % version, "filler": filler}
         disk = make_harness(tmp_path, "agent", "/opt/agent", files, NODE)
         assert disk.stat().st_size >= 324_000_000
-        with Sandbox.start("agent", harnesses=[disk], wait=True) as box, box.forward(3000) as port:
+        with (
+            Sandbox.start("agent", harnesses=[disk], wait=True, kernel="tuned") as box,
+            box.forward(3000) as port,
+        ):
             seen.append(urllib.request.urlopen(f"http://127.0.0.1:{port.port}").read())
     assert seen == [b"v1\n", b"v1\nv2\n"]
     shutil.rmtree(tmp_path)

@@ -20,10 +20,13 @@ from qemu_tests.support import busybox_image_file, debian_image_file, kernel_mod
 ROOT = Path(__file__).parent.parent
 HOST_ONLY = ("ast-serialize", "grimp", "hypothesis", "librt", "mypy=", "pip=", "ruff")
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
-needs_firecracker = pytest.mark.skipif(
-    not firecracker.program(), reason="no firecracker is on PATH or in KEELVM_FIRECRACKER"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(3600),
+    pytest.mark.skipif(
+        not firecracker.program(), reason="no firecracker is on PATH or in KEELVM_FIRECRACKER"
+    ),
+]
 
 
 def python_packages():
@@ -51,9 +54,8 @@ def make_suite(folder, baked):
         shutil.copytree(part.parent, source / "cache" / part.parent.name, symlinks=True)
     shutil.copytree(baked, source / "baked")
     files = kernel_modules("kvm_amd", "vhost_vsock")
-    if program := firecracker.program():
-        files["firecracker"] = Path(program).read_bytes()
-        files["jailer"] = Path(program).with_name("jailer").read_bytes()
+    files["firecracker"] = Path(firecracker.program()).read_bytes()
+    files["jailer"] = Path(firecracker.program()).with_name("jailer").read_bytes()
     return make_harness(folder, "suite", "/suite", files)
 
 
@@ -102,14 +104,12 @@ def host(request, baked, monkeypatch):
     return request.getfixturevalue("outer") if accel.kvm_problem() else None
 
 
-@needs_firecracker
 @pytest.mark.parametrize("which", ["debian", "tuned"])
 def test_the_core_under_firecracker(host, which):
     settings = {"KEELVM_TEST_VMM": "firecracker", "KEELVM_TEST_KERNEL": which}
     run_pytest(host, "qemu_tests/test_core.py", **settings)
 
 
-@needs_firecracker
 def test_what_is_firecrackers_own(host):
     run_pytest(host, "qemu_tests/nested/on_firecracker.py")
 

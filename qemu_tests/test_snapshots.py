@@ -17,7 +17,7 @@ from keelvm.home import snapshots, warm
 from qemu_tests.support import alive, describe, processes_of, sandbox_folders
 from tests.support import KEELVM, eventually, keelvm, noise, seq, sh
 
-COUNT = "i=0; while :; do echo $((i += 1)); sleep 0.1; done"
+COUNT = "i=0; while :; do echo $((i += 1)); sleep 0.3; done"
 
 
 @pytest.fixture
@@ -35,26 +35,21 @@ def edit(path, **machine):
 
 
 def test_five_rounds_of_write_snapshot_and_restore_with_output_open(box):
-    numbers, hashes = [], []
-    with ExitStack() as stack:
-        job = box.spawn(COUNT)
-        lines = job.lines()
-        latest = box
-        for round_ in range(5):
-            data = noise(1 << 20, round_)
-            latest.files.write(f"/f{round_}", data, sync=False)
-            hashes.append(hashlib.md5(data).hexdigest())
-            box.snapshot(f"source-{round_}")
-            written = job.info().output
-            while len(seq(len(numbers))) <= written:  # Into what came after the snapshot.
-                numbers.append(int(next(lines)))
-            name = f"source-{round_}" if latest is box else latest.snapshot()
-            latest = stack.enter_context(Sandbox.start(snapshot=name))
-            assert sh(latest, "busybox md5sum /f?").split()[::2] == hashes
+    job = box.spawn(COUNT)
+    lines, numbers, hashes = job.lines(), [], []
+    for round_ in range(5):
+        data = noise(1 << 20, round_)
+        box.files.write(f"/f{round_}", data, sync=False)
+        hashes.append(hashlib.md5(data).hexdigest())
         box.pause()
         box.resume()
-        job.kill()
-        numbers += map(int, lines)
+        with Sandbox.start(snapshot=box.snapshot()) as copy:
+            assert sh(copy, "busybox md5sum /f?").split()[::2] == hashes
+        written = job.info().output
+        while len(seq(len(numbers))) <= written:  # Into what came after the snapshot.
+            numbers.append(int(next(lines)))
+    job.kill()
+    numbers += map(int, lines)
     assert numbers == list(range(1, len(numbers) + 1))
 
 

@@ -3,7 +3,7 @@
 import click
 import pytest
 
-from harness_loader import manifest
+from harness_loader import disks, manifest
 from keelvm.cli import vm
 from keelvm.cli.envfile import read_env_file
 from tests.support import keelvm
@@ -49,6 +49,13 @@ def test_a_manifest_saved_on_windows_reads_the_same():
 def test_a_mistake_in_a_manifest_is_named(text, reason):
     with pytest.raises(manifest.HarnessError, match=f"^the/file: .*{reason}"):
         manifest.parse(text, "the/file")
+
+
+def test_a_mount_point_that_a_link_leads_into_proc_is_refused_at_boot(tmp_path):
+    (tmp_path / "link").symlink_to("/proc")
+    harness = disks.Harness("/dev/vdc", manifest.Manifest("t", f"{tmp_path}/link/sys"))
+    with pytest.raises(manifest.HarnessError, match=r"'t' on /dev/vdc: .* would hide /proc/sys"):
+        disks.mount_all([harness], lambda *args: pytest.fail("it was mounted"))
 
 
 def test_a_config_files_paths_start_at_its_folder_and_flags_win(tmp_path):

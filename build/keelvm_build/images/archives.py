@@ -62,7 +62,9 @@ def add_layer(tree: Tree, tar: TarFile) -> None:
             entries.append(info)
             continue
         # A symlink on the way is followed, unless this layer puts a folder in its place.
-        replaced = (tree.find_link(path) for path in own.intersection(accumulate(way, "{}/{}".format)))
+        replaced = (
+            tree.find_link(path) for path in own.intersection(accumulate(way, "{}/{}".format))
+        )
         if not any(node and node.info.issym() for node in replaced):
             _white_out(tree.find("/".join(way)), name)
     for info in entries:
