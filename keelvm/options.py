@@ -115,7 +115,7 @@ def _reference(image: File) -> str | None:
 def _image(image: File) -> str:
     if reference := _reference(image):
         return store.add(making.pulled_image(reference))
-    disks.check_squashfs(Path(image), "an image")
+    disks.check_image(Path(image))
     return store.add(Path(image))
 
 

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO
 
-from harness_loader import manifest
+from harness_loader import image, manifest
 
 from . import cache, tools
 from .tools import BuildError
@@ -41,10 +41,20 @@ def check_squashfs(path: Path, what: str) -> None:
     with open(path, "rb") as file:
         head = file.read(48).ljust(48, b"\0")
     if head[:4] != b"hsqs":
-        raise BuildError(f"{path} is not a squashfs file, so it cannot be {what}")
+        raise BuildError(
+            f"{path} is not a squashfs file, so it cannot be {what}: see `keelvm build`"
+        )
     size, needed = path.stat().st_size, int.from_bytes(head[40:48], "little")
     if size < needed:
         raise BuildError(f"{path} is truncated: it has {size} of {needed} bytes")
+
+
+def check_image(path: Path) -> None:
+    check_squashfs(path, "an image")
+    marks = [manifest.FILENAME, image.PATH]
+    found = tools.run(["unsquashfs", "-no-wildcards", "-l", path.absolute(), *marks], fine=(0, 2))
+    if [mark.encode() in found for mark in marks] == [True, False]:
+        raise BuildError(f"{path} is a harness disk, and not an image: pass it as --harness")
 
 
 def read_manifest(disk: Path) -> manifest.Manifest:
