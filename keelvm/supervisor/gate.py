@@ -2,13 +2,30 @@
 
 import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+import anyio
+
+import vsock_rpc
 
 from ..home.folders import GATE
 from ..vmm.machine import SOCKET
 
+PRIVATE = f"firecracker:{SOCKET}"
+
 _NEXT = ".next.sock"
+_TIMEOUT = 120
+
+
+@asynccontextmanager
+async def past() -> AsyncIterator[vsock_rpc.AsyncGuest]:
+    """The supervisor's own way in, with a deadline for all that it does there."""
+    with anyio.move_on_after(_TIMEOUT) as patience:
+        async with vsock_rpc.connect_async(PRIVATE, timeout=None) as guest:
+            yield guest
+    if patience.cancelled_caught:
+        raise vsock_rpc.GuestLost(f"the guest did not answer within {_TIMEOUT} s")
 
 
 def open_up() -> None:

@@ -1,10 +1,8 @@
-"""A VM's life: its boot or restore, the saves that are asked for, and its end."""
+"""A VM's life: its boot or restore, the requests that it gets, and its end."""
 
 import os
 import signal
-import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -16,20 +14,17 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 import vsock_rpc
 from keelvm_build.tools import BuildError
 from vsock_rpc.client.tasks import helpers, in_thread
-from vsock_rpc.wire.base import Empty
-from vsock_rpc.wire.system import Sync
 
 from ..errors import SandboxError
 from ..home import records, snapshots
 from ..home.folders import Folder
-from ..home.records import Run, Saved
+from ..home.records import Run
 from ..orders import DONE, READY, Orders, Save
 from ..vmm.choice import DRIVERS
-from ..vmm.machine import MEMORY, SOCKET, STATE
 from . import console, gate
+from .saving import Saver
 
 BOOT_TIMEOUT = 300
-CALL_TIMEOUT = 120
 STOP_TIMEOUT = 60
 
 _FAILURES = (vsock_rpc.GuestError, SandboxError, BuildError, OSError)
@@ -39,7 +34,6 @@ class Supervisor:
     def __init__(self, folder: Folder, orders: Orders) -> None:
         self._folder = folder
         self._orders = orders
-        self._address = f"firecracker:{SOCKET}"
         self._failure: str | None = None
         self._booted = False
         self._turn = anyio.Lock()
@@ -89,7 +83,7 @@ class Supervisor:
             await self._vmm.thaw()
         else:
             await self._wait_for_boot()
-        async with self._guest() as guest:
+        async with gate.past() as guest:
             if orders.configure:
                 forked = bool(self._saved and self._saved.forked)
                 named = forked or not self._saved  # A resumed guest keeps the name that it had.
@@ -112,28 +106,21 @@ class Supervisor:
         while True:
             repairing = console.is_repairing(self._folder)
             try:
-                async with vsock_rpc.connect_async(self._address, timeout=BOOT_TIMEOUT):
+                async with vsock_rpc.connect_async(gate.PRIVATE, timeout=BOOT_TIMEOUT):
                     return
             except vsock_rpc.GuestLost:
                 if not repairing and not console.is_repairing(self._folder):
                     raise
 
-    @asynccontextmanager
-    async def _guest(self) -> AsyncIterator[vsock_rpc.AsyncGuest]:
-        with anyio.move_on_after(CALL_TIMEOUT) as patience:
-            async with vsock_rpc.connect_async(self._address, timeout=None) as guest:
-                yield guest
-        if patience.cancelled_caught:
-            raise vsock_rpc.GuestLost(f"the guest did not answer within {CALL_TIMEOUT} s")
-
     async def _answer(self, stream: ByteStream) -> None:
+        saver = Saver(self._folder, self._orders, self._vmm, self._set_saving)
         with suppress(anyio.IncompleteRead, anyio.BrokenResourceError):
             async with stream:
                 line = await BufferedByteReceiveStream(stream).receive_until(b"\n", 16 << 10)
                 into = msgspec.json.decode(line, type=Save).into
                 async with self._turn:
                     try:
-                        await (self._snapshot(Path(os.fsdecode(into))) if into else self._pause())
+                        await (saver.snapshot(Path(os.fsdecode(into))) if into else saver.pause())
                     except _FAILURES as error:
                         await stream.send(str(error).encode(errors="replace"))
                         return
@@ -145,69 +132,10 @@ class Supervisor:
                             await stream.aclose()
                             await anyio.sleep_forever()  # The VMM's end cancels this.
 
-    async def _snapshot(self, into: Path) -> None:
-        async with self._frozen():
-            saved = await self._save(into)
-            await in_thread(partial(snapshots.copy_disks, self._folder.path, saved, into))
-        await self._vmm.compact(into)
-
-    async def _pause(self) -> None:
-        with snapshots.draft() as draft:
-            async with self._frozen(for_good=True):
-                await self._save(draft)
-                await self._vmm.compact(draft)
-                try:
-                    await in_thread(partial(snapshots.publish, draft, self._folder.paused))
-                except OSError:
-                    # Once that is there, the guest must never write to its disk again.
-                    if not self._folder.paused.exists():
-                        raise
-
-    async def _save(self, into: Path) -> Saved:
-        await self._vmm.save(into)
-        saved = Saved(
-            config=self._orders.config,
-            machine=self._orders.machine,
-            source=self._folder.name,
-            created=time.time(),
-            sizes={name: (into / name).stat().st_size for name in (MEMORY, STATE)},
-        )
-        records.save(into / snapshots.RECORD, saved)
-        return saved
-
-    @asynccontextmanager
-    async def _frozen(self, *, for_good: bool = False) -> AsyncIterator[None]:
-        """Whatever fails, the guest goes on."""
-        async with self._guest() as guest:
-            await guest._link.call(Sync(), Empty)  # So that the disk alone is whole, too.
-        stays = False
-        with gate.closed():
-            try:
-                self._run.saving = True
-                self._note()
-                await self._vmm.freeze()
-                yield
-                stays = for_good
-            finally:
-                if not stays:
-                    await self._go_on()
-
-    async def _go_on(self) -> None:
-        self._run.saving = False
-        try:
-            await self._vmm.thaw()
-            async with self._guest() as guest:
-                if self._orders.configure:
-                    await guest.configure()  # Its clock has stood still.
-        finally:
-            gate.open_up()
-            with suppress(OSError):  # A full disk is the likeliest reason to be here.
-                self._note()
-
     async def _stop(self) -> None:
         with anyio.move_on_after(STOP_TIMEOUT), suppress(vsock_rpc.GuestError):
             with suppress(vsock_rpc.GuestLost):  # It may be on its way down already.
-                async with vsock_rpc.AsyncGuest(self._address) as guest:
+                async with vsock_rpc.AsyncGuest(gate.PRIVATE) as guest:
                     await guest.shutdown()
             await anyio.sleep_forever()  # The VMM's end cancels this.
         self._run.forced = True
@@ -216,6 +144,10 @@ class Supervisor:
     async def _die_with(self, owner: int) -> None:
         await anyio.wait_readable(owner)
         self._process.kill()
+
+    def _set_saving(self, saving: bool) -> None:
+        self._run.saving = saving
+        self._note()
 
     def _note(self) -> None:
         records.save(self._folder.run_file, self._run)
