@@ -9,10 +9,12 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from . import toml
+from .image import is_variable
 
 FILENAME = "harness.toml"
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}")
+_NAME_RULE = "1 to 48 of A-Z a-z 0-9 _ . -, starting with a letter or digit"
 # A harness may not be mounted on or below these.
 _KERNEL_TREES = ("/proc", "/sys", "/dev")
 # It may be mounted below these, but would hide the system if mounted on them.
@@ -56,7 +58,7 @@ class Manifest(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
-            raise ValueError(f"`name` must be 1 to 48 of A-Z a-z 0-9 _ . -, not {self.name!r}")
+            raise ValueError(f"`name` must be {_NAME_RULE}, not {self.name!r}")
         if not self.mount.startswith("/") or "\0" in self.mount or ".." in self.mount.split("/"):
             raise ValueError(f"`mount` must be an absolute path without '..', not {self.mount!r}")
         check_mount_point(self.mount_point)
@@ -71,7 +73,7 @@ class Manifest(Struct, frozen=True):
         for name, value in self.env.items():
             if type(value) not in (str, int):
                 raise ValueError(f"`env.{name}`: expected a string, so put it in quotes")
-            if not name or "=" in name or "\0" in f"{name}{value}":
+            if not is_variable(name, str(value)):
                 raise ValueError(f"`env` cannot hold {name!r}")
 
     def resolve(self, path: str) -> str:

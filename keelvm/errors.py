@@ -28,7 +28,7 @@ class NoSuchSnapshot(SandboxError, LookupError):
 class CannotRestore(SandboxError):
     """Saved memory cannot be loaded here. Nothing is lost, and `cold=True` boots the disk."""
 
-    @classmethod
-    def of(cls, title: str, reason: str) -> "CannotRestore":
-        offer = "To boot its disk and do without its running jobs, pass --cold (cold=True)."
-        return cls(f"the memory of {title} cannot be restored: {reason}\n{offer}")
+
+def cannot_restore(title: str, reason: str) -> CannotRestore:
+    offer = "To boot its disk and do without its running jobs, start it with --cold (cold=True)."
+    return CannotRestore(f"the memory of {title} cannot be restored: {reason}\n{offer}")

@@ -28,7 +28,7 @@ class SandboxInfo(Struct, kw_only=True, frozen=True):
 
 class SnapshotInfo(Struct, kw_only=True, frozen=True):
     name: str
-    source: str  # The sandbox that it was taken of.
+    sandbox: str  # The one that it was taken of.
     created: float  # Unix time.
     size: int  # What its memory and disk take on the host.
     vmm: str
@@ -65,7 +65,7 @@ def describe_snapshot(path: Path) -> SnapshotInfo:
     saved = snapshots.read(path)
     return SnapshotInfo(
         name=path.name,
-        source=saved.source,
+        sandbox=saved.sandbox,
         created=saved.created,
         size=snapshots.space_used(path),
         vmm=saved.machine.vmm,

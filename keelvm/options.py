@@ -23,6 +23,7 @@ _MIB = 1 << 20
 _RANGES = {"memory": (192 * _MIB, 1 << 40), "disk_size": (256 * _MIB, 8 << 40)}
 
 File = str | os.PathLike[str]
+HarnessEnv = Mapping[str, Mapping[str, str]]
 
 
 class VmOptions(TypedDict, total=False):
@@ -37,7 +38,7 @@ class VmOptions(TypedDict, total=False):
     accel: str | None
     privileged: bool | None
     # These are for one start, and are not remembered.
-    harness_env: Mapping[str, Mapping[str, str]] | None
+    harness_env: HarnessEnv | None
     wait: bool | None
     warm: bool | None
     snapshot: str | None
@@ -80,8 +81,6 @@ def resolve(options: VmOptions, saved: Config | None) -> Config:
     config = structs.replace(base, **settings)
     if (saved or not config.has_image) and config.disk_size < base.disk_size:
         raise SandboxError(f"the disk is {format_size(base.disk_size)}, and cannot shrink")
-    for name in (options.get("harness_env") or {}).keys() - config.harnesses.keys():
-        raise SandboxError(f"there is environment for {name!r}, but no harness of that name")
     return config
 
 

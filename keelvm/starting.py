@@ -5,6 +5,7 @@ A copy of a snapshot is made as a paused sandbox, and then resumed like any othe
 
 import fcntl
 import logging
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -13,17 +14,18 @@ from pathlib import Path
 import anyio
 from msgspec import structs
 
+from harness_loader.image import is_variable
 from keelvm_build import cache, disks
 from vsock_rpc.client.commands import encode_env
 from vsock_rpc.client.tasks import in_thread
 
 from . import lifecycle, planning
 from . import options as vm_options
-from .errors import BootError, CannotRestore, SandboxError
+from .errors import BootError, CannotRestore, SandboxError, cannot_restore
 from .home import records, snapshots, warm
 from .home.folders import Folder
 from .home.records import Config, Saved
-from .options import VmOptions
+from .options import HarnessEnv, VmOptions
 from .orders import Orders
 from .planning import Plan, aside
 from .vmm import choice
@@ -60,14 +62,14 @@ class Start:
                 return await lifecycle.boot(self._folder, self._prepare)
             intact = self._snapshot or self._folder.paused.exists()
             if self._restoring and intact and isinstance(error, BootError):
-                raise CannotRestore.of(self._restoring, str(error).partition(": ")[2]) from None
+                raise cannot_restore(self._restoring, str(error).partition(": ")[2]) from None
             raise
 
     async def _prepare(self) -> Orders:
         env = self._options.get("harness_env") or {}
-        harness_env = {name: encode_env(values) for name, values in env.items()}
         orders = await (self._new() if self._folder.is_new() else self._existing())
-        await aside(partial(_check_harness_env, self._folder, harness_env))
+        await aside(partial(_check_harness_env, self._folder, orders.config, env))
+        harness_env = {name: encode_env(values) for name, values in env.items()}
         return structs.replace(orders, harness_env=harness_env, configure=self._configure)
 
     async def _existing(self) -> Orders:
@@ -104,7 +106,7 @@ class Start:
     async def _restorable(self, path: Path, saved: Saved, title: str) -> Orders:
         config = await aside(partial(vm_options.resolve, self._options, saved.config))
         if changed := _hardware_changes(saved.config, config):
-            raise CannotRestore.of(title, f"it was saved with other {' and '.join(changed)}")
+            raise cannot_restore(title, f"it was saved with other {' and '.join(changed)}")
         await aside(
             partial(choice.check_restorable, saved.machine, config.vmm, config.accel, title)
         )
@@ -126,12 +128,14 @@ async def _cold(folder: Folder, plan: Plan) -> Orders:
     return Orders(config=plan.config, machine=plan.machine)
 
 
-def _check_harness_env(folder: Folder, envs: dict[str, dict[bytes, bytes]]) -> None:
+def _check_harness_env(folder: Folder, config: Config, envs: HarnessEnv) -> None:
     """The guest would refuse these too, but only once its saved memory had been used up."""
     for name, env in envs.items():
+        if name not in config.harnesses:
+            raise SandboxError(f"there is environment for {name!r}, but no harness of that name")
         if not disks.read_manifest(folder.path / planning.harness_file(name)).command:
             raise SandboxError(f"there is environment for harness {name!r}, but it has no command")
-        if any(not key or b"=" in key or b"\0" in key + value for key, value in env.items()):
+        if not all(is_variable(*map(os.fsdecode, pair)) for pair in env.items()):
             raise SandboxError(f"the environment for harness {name!r} has a bad name or a NUL")
 
 

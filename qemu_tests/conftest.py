@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from keelvm import Sandbox, planning
+from keelvm_build import kernel
 from qemu_tests.support import busybox_image_file, make_harness
 from tests.fixtures import cutter, guest, shaky, sockets  # noqa: F401
 from tests.support import Raw
@@ -44,9 +45,15 @@ def busybox_image():
 
 
 @pytest.fixture(scope="session")
+def tuned():
+    """As a fixture, since a test's own timeout is shorter than the build."""
+    return kernel.find("tuned").elf
+
+
+@pytest.fixture(scope="session")
 def start_quick(home, pytestconfig):
     """For VMs that run very many programs. `make test-slow` has the tuned kernel built anyway."""
-    kernel = "tuned" if pytestconfig.option.markexpr == "slow" else "debian"
+    which = "tuned" if pytestconfig.option.markexpr == "slow" else "debian"
 
     def start(name, **options):
         with pytest.MonkeyPatch.context() as patch:
@@ -54,7 +61,7 @@ def start_quick(home, pytestconfig):
             patch.setattr(
                 planning, "ARGUMENTS", [*planning.ARGUMENTS, "norandmaps", "mitigations=off"]
             )
-            return Sandbox.start(name, kernel=kernel, **options)
+            return Sandbox.start(name, kernel=which, **options)
 
     return start
 

@@ -12,6 +12,7 @@ from tests.support import noise, seq, sh
 
 VMM = os.environ.get("KEELVM_TEST_VMM", "qemu")
 KERNEL = os.environ.get("KEELVM_TEST_KERNEL", "debian")
+STANDSTILL = 3  # Longer than the clock may be off.
 
 SERVICE = """
 path = "bin"
@@ -82,6 +83,7 @@ def test_a_copy_of_a_snapshot_is_its_own_and_the_source_goes_on(box):
     name = box.snapshot()
     assert_clock_is_right(box)
     sh(box, "echo source >> /file")
+    time.sleep(STANDSTILL)
     token = {"app": {"TOKEN": "second"}}
     with Sandbox.start("copy", snapshot=name, harness_env=token, wait=True) as copy:
         Sandbox.remove_snapshot(name)
@@ -103,6 +105,7 @@ def test_a_pause_keeps_jobs_and_no_vm(box):
     job = box.spawn(["cat"], stdin=True)
     box.pause()
     assert (describe("core").state, describe("core").vmm_pid) == ("paused", None)
+    time.sleep(STANDSTILL)
     box.resume()
     assert_clock_is_right(box)
     job.stdin.write("still here")

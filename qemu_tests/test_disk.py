@@ -26,7 +26,7 @@ def vda(name):
 
 
 @pytest.mark.slow
-def test_each_acknowledged_write_outlives_a_kill_of_the_vmm(busybox_image):
+def test_each_acknowledged_write_outlives_a_kill_of_the_vmm(busybox_image, tuned):
     name, rounds, acknowledged = "crashed", 5, {}
     for round_ in range(rounds + 1):
         with Sandbox.start(name, image=busybox_image, kernel="tuned") as box:
@@ -92,7 +92,7 @@ def test_a_root_disk_is_booted_as_a_copy(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sandbox_stays_on_its_image_and_exports_to_a_new_one(tmp_path, monkeypatch):
+def test_a_sandbox_stays_on_its_image_and_exports_to_a_new_one(tmp_path, monkeypatch, tuned):
     monkeypatch.setenv("KEELVM_HOME", str(tmp_path / "home"))
     busybox = (make_busybox_root(tmp_path / "root") / "bin/busybox").read_bytes()
     layer = [entry("bin/busybox", busybox, mode=0o755), images.symlink("bin/sh", "busybox")]

@@ -7,13 +7,14 @@ import pytest
 
 import vsock_rpc
 from keelvm import Sandbox
-from keelvm_build import cache, kernel, rootfs
+from keelvm_build import cache, rootfs
 from keelvm_build.images.making import Recipe
 from qemu_tests import manual
 from qemu_tests.support import make_harness
 from tests.support import sh
 
 QEMU = manual.block("QEMU without /dev/vhost-vsock").replace(*manual.EMULATED).rstrip()
+SERVICE = 'command = "cat /tmp/hello"\nready.port = 1'  # So that it is waited for until it exits.
 
 
 def test_an_initramfs_boots_an_untouched_root_on_debians_kernel(tmp_path):
@@ -21,11 +22,6 @@ def test_an_initramfs_boots_an_untouched_root_on_debians_kernel(tmp_path):
     manual.run(manual.block("With an initramfs"), tmp_path)
     with manual.vmm(f"{QEMU} -initrd initramfs", tmp_path):
         manual.drive("firecracker:v.sock", tmp_path)
-
-
-@pytest.fixture(scope="module")
-def tuned():
-    return kernel.find("tuned").elf
 
 
 @pytest.mark.slow
@@ -36,7 +32,7 @@ def test_a_baked_root_boots_with_no_initramfs_and_is_sealed(tmp_path, tuned):
     with manual.vmm(QEMU, tmp_path):
         manual.drive("firecracker:v.sock", tmp_path)
 
-    harness = make_harness(tmp_path, "app", "/opt/app", {}, 'command = "cat /tmp/hello"')
+    harness = make_harness(tmp_path, "app", "/opt/app", {}, SERVICE)
     manual.run("truncate -s 1G root.ext4; echo keelvm.hostname=named >> kernel-args", tmp_path)
     drive = shlex.quote(f"file={harness},format=raw,if=virtio,readonly=on")
     with (

@@ -88,7 +88,7 @@ def test_ps_and_logs_show_them(box):
     assert ["third-time", "ready", "2", "it", "exited", "with", "code", "1"] in rows
     jobs = {job["id"]: job for job in json.loads(keelvm("ps", "eight", "--json").stdout)}
     assert sorted(jobs) == ["once.1", "third-time.3", "web.1", "worker.1"]
-    assert jobs["third-time.3"]["service"]["restarts"] == 2
+    assert jobs["third-time.3"]["service_info"]["restarts"] == 2
 
 
 def test_one_that_is_killed_comes_back(box):
@@ -103,7 +103,8 @@ def test_the_token_is_in_no_command_line_and_no_file(box):
     for pid in (info.vmm_pid, int(Path(info.folder, "supervisor.pid").read_text())):
         assert TOKEN.encode() not in Path(f"/proc/{pid}/cmdline").read_bytes()
     box.files.write("/control", "found-on-disk")
-    stored = subprocess.check_output(["tar", "-cS", "-C", info.folder, "--exclude=*.sock", "."])
+    command = ["tar", "-cS", "-C", info.folder, "--exclude=*.sock", "."]
+    stored = subprocess.run(command, capture_output=True).stdout  # It may see a file change.
     assert b"found-on-disk" in stored
     assert TOKEN.encode() not in stored
     with pytest.raises(vsock_rpc.InvalidArgument, match="tool0"):
@@ -115,7 +116,8 @@ def test_the_token_is_in_no_command_line_and_no_file(box):
 def test_the_disks_are_shared_in_any_order_and_a_failure_leaves_the_rpc_up(
     box, busybox_image, eight, tmp_path
 ):
-    broken = make_harness(tmp_path, "broken", "/opt/b", {}, 'command = "echo why >&2; exit 7"')
+    manifest = 'command = "echo why >&2; exit 7"\nready.port = 1'
+    broken = make_harness(tmp_path, "broken", "/opt/b", {}, manifest)
     with pytest.raises(vsock_rpc.ServiceFailed, match=r"code 7\. Its last output:\n  why"):
         Sandbox.start("nine", image=busybox_image, harnesses=[broken, *eight[::-1]], wait=True)
     with Sandbox.connect("nine") as other:
@@ -141,7 +143,7 @@ ready = { port = 3000 }
 
 
 @pytest.mark.slow
-def test_a_324_mb_node_runtime_is_swapped_from_v1_to_v2_over_one_disk(tmp_path):
+def test_a_324_mb_node_runtime_is_swapped_from_v1_to_v2_over_one_disk(tmp_path, tuned):
     def fetch(into):
         options = ["--mode=chrootless", "--skip=check/chrootless", "--variant=extract"]
         debian.bootstrap([*options, "--include=nodejs"], into / "root")

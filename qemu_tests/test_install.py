@@ -17,7 +17,7 @@ from tests.images import entry
 ROOT = Path(__file__).parent.parent
 NOBODY = 65534
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 def make_wheel(folder):

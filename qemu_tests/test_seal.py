@@ -1,15 +1,19 @@
 """Each claim of docs/security.md, as root in a guest."""
 
 import errno
+import re
 
 import pytest
 
 import vsock_rpc
 from keelvm import Sandbox
+from qemu_tests.manual import DOCS
 from qemu_tests.support import debian_image_file, describe, kernel_modules, make_harness
 from tests.support import eventually, keelvm, sh
 
-REFUSALS = ("Permission denied", "not permitted", "Read-only", "No such file", "busy", "No space")
+REFUSALS = ("Permission denied", "not permitted", "Read-only", "busy", "No space")
+# These are refused by not being there.
+ABSENT = ("open a disk",)
 
 # A line of shell for each, whose failure is the claim.
 FORBIDDEN = {
@@ -20,6 +24,7 @@ FORBIDDEN = {
     "reach its descriptors": "ls /proc/1/fd/3/",
     "open its program": "cat /proc/1/exe",
     "starve it": "prlimit --pid 1 --as=1",
+    "raise a hard limit": "ulimit -Hn 1000000",
     "renice it": "renice 19 -p 1",
     "join another cgroup": "echo $$ > /sys/fs/cgroup/cgroup.procs",
     "mount": "python3 /opt/kit/call mount cgroup2 /mnt cgroup2 0 0",
@@ -70,9 +75,12 @@ def box(tmp_path_factory):
 
 @pytest.mark.parametrize("claim", FORBIDDEN)
 def test_root_cannot(box, claim):
+    if "in the image" in claim and not box.files.exists("/disk"):
+        pytest.skip("only root can build an image with a device in it from Debian's packages")
     result = box.run(FORBIDDEN[claim], text=True, timeout=60)
     assert result.exit_code not in (0, 124, 127)
-    assert any(refusal in result.stderr for refusal in REFUSALS), result.stderr
+    refusals = ["No such file"] if claim in ABSENT else REFUSALS
+    assert any(refusal in result.stderr for refusal in refusals), result.stderr
 
 
 def test_root_can_install_sudo_trace_and_debug(box):
@@ -88,6 +96,12 @@ def test_root_can_install_sudo_trace_and_debug(box):
     """
     assert sh(box, ["sh", "-ec", script]).split() == ["installed", "0", "exit_group(0)", "1", "0"]
     assert box.files.read("/set-up") == b"set up\n"
+
+
+def test_jobs_have_just_the_capabilities_that_the_manual_lists(box):
+    listed = re.findall("`([A-Z_]+)`", (DOCS / "security.md").read_text().split("Jobs keep")[1])
+    status = sh(box, "setpriv --dump").split("Capability bounding set: ")[1].split()[0]
+    assert sorted(status.upper().split(",")) == sorted(listed)
 
 
 def test_no_signal_stops_pid_1(box):

@@ -83,6 +83,7 @@ def test_terminals_and_forwards_carry_on_tunnels_are_reset_and_watches_report_a_
         ThreadPoolExecutor() as pool,
     ):
         waiting = pool.submit(bystander.run, "until [ -e /go ]; do sleep 0.1; done; echo went")
+        eventually(lambda: any(job.command.startswith(b"until") for job in box.jobs()))
         with Sandbox.start(snapshot=box.snapshot()) as copy:
             assert copy.run("busybox wget -qO- http://127.0.0.1:81/f").exit_code == 1
         with pytest.raises(ConnectionResetError):
@@ -140,8 +141,11 @@ def test_an_interrupted_or_refused_resume_loses_no_memory(box):
     with pytest.raises(SandboxError, match="no harness"):
         Sandbox.start(box.name, harness_env={"none": {"A": "b"}})
     with subprocess.Popen([KEELVM, "resume", box.name]) as resuming:
-        eventually(lambda: not Path(describe(box.name).folder, "paused").exists())
+        os.kill(vmm := eventually(lambda: describe(box.name).vmm_pid), signal.SIGSTOP)
         resuming.send_signal(signal.SIGINT)
+        assert resuming.wait(60) == 130
+    os.kill(vmm, signal.SIGCONT)
+    assert describe(box.name).vmm_pid == vmm
     box.resume()
     assert box.files.read("/run/f") == b"kept\n"
 
@@ -218,6 +222,10 @@ def test_a_warm_guest_is_unconfigured_sparse_bounded_and_made_again_if_damaged(
         [ram] = {fd.stat().st_blocks for fd in status.iterdir() if "-ram" in os.readlink(fd)}
         assert ram * 512 < 300 << 20
         box.remove()
+    with Sandbox.start(**options) as box:
+        assert not box.files.exists("/file")
+        assert "secret-name" not in box.files.read_text("/etc/hosts")
+    assert caplog.text.count("booting a guest to keep warm") == 1
     [entry] = warm.every()
     assert snapshots.space_used(entry) < 300 << 20
     with open(entry / "state", "r+b") as state:
@@ -225,9 +233,7 @@ def test_a_warm_guest_is_unconfigured_sparse_bounded_and_made_again_if_damaged(
     (older := entry.with_name("older")).mkdir()
     (older / "memory").write_bytes(b"x" * (1 << 20))
     monkeypatch.setattr(warm, "MAX_TOTAL", 1 << 20)
-    for _ in range(2):
-        with Sandbox.start(**options) as box:
-            assert not box.files.exists("/file")
-            assert "secret-name" not in box.files.read_text("/etc/hosts")
+    with Sandbox.start(**options) as box:
+        box.ping()
     assert caplog.text.count("booting a guest to keep warm") == 2
     assert warm.every() == [entry]

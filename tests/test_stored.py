@@ -41,7 +41,7 @@ SNAPSHOT = {
     "format": 1,
     "config": CONFIG,
     "machine": MACHINE,
-    "source": "dev",
+    "sandbox": "dev",
     "created": 1e9,
     "sizes": {"memory": 1 << 30, "state": 9},
     "forked": False,
@@ -87,7 +87,7 @@ def test_format_1_reads_and_gives_the_same_hardware():
     assert [(box.name, box.state, box.image) for box in Sandbox.list()] == [
         ("dev", "stopped", "an-image")
     ]
-    assert [saved.source for saved in Sandbox.list_snapshots()] == ["dev"]
+    assert [saved.sandbox for saved in Sandbox.list_snapshots()] == ["dev"]
 
 
 def test_a_newer_format_is_refused_and_stops_a_prune(tmp_path):

@@ -1,6 +1,7 @@
 """Choosing a VMM, with a script that only has Firecracker's version."""
 
 import json
+import os
 
 import pytest
 
@@ -13,7 +14,8 @@ from tests.support import keelvm
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     def install(version, kvm_problem=None):
-        (program := tmp_path / version).write_text(f"#!/bin/sh\necho Firecracker v{version}\n")
+        program = tmp_path / os.urandom(4).hex()
+        program.write_text(f"#!/bin/sh\necho Firecracker v{version}\n")
         program.chmod(0o755)
         monkeypatch.setenv("KEELVM_FIRECRACKER", str(program))
         monkeypatch.setattr(accel, "kvm_problem", lambda: kvm_problem)

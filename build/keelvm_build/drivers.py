@@ -49,8 +49,10 @@ def require(title: str, missing: Iterable[str], needed: Iterable[str]) -> None:
         raise BuildError(f"{title} lacks drivers that must be built in: {options}")
 
 
-def require_a_vmm(title: str, missing: Sequence[str]) -> None:
-    """At build, it is not known which VMM will run it."""
+def check_for_any_use(title: str, missing: Sequence[str]) -> None:
+    """At build, it is not known which VMM will run it, or with which disks."""
+    if lacking := set(missing) & set(FOR_IMAGES):
+        log.warning("%s takes no image or harness: it lacks %s", title, ", ".join(sorted(lacking)))
     unfit = {vmm: set(missing) & set(needed) for vmm, needed in FOR_VMM.items()}
     if all(unfit.values()):
         require(title, missing, set().union(*unfit.values()))

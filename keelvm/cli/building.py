@@ -14,11 +14,12 @@ from keelvm_build.images.making import Recipe
 from keelvm_build.tools import BuildError
 from vsock_rpc.wire.units import format_size
 
+from ..vmm import firecracker
 from . import params
 from .output import say, show
 from .params import FILE, F
 
-_COMMON = "console=ttyS0 quiet reboot=k panic=-1 keelvm.init"
+_COMMON = f"quiet {' '.join(firecracker.ARGUMENTS)} keelvm.init"  # These suit QEMU too.
 _BAKED = f"{_COMMON} root=/dev/vda rw devtmpfs.mount=1 init={rootfs.INIT}"
 _WITH_INITRAMFS = f"{_COMMON} keelvm.root=/dev/vda"
 
@@ -67,7 +68,7 @@ def rootfs_(output: Path, size: int | None, choice: str | None, **options: Any) 
         if (found := kernel.find(choice)).modules:
             raise BuildError("Debian's kernel has its drivers as modules, so it needs an initramfs")
         drivers.require(choice, found.missing, drivers.ALWAYS)
-        drivers.require_a_vmm(choice, found.missing)
+        drivers.check_for_any_use(choice, found.missing)
     rootfs.build(_recipe(**options), output, size)
     _wrote(output, _BAKED)
 
@@ -80,7 +81,7 @@ def initramfs_(choice: str, output: Path) -> None:
     with cache.output(output) as draft:
         found = kernel.Kernel(Path()) if choice == kernel.TUNED else kernel.find(choice)
         drivers.require(choice, found.missing, drivers.FOR_INITRAMFS)
-        drivers.require_a_vmm(choice, found.missing)
+        drivers.check_for_any_use(choice, found.missing)
         shutil.copyfile(initramfs.initramfs(found.modules), draft)
     _wrote(output, _WITH_INITRAMFS)
 

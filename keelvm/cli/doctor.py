@@ -1,5 +1,6 @@
 """`keelvm doctor`: what this machine has, and what it lacks."""
 
+import getpass
 import os
 import platform
 import re
@@ -35,7 +36,7 @@ class Finding(NamedTuple):
 def doctor(as_json: bool) -> int:
     """Check that this machine can build and boot sandboxes."""
     checks: dict[str, Callable[[], Finding]] = {"machine": _machine, "QEMU": _qemu, "KVM": _kvm}
-    checks |= {"Firecracker": _firecracker}
+    checks |= {"Firecracker": _firecracker, "user ids": _user_ids}
     checks |= {name: partial(_tool, name) for name in tools.PACKAGES if name != accel.QEMU}
     checks |= {"KEELVM_HOME": partial(_folder, home.root())}
     checks |= {"KEELVM_CACHE": partial(_folder, cache.folder())}
@@ -86,6 +87,18 @@ def _firecracker() -> Finding:
     if accel.kvm_problem():
         return Finding("note", f"{version} at {program} is not used without KVM")
     return Finding("ok", f"{version} at {program}")
+
+
+def _user_ids() -> Finding:
+    """Without root, mmdebstrap installs packages in a user namespace."""
+    if not os.geteuid():
+        return Finding("ok", "root needs no others")
+    if not shutil.which("newuidmap"):
+        return Finding("problem", "newuidmap is not installed. On Debian: apt install uidmap")
+    owners = {line.partition(":")[0] for line in Path("/etc/subuid").read_text().splitlines()}
+    if owners.isdisjoint({getpass.getuser(), str(os.geteuid())}):
+        return Finding("note", "/etc/subuid has no range for you, which Debian images need")
+    return Finding("ok", "/etc/subuid has a range for you")
 
 
 def _tool(name: str) -> Finding:

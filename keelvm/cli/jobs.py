@@ -81,7 +81,8 @@ def ps(name: str, finished: bool, as_json: bool) -> None:
         if finished or job.pids or (job.id in newest if job.service else job.detached)
     ]
     if as_json:
-        show_json([structs.asdict(j) | {"service": services.get(j.service or "")} for j in jobs])
+        of_job = {service.job: service for service in services.values()}
+        show_json([structs.asdict(job) | {"service_info": of_job.get(job.id)} for job in jobs])
         return
     rows = [
         (job.id, job.pid, job.user, moment(job.started), _state(job), os.fsdecode(job.command)[:80])
@@ -206,6 +207,10 @@ def _runs(box: Sandbox, prefix: str) -> list[str]:
         return runs
     if len(ids) == 1:
         return ids
+    for service in box.services():
+        if service.name == prefix:
+            reason = service.problem or service.state
+            raise NoSuchJob(f"harness {prefix!r} has no run to show: {reason}")
     problem = f"{len(ids)} jobs' ids start with" if ids else "no job"
     raise NoSuchJob(f"{problem} {prefix!r} in {box.name}: see `keelvm ps -a {box.name}`")
 

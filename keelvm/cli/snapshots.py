@@ -36,10 +36,10 @@ def ls(as_json: bool) -> None:
         show_json(found)
         return
     rows = [
-        (s.name, s.source, moment(s.created), format_size(s.size), f"{s.vmm} {s.vmm_version}")
+        (s.name, s.sandbox, moment(s.created), format_size(s.size), f"{s.vmm} {s.vmm_version}")
         for s in found
     ]
-    show_table(("NAME", "SOURCE", "CREATED", "SIZE", "VMM"), rows)
+    show_table(("NAME", "SANDBOX", "CREATED", "SIZE", "VMM"), rows)
 
 
 @snapshot.command()

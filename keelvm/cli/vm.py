@@ -42,7 +42,7 @@ def options(function: F) -> F:
             "--harness-env",
             multiple=True,
             metavar="HARNESS:NAME[=VALUE]",
-            help="For its service alone, and never stored.",
+            help="For its service alone, and not remembered.",
         ),
         _flag("--wait/--no-wait", "Until the harnesses' services are ready."),
         click.option("--kernel", metavar="debian|tuned|FILE", help="[default: debian]"),

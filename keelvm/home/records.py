@@ -46,7 +46,7 @@ class Saved(Struct, kw_only=True):
     format: int = FORMAT
     config: Config
     machine: Machine
-    source: str
+    sandbox: str
     created: float
     sizes: dict[str, int]
     forked: bool = False  # Its guest does not know yet that it is a copy.

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from keelvm_build import cache, tools
 
-from ..errors import CannotRestore, NoSuchSnapshot, SandboxError
+from ..errors import NoSuchSnapshot, SandboxError, cannot_restore
 from ..vmm.machine import MEMORY, ROOT_DISK, STATE
 from . import area, check_name, records
 from .folders import Folder
@@ -50,7 +50,7 @@ def read(path: Path) -> Saved:
 def check_whole(path: Path, saved: Saved, title: str) -> None:
     for name in (MEMORY, STATE):
         if not (path / name).exists() or (path / name).stat().st_size != saved.sizes.get(name):
-            raise CannotRestore.of(title, f"{path / name} is missing or truncated")
+            raise cannot_restore(title, f"{path / name} is missing or truncated")
 
 
 def draft() -> AbstractContextManager[Path]:

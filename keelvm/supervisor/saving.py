@@ -51,7 +51,7 @@ class Saver:
         saved = Saved(
             config=self._orders.config,
             machine=self._orders.machine,
-            source=self._folder.name,
+            sandbox=self._folder.name,
             created=time.time(),
             sizes={name: (into / name).stat().st_size for name in (MEMORY, STATE)},
         )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from keelvm_build import cache, tools
 
-from ..errors import CannotRestore, SandboxError
+from ..errors import SandboxError, cannot_restore
 from . import accel, firecracker
 from .firecracker import Firecracker
 from .machine import Machine, Vmm
@@ -58,9 +58,9 @@ def check_restorable(saved: Machine, vmm: str, asked: str, title: str) -> None:
     try:
         here = choose(vmm, asked)
     except (SandboxError, tools.BuildError) as error:
-        raise CannotRestore.of(title, f"it needs {needed}, and {error}") from None
+        raise cannot_restore(title, f"it needs {needed}, and {error}") from None
     if _series(here) != _series(needed):
-        raise CannotRestore.of(title, f"it was saved by {needed}, and this is {here}")
+        raise cannot_restore(title, f"it was saved by {needed}, and this is {here}")
 
 
 def version(program: str) -> str:

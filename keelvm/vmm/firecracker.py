@@ -37,7 +37,7 @@ VSOCK_FAULTS = {
 
 _API = "api.sock"
 # It ends on the keyboard controller's reset line, and has only that much of the controller.
-_ARGUMENTS = [
+ARGUMENTS = [
     "console=ttyS0",
     "reboot=k",
     "panic=-1",
@@ -77,7 +77,7 @@ class Firecracker(Vmm):
             "/boot-source",
             kernel_image_path=KERNEL,
             initrd_path=INITRAMFS,
-            boot_args=" ".join([*_ARGUMENTS, *machine.arguments]),
+            boot_args=" ".join([*ARGUMENTS, *machine.arguments]),
         )
         for number, name in enumerate([ROOT_DISK, *machine.read_only_disks]):
             await self._call(

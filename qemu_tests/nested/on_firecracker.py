@@ -25,8 +25,9 @@ def api(name, method, path, body=None):
     return subprocess.check_output(command, cwd=describe(name).folder)
 
 
-def test_auto_takes_it_with_flushes_on_and_ctrl_alt_del_shuts_down_in_order(busybox_image):
-    with Sandbox.start("cad", image=busybox_image, memory="256M", kernel=KERNEL) as box:
+@pytest.mark.parametrize("kernel", ["debian", KERNEL])
+def test_auto_takes_it_with_flushes_on_and_ctrl_alt_del_shuts_down_in_order(busybox_image, kernel):
+    with Sandbox.start("cad", image=busybox_image, memory="256M", kernel=kernel) as box:
         assert describe("cad").vmm == "firecracker"
         drives = json.loads(api("cad", "GET", "/vm/config"))["drives"]
         assert [d["cache_type"] for d in drives if not d["is_read_only"]] == ["Writeback"]
@@ -39,6 +40,7 @@ def test_auto_takes_it_with_flushes_on_and_ctrl_alt_del_shuts_down_in_order(busy
     folder = Path(describe("cad").folder)
     assert b"keelvm: stopped" in (folder / "console.log").read_bytes()
     assert ext4.query(folder / "vda.ext4", "cat upper/said") == b"bye\n"
+    Sandbox.connect("cad", stopped_ok=True).remove()
 
 
 def test_its_errors_come_in_its_own_words(busybox_image):
