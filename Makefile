@@ -8,16 +8,19 @@ APT := debian-archive-keyring e2fsprogs fakeroot libarchive-tools mmdebstrap pat
 # A compiler for the tuned kernel, and what makes the tests' inputs.
 APT_TESTS := bc bison flex gcc git libc6-dev libelf-dev strace umoci
 
-.PHONY: demo test test-slow bench lint setup system-packages test-packages lock
+.PHONY: demo test test-slow test-huge bench lint setup system-packages test-packages lock
 
 demo: setup
 	@$(BIN)/python examples/demo/demo.py
 
 test: setup test-packages
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow and not huge"
 
 test-slow: setup test-packages
 	$(BIN)/pytest -n 2 --dist loadgroup -rs -m slow
+
+test-huge: setup test-packages
+	$(BIN)/pytest -n 2 --dist loadgroup -m huge
 
 bench: setup
 	@$(BIN)/python -m qemu_tests.benchmarks.bench

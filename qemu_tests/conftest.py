@@ -53,7 +53,7 @@ def tuned():
 @pytest.fixture(scope="session")
 def start_quick(home, pytestconfig):
     """For VMs that run very many programs. `make test-slow` has the tuned kernel built anyway."""
-    which = "tuned" if pytestconfig.option.markexpr == "slow" else "debian"
+    which = "tuned" if pytestconfig.option.markexpr in ("slow", "huge") else "debian"
 
     def start(name, **options):
         with pytest.MonkeyPatch.context() as patch:

@@ -56,6 +56,7 @@ def test_kill_takes_daemons_that_ignore_term_and_cgroups_of_their_own(guest):
     eventually(lambda: not guest.files.exists(own))
 
 
+@pytest.mark.slow
 def test_a_memory_kill_is_reported_as_one(guest, address):
     bystander = guest.spawn(["sleep", "300"])
     with pinged_throughout(address):

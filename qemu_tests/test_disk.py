@@ -45,8 +45,9 @@ def test_each_acknowledged_write_outlives_a_kill_of_the_vmm(busybox_image, tuned
         assert b"needs_recovery" in ext4.query(vda(name), "stats -h")
 
 
-def test_a_damaged_disk_is_checked_and_grown_and_gives_space_back(busybox_image):
-    with Sandbox.start("mended", image=busybox_image, disk_size="256M") as box:
+@pytest.mark.slow
+def test_a_damaged_disk_is_checked_and_grown_and_gives_space_back(busybox_image, tuned):
+    with Sandbox.start("mended", image=busybox_image, disk_size="256M", kernel="tuned") as box:
         box.files.write("/kept", "kept")
     ext4.change(vda("mended"), ["sif upper/kept links_count 7", "ssv state 2"], Path())
     with Sandbox.start("mended", disk_size="2G") as box:

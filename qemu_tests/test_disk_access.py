@@ -128,6 +128,7 @@ def test_a_ping_does_not_wait_for_a_256_mib_copy(guest, work):
     guest.files.remove(f"{work}/big")
 
 
+@pytest.mark.slow
 def test_a_large_folder_is_listed_without_a_spike_in_memory(guest, work):
     script = "import os\nfor n in range(100000): os.mknod(str(n))"
     sh(guest, f"mount -t tmpfs -o nr_inodes=0 many {work}")

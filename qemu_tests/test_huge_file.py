@@ -30,7 +30,7 @@ def address(privileged):
     return privileged
 
 
-@pytest.mark.slow
+@pytest.mark.huge
 @pytest.mark.timeout(1200)
 def test_it_goes_in_and_out_with_flat_memory_at_both_ends(guest, address, work):
     def transfer(direction):

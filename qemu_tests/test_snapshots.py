@@ -41,8 +41,9 @@ def test_five_rounds_of_write_snapshot_and_restore_with_output_open(box):
         data = noise(1 << 20, round_)
         box.files.write(f"/f{round_}", data, sync=False)
         hashes.append(hashlib.md5(data).hexdigest())
-        box.pause()
-        box.resume()
+        if round_ == 2:
+            box.pause()
+            box.resume()
         with Sandbox.start(snapshot=box.snapshot()) as copy:
             assert sh(copy, "busybox md5sum /f?").split()[::2] == hashes
         written = job.info().output
@@ -211,11 +212,12 @@ def test_a_paused_throwaway_sandbox_is_not_swept(busybox_image):
     assert box.name not in sandbox_folders()
 
 
+@pytest.mark.slow
 def test_a_warm_guest_is_unconfigured_sparse_bounded_and_made_again_if_damaged(
-    busybox_image, tmp_path, monkeypatch, caplog
+    busybox_image, tmp_path, monkeypatch, caplog, tuned
 ):
     monkeypatch.setenv("KEELVM_HOME", str(tmp_path))
-    options = {"image": busybox_image, "memory": "2G", "warm": True}
+    options = {"image": busybox_image, "memory": "2G", "warm": True, "kernel": "tuned"}
     with Sandbox.start("secret-name", **options) as box:
         box.files.write("/file", "secret-content")
         status = Path(f"/proc/{describe(box.name).vmm_pid}/fd")

@@ -14,8 +14,15 @@ from tests.support import eventually, noise, seq, service_status, sh
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("times", [8, pytest.param(200, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("tty", [False, True], ids=["pipes", "terminal"])
+@pytest.mark.parametrize(
+    ("tty", "times"),
+    [
+        (False, 8),
+        (True, 8),
+        pytest.param(False, 200, marks=pytest.mark.slow),
+        pytest.param(True, 200, marks=pytest.mark.huge),
+    ],
+)
 def test_a_slow_reader_gets_every_byte_and_then_the_outcome(guest, tty, times):
     expected = seq(100000).replace(b"\n", b"\r\n") if tty else seq(100000)
 
@@ -77,7 +84,8 @@ def test_kill_goes_from_term_to_kill(guest):
     assert result.stdout == b"up\nterm\n"
 
 
-async def test_500_commands_at_once_each_report_their_own_code(address):
+@pytest.mark.parametrize("count", [40, pytest.param(500, marks=pytest.mark.slow)])
+async def test_commands_at_once_each_report_their_own_code(address, count):
     codes = {}
 
     async def run(n):
@@ -86,9 +94,9 @@ async def test_500_commands_at_once_each_report_their_own_code(address):
 
     async with vsock_rpc.connect_async(address) as guest:
         async with trio.open_nursery() as nursery:
-            for n in range(500):
+            for n in range(count):
                 nursery.start_soon(run, n)
-        assert codes == {n: (n, n % 256) for n in range(500)}
+        assert codes == {n: (n, n % 256) for n in range(count)}
         pid = (await guest.info()).pid
         with trio.fail_after(60):
             while (
