@@ -13,7 +13,7 @@ from tests.support import eventually, keelvm, sh
 
 REFUSALS = ("Permission denied", "not permitted", "Read-only", "busy", "No space")
 # These are refused by not being there.
-ABSENT = ("open a disk",)
+ABSENT = ("open a disk", "join another cgroup")
 
 # A line of shell for each, whose failure is the claim.
 FORBIDDEN = {
