@@ -29,16 +29,16 @@ def space(path: Path) -> Space | None:
         return None
     with open(path, "rb") as file:
         block = os.pread(file.fileno(), 1024, 1024).ljust(1024, b"\0")
-    if block[56:58] != b"\x53\xef":
-        return None
     count, _, free, inodes, _, shift = struct.unpack_from("<6I", block, 4)
+    if block[56:58] != b"\x53\xef" or shift > 6:  # Two bytes alone could be any archive's.
+        return None
     if block[96] & _64BIT:
         count_high, _, free_high = struct.unpack_from("<3I", block, 336)
         count, free = count | count_high << 32, free | free_high << 32
-    size, needed = path.stat().st_size, count << 10 + min(shift, 6)
+    size, needed = path.stat().st_size, count << 10 + shift
     if size < needed:
         raise BuildError(f"{path} is truncated: it has {size} of {needed} bytes")
-    return Space(needed, free << 10 + min(shift, 6), inodes)
+    return Space(needed, free << 10 + shift, inodes)
 
 
 def create(target: Path, size: int) -> None:

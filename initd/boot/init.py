@@ -63,7 +63,9 @@ def main() -> NoReturn:
 
 def _boot(options: settings.Settings, root: Root) -> Machine:
     sealed = not options.privileged
-    machine = Machine(True, sealed, options.hold, owner_grace=options.owner_grace)
+    machine = Machine(
+        is_init=True, sealed=sealed, hold=options.hold, owner_grace=options.owner_grace
+    )
     machine.mark("python")
     mounts.mount_early()
     _prepare_process()
