@@ -11,6 +11,10 @@ from .fds import read_file
 from .jobs.groups import Group, ProcessGroup
 
 
+def new_boot_id() -> str:
+    return os.urandom(8).hex()
+
+
 @dataclass
 class Machine:
     """The defaults are those of a plain service, which owns nothing but its children."""
@@ -23,7 +27,7 @@ class Machine:
     harnesses: list[Manifest] = field(default_factory=list)
     image_env: dict[str, str] = field(default_factory=dict)
     timeline: dict[str, float] = field(default_factory=dict)
-    boot: str = field(default_factory=lambda: new_boot_id())
+    boot: str = field(default_factory=new_boot_id)
 
     @property
     def capabilities(self) -> list[str]:
@@ -32,10 +36,6 @@ class Machine:
 
     def mark(self, step: str) -> None:
         self.timeline[step] = round(uptime(), 3)
-
-
-def new_boot_id() -> str:
-    return os.urandom(8).hex()
 
 
 def uptime() -> float:

@@ -57,8 +57,9 @@ async def plan(options: VmOptions, saved: Config | None) -> Plan:
         await done.wait()
     disks = {"image.sqfs": config.image} if config.image else {}
     disks |= {harness_file(name): digest for name, digest in config.harnesses.items()}
-    arguments = [*ARGUMENTS]
-    arguments += [f"keelvm.disks={len(disks)}", *(["keelvm.privileged"] * config.privileged)]
+    arguments = [*ARGUMENTS, f"keelvm.disks={len(disks)}"]
+    if config.privileged:
+        arguments.append("keelvm.privileged")
     machine = Machine(
         **chosen._asdict(),
         cpus=config.cpus,

@@ -6,8 +6,6 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness_loader.image import Defaults
-
 from . import cache, ext4, runtime, tools
 from .images import archives, making, tree
 from .images.making import Recipe
@@ -38,7 +36,7 @@ def build(recipe: Recipe, target: Path, size: int | None = None) -> None:
             with making.open_tree(recipe, target) as root:
                 _from_tree(root, scratch, draft, size)
             return
-        if recipe != Recipe(recipe.source, defaults=Defaults()):
+        if recipe != Recipe(recipe.source):
             raise BuildError("an ext4 is taken as it is, without packages, a script or defaults")
         if target.exists() and target.samefile(source):
             raise BuildError(

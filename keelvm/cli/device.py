@@ -8,9 +8,8 @@ from contextlib import ExitStack
 
 import click
 
-from keelvm_build import tools
-
 from ..errors import SandboxError
+from ..vmm.machine import tethered
 from ..vmm.vhost.device import Device
 from ..vmm.vhost.rings import DeviceError
 
@@ -36,8 +35,8 @@ def vsock_device(path: str, command: Sequence[str]) -> int:
         stack.callback(os.unlink, path)
         listener.listen(socket.SOMAXCONN)
         moved = f'exec "$@" {_DESCRIPTOR}<&{theirs.fileno()}'
-        words = [tools.find("setpriv"), "--pdeathsig", "KILL", "bash", "-c", moved, "keelvm"]
-        vmm = stack.enter_context(subprocess.Popen([*words, *command], pass_fds=[theirs.fileno()]))
+        words = tethered(["bash", "-c", moved, "keelvm", *command])
+        vmm = stack.enter_context(subprocess.Popen(words, pass_fds=[theirs.fileno()]))
         theirs.close()
         stack.callback(vmm.terminate)
         try:

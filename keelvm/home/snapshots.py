@@ -34,7 +34,7 @@ def existing(name: str) -> Path:
 
 def check_free(name: str) -> None:
     if path_of(name).exists():
-        raise SandboxError(f"there is a snapshot named {name!r} already")
+        raise _taken(name)
 
 
 def every() -> list[Path]:
@@ -65,7 +65,7 @@ def publish(draft: Path, target: Path) -> None:
         draft.rename(target)
     except OSError as error:
         if error.errno == errno.ENOTEMPTY:
-            raise SandboxError(f"there is a snapshot named {target.name!r} already") from None
+            raise _taken(target.name) from None
         raise
     cache.sync(target.parent)
 
@@ -95,6 +95,10 @@ def space_used(path: Path) -> int:
     """Read-only disks are not counted, since they are shared."""
     files = [path / name for name in (MEMORY, STATE, ROOT_DISK)]
     return sum(file.stat().st_blocks * 512 for file in files if file.exists())
+
+
+def _taken(name: str) -> SandboxError:
+    return SandboxError(f"there is a snapshot named {name!r} already")
 
 
 def _link(source: Path, names: Iterable[str], target: Path) -> None:

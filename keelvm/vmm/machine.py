@@ -68,10 +68,14 @@ class Vmm(ABC):
         """What is left of a save that need not keep the guest waiting."""
 
 
+def tethered(command: Sequence[str]) -> list[str]:
+    """The same command, as one that cannot outlive the thread that starts it."""
+    return [tools.find("setpriv"), "--pdeathsig", "KILL", *command]
+
+
 def spawn(command: Sequence[str], keep_open: Sequence[int]) -> subprocess.Popen[bytes]:
-    """The process cannot outlive the calling thread."""
     return subprocess.Popen(
-        [tools.find("setpriv"), "--pdeathsig", "KILL", *command],
+        tethered(command),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         pass_fds=keep_open,
