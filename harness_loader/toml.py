@@ -1,6 +1,6 @@
 """Reading a TOML file that a person wrote, with errors that name the file and the key."""
 
-import encodings.utf_8_sig  # noqa: F401  PID 1 can import nothing by the time it reads one.
+import encodings.utf_8_sig  # noqa: F401  The guest's runtime has only what is imported.
 import re
 import tomllib
 from typing import TypeVar, get_args

@@ -15,7 +15,9 @@ from .services import serve
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m initd", description=__doc__)
     parser.add_argument("--listen", required=True, metavar="unix:PATH")
-    parser.add_argument("--owner-grace", type=float, default=Machine.owner_grace, metavar="SECONDS")
+    parser.add_argument(
+        "--owner-grace", type=float, default=Machine().owner_grace, metavar="SECONDS"
+    )
     options = parser.parse_args()
     scheme, _, path = options.listen.partition(":")
     if scheme != "unix" or not path:

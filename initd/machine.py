@@ -3,7 +3,8 @@
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from harness_loader.manifest import Manifest
 
@@ -15,8 +16,7 @@ def new_boot_id() -> str:
     return os.urandom(8).hex()
 
 
-@dataclass
-class Machine:
+class Machine(Struct):
     """The defaults are those of a plain service, which owns nothing but its children."""
 
     is_init: bool = False
@@ -24,9 +24,9 @@ class Machine:
     hold: bool = False  # Harness services wait for `configure`.
     new_group: Callable[[], Group] = ProcessGroup
     owner_grace: float = 60.0
-    harnesses: list[Manifest] = field(default_factory=list)
-    image_env: dict[str, str] = field(default_factory=dict)
-    timeline: dict[str, float] = field(default_factory=dict)
+    harnesses: list[Manifest] = []
+    image_env: dict[str, str] = {}
+    timeline: dict[str, float] = {}
     boot: str = field(default_factory=new_boot_id)
 
     @property

@@ -1,5 +1,8 @@
 """Sandboxes in microVMs. Only the names in `__all__` are public."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from .errors import (
     AlreadyRunning,
     BootError,
@@ -9,8 +12,18 @@ from .errors import (
     NotRunning,
     SandboxError,
 )
-from .listing import SandboxInfo, SnapshotInfo
-from .sandbox import AsyncSandbox, Sandbox
+
+if TYPE_CHECKING:
+    from .listing import SandboxInfo, SnapshotInfo
+    from .sandbox import AsyncSandbox, Sandbox
+else:
+
+    def __getattr__(name):
+        # A supervisor has no use for these, and each start waits for its imports.
+        if name in __all__:
+            return getattr(import_module(".sandbox", __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "AlreadyRunning",

@@ -1,26 +1,17 @@
-"""A VM's options, from what the caller gave to what the sandbox keeps."""
+"""A VM's options, as the caller gives them."""
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TypedDict
 
-from msgspec import structs
-
-from harness_loader import manifest
-from keelvm_build import disks, ext4, kernel, rootfs
-from keelvm_build.images import containers, making
 from vsock_rpc.wire.units import format_size, parse_size
 
 from .errors import SandboxError
-from .home import store
-from .home.records import Config
 
-MAX_HARNESSES = 12  # Firecracker has 17 devices in all.
 CHOICES = {"accel": ("auto", "kvm", "tcg"), "vmm": ("auto", "qemu", "firecracker")}
 
-_MIB = 1 << 20
-_RANGES = {"memory": (192 * _MIB, 1 << 40), "disk_size": (256 * _MIB, 8 << 40)}
+MIB = 1 << 20
+_RANGES = {"memory": (192 * MIB, 1 << 40), "disk_size": (256 * MIB, 8 << 40)}
 
 File = str | os.PathLike[str]
 HarnessEnv = Mapping[str, Mapping[str, str]]
@@ -70,61 +61,6 @@ def check(options: Mapping[str, object]) -> dict[str, object]:
     return settings
 
 
-def resolve(options: VmOptions, saved: Config | None) -> Config:
-    """Lay the options over the saved ones. An empty `image` stands for the default one."""
-    settings = check(options)
-    kept = saved.harnesses if saved else {}
-    settings["harnesses"] = _harnesses(options.get("harnesses") or (), kept)
-    if (choice := options.get("kernel")) is not None:
-        settings["kernel"] = _kernel(choice)
-    base = _same_root(options, saved) if saved else _new_root(options)
-    config = structs.replace(base, **settings)
-    if (saved or not config.has_image) and config.disk_size < base.disk_size:
-        raise SandboxError(f"the disk is {format_size(base.disk_size)}, and cannot shrink")
-    return config
-
-
-def _new_root(options: VmOptions) -> Config:
-    if (disk := options.get("root_disk")) is not None:
-        size = os.stat(disk).st_size
-        if not ext4.space(Path(disk)):
-            raise SandboxError(f"{disk} is not an ext4 file, so it cannot be a root disk")
-        rootfs.check_architecture(Path(disk))
-        return Config(image=None, source=os.path.abspath(disk), disk_size=-(-size // _MIB) * _MIB)
-    if (image := options.get("image")) is None:
-        return Config(image="")
-    return Config(image=_image(image), source=_reference(image))
-
-
-def _same_root(options: VmOptions, saved: Config) -> Config:
-    """A tag that has moved since does not lock its sandbox out."""
-    disk, image = options.get("root_disk"), options.get("image")
-    if disk is not None and (saved.has_image or os.path.abspath(disk) != saved.source):
-        raise SandboxError(f"this sandbox was not made from {disk}, and keeps its own disk")
-    same_tag = image is not None and saved.source and _reference(image) == saved.source
-    if image is not None and not same_tag and _image(image) != saved.image:
-        raise SandboxError(f"this sandbox was made on another image than {image}, and needs it")
-    return saved
-
-
-def _reference(image: File) -> str | None:
-    return image if isinstance(image, str) and containers.is_reference(image) else None
-
-
-def _image(image: File) -> str:
-    if reference := _reference(image):
-        return store.add(making.pulled_image(reference))
-    disks.check_image(Path(image))
-    return store.add(Path(image))
-
-
-def _kernel(choice: File) -> str:
-    if choice in (kernel.DEBIAN, kernel.TUNED):
-        return str(choice)
-    found = kernel.find(choice)
-    return kernel.DEBIAN if found.modules else store.add(found.elf)
-
-
 def _size(name: str, value: object) -> int:
     size = parse_size(value) if isinstance(value, str) else value
     low, high = _RANGES[name]
@@ -135,12 +71,4 @@ def _size(name: str, value: object) -> int:
             f"{name.replace('_', ' ')} must be {format_size(low)} to {format_size(high)}, "
             f"not {format_size(size)}; write it as 512M or 2G"
         )
-    return int(-(-size // _MIB) * _MIB)
-
-
-def _harnesses(files: Sequence[File], saved: dict[str, str]) -> dict[str, str]:
-    given = [(os.fspath(file), disks.read_manifest(Path(file))) for file in files]
-    manifest.check_together(given)
-    if len(saved.keys() | {spec.name for _, spec in given}) > MAX_HARNESSES:
-        raise SandboxError(f"a sandbox takes up to {MAX_HARNESSES} harnesses")
-    return {**saved, **{spec.name: store.add(Path(file)) for file, spec in given}}
+    return int(-(-size // MIB) * MIB)

@@ -12,7 +12,7 @@ from keelvm_build import drivers, ext4, initramfs, kernel, tools
 from keelvm_build.images import making
 from vsock_rpc.client.tasks import helpers
 
-from . import options as vm_options
+from . import resolving
 from .home import records, store
 from .home.folders import Folder
 from .home.records import Config
@@ -23,6 +23,10 @@ from .vmm.machine import INITRAMFS, KERNEL, ROOT_DISK, Machine
 T = TypeVar("T")
 
 ARGUMENTS = ["quiet", "keelvm.init", "keelvm.hold", "keelvm.root=/dev/vda"]
+# At random addresses, an emulator has to translate each program anew for each run.
+# docs/security.md says what these give up.
+_EMULATED = ["norandmaps", "mitigations=off", "init_on_alloc=0", "noreplace-smp", "no_timer_check"]
+_EMULATED += ["cryptomgr.notests"]
 
 
 class Plan(NamedTuple):
@@ -38,7 +42,7 @@ async def aside(work: Callable[[], T]) -> T:
 
 async def plan(options: VmOptions, saved: Config | None) -> Plan:
     # First, so that a mistake in the options does not wait for a build.
-    config = await aside(partial(vm_options.resolve, options, saved))
+    config = await aside(partial(resolving.resolve, options, saved))
     chosen = await aside(partial(choice.choose, config.vmm, config.accel))
     if config.kernel not in kernel.OURS:
         title = str(options.get("kernel") or "this sandbox's kernel")
@@ -58,6 +62,8 @@ async def plan(options: VmOptions, saved: Config | None) -> Plan:
     disks = {"image.sqfs": config.image} if config.image else {}
     disks |= {harness_file(name): digest for name, digest in config.harnesses.items()}
     arguments = [*ARGUMENTS, f"keelvm.disks={len(disks)}"]
+    if chosen.accel == "tcg":
+        arguments += _EMULATED
     if config.privileged:
         arguments.append("keelvm.privileged")
     machine = Machine(

@@ -28,7 +28,6 @@ from .home import folders, snapshots
 from .home.folders import Folder
 from .listing import SandboxInfo, SnapshotInfo
 from .options import File, VmOptions
-from .starting import Start
 
 T = TypeVar("T")
 
@@ -65,9 +64,7 @@ class AsyncSandbox(AsyncGuest):
             source = None if snapshot is None else snapshots.existing(snapshot)
             while True:
                 try:
-                    return cls(
-                        folder, await Start(folder, options, source, exist_ok=exist_ok).run()
-                    )
+                    return cls(folder, await _boot(folder, options, source, exist_ok=exist_ok))
                 except AlreadyRunning:
                     if not exist_ok:
                         raise
@@ -137,7 +134,7 @@ class AsyncSandbox(AsyncGuest):
         async def start(source: Path) -> None:
             async with at_once:
                 folder = Folder.named(None)
-                copies.append(type(self)(folder, await Start(folder, {}, source).run()))
+                copies.append(type(self)(folder, await _boot(folder, {}, source)))
 
         try:
             with _explained(), snapshots.draft() as draft:
@@ -167,7 +164,7 @@ class AsyncSandbox(AsyncGuest):
             if not self._folder.paused.exists() or (self._folder.unnamed and not self._supervisor):
                 raise NotRunning(f"sandbox {self.name!r} is not paused")
             with _explained(), suppress(AlreadyRunning):
-                supervisor = await Start(self._folder, {"cold": cold}).run()
+                supervisor = await _boot(self._folder, {"cold": cold})
                 self._supervisor = self._supervisor and supervisor
         await self._link.call(Ping(self._link.owner), Empty)  # Our foreground jobs stay ours.
 
@@ -178,7 +175,7 @@ class AsyncSandbox(AsyncGuest):
             if not await lifecycle.wait_until_ready(self._folder):
                 if self._folder.paused.exists() or not self._folder.config():
                     raise NotRunning(self._folder.why_not_running())
-                booted = await Start(self._folder, {}, configure=False).run()
+                booted = await _boot(self._folder, {}, configure=False)
             try:
                 await transfers.export(self._link, draft)
             finally:
@@ -265,6 +262,12 @@ class Sandbox(Guest):
     export = blocking(AsyncSandbox.export)
     stop = blocking(AsyncSandbox.stop)
     remove = blocking(AsyncSandbox.remove)
+
+
+async def _boot(folder: Folder, options: VmOptions, source: Path | None = None, **how: bool) -> int:
+    from .starting import Start  # It brings in the builder, which joining a sandbox does not need.
+
+    return await Start(folder, options, source, **how).run()
 
 
 @contextmanager

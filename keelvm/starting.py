@@ -19,8 +19,7 @@ from keelvm_build import cache, disks
 from vsock_rpc.client.commands import encode_env
 from vsock_rpc.client.tasks import in_thread
 
-from . import lifecycle, planning
-from . import options as vm_options
+from . import lifecycle, planning, resolving
 from .errors import BootError, CannotRestore, SandboxError, cannot_restore
 from .home import records, snapshots, warm
 from .home.folders import Folder
@@ -104,7 +103,7 @@ class Start:
         return orders
 
     async def _restorable(self, path: Path, saved: Saved, title: str) -> Orders:
-        config = await aside(partial(vm_options.resolve, self._options, saved.config))
+        config = await aside(partial(resolving.resolve, self._options, saved.config))
         if changed := _hardware_changes(saved.config, config):
             raise cannot_restore(title, f"it was saved with other {' and '.join(changed)}")
         await aside(

@@ -1,11 +1,12 @@
 import os
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from keelvm import Sandbox, planning
+from keelvm import Sandbox
 from keelvm_build import kernel
 from qemu_tests.support import busybox_image_file, make_harness
 from tests.fixtures import cutter, guest, shaky, sockets  # noqa: F401
@@ -54,16 +55,7 @@ def tuned():
 def start_quick(home, pytestconfig):
     """For VMs that run very many programs. `make test-slow` has the tuned kernel built anyway."""
     which = "tuned" if pytestconfig.option.markexpr in ("slow", "huge") else "debian"
-
-    def start(name, **options):
-        with pytest.MonkeyPatch.context() as patch:
-            # At random addresses, an emulator has to translate each program anew for each run.
-            patch.setattr(
-                planning, "ARGUMENTS", [*planning.ARGUMENTS, "norandmaps", "mitigations=off"]
-            )
-            return Sandbox.start(name, kernel=which, **options)
-
-    return start
+    return partial(Sandbox.start, kernel=which)
 
 
 @pytest.fixture(scope="session")

@@ -15,15 +15,17 @@ LOADER = "ld.so"
 PYTHON = "python"
 # This file isolates the interpreter from its environment, and is its whole search path.
 MARK = f"{PYTHON}._pth"
+INIT = "initd.boot.init"
 LAUNCHER = f"""\
 #!{FOLDER}/{LOADER} {FOLDER}/{PYTHON}
 import gc
 gc.disable()
-from initd.boot.init import main
-main()
+import bundle
+bundle.load("{INIT}").main()
 """.encode()
 
 _HERE = Path(__file__).parent
+_SCRIPTS = _HERE / "guest"
 _REQUIREMENTS = _HERE / "guest-requirements.txt"
 _PACKAGES = ("initd", "harness_loader", "vsock_rpc")
 _LIBRARIES = ("libc.so.6", "libm.so.6", "libpthread.so.0", "libz.so.1", "libexpat.so.1")
@@ -32,21 +34,13 @@ _ROOTS_PATHS = {
     LOADER: [b"/etc/ld.so.preload", b"/etc/ld.so.cache"],
     "libc.so.6": [b"/usr/lib/locale", b"/usr/lib/x86_64-linux-gnu/gconv"],
 }
-# These are imported for features that PID 1 never uses. The real ones would load OpenSSL and
-# other libraries, and run the root's ldconfig to look for one.
-_STAND_INS = {
-    "ssl.py": "",
-    "ctypes/__init__.py": "",
-    "ctypes/util.py": "def find_library(name): return None",
-    **dict.fromkeys(["_hashlib.py", "_uuid.py", "bz2.py", "lzma.py"], "raise ImportError"),
-}
 
 
 def folder() -> Path:
     sources = [path for package in _package_folders() for path in sorted(package.rglob("*.py"))]
     ours = [path for path in sources if path.parent.name != "client"]
     recipe: list[str | Path] = [toolkit().name, *(path.name for path in ours), *ours]
-    return cache.entry("runtime", [*recipe, _HERE / "collect.py"], _assemble) / NAME
+    return cache.entry("runtime", [*recipe, *sorted(_SCRIPTS.glob("*.py"))], _assemble) / NAME
 
 
 def _assemble(entry: Path) -> None:
@@ -56,8 +50,7 @@ def _assemble(entry: Path) -> None:
         # Linked one by one, since their own folder may hold the host's versions of other packages.
         for package in _package_folders():
             Path(ours, package.name).symlink_to(package)
-        search = (ours, toolkit() / "stand-ins", toolkit() / "wheels")
-        run_python([_HERE / "collect.py", into / "lib", *search])
+        run_python([_SCRIPTS / "collect.py", into / "lib", INIT, ours, toolkit() / "wheels"])
     (into / MARK).write_text("lib\n")
     (into / "mnt").mkdir()
     for path in (into, *into.rglob("*")):
@@ -68,7 +61,7 @@ def run_python(arguments: Sequence[tools.Argument]) -> None:
     """The guest's own interpreter, with its whole library."""
     libraries = toolkit() / "runtime"
     loader = (libraries / LOADER, "--library-path", libraries)
-    tools.run([*loader, toolkit() / "usr/bin/python3.13", "-IBS", *arguments])
+    tools.run([*loader, toolkit() / "usr/bin/python3.13", "-EBSs", *arguments])
 
 
 def _package_folders() -> list[Path]:
@@ -85,9 +78,6 @@ def toolkit() -> Path:
         _copy_binaries(into, into / "runtime")
         for unused in ("usr/share", "usr/lib/x86_64-linux-gnu", "usr/lib64"):
             shutil.rmtree(into / unused)
-        for name, text in _STAND_INS.items():
-            (into / "stand-ins" / name).parent.mkdir(parents=True, exist_ok=True)
-            (into / "stand-ins" / name).write_text(text)
         install_wheels(into / "wheels", ["--requirement", _REQUIREMENTS])
 
     recipe: list[str | Path] = [*(deb.name for deb in debs), _REQUIREMENTS, Path(__file__)]

@@ -10,6 +10,7 @@ import socket
 import struct
 import sys
 import time
+from _frozen_importlib_external import PathFinder
 from contextlib import suppress
 from typing import NoReturn
 
@@ -43,6 +44,7 @@ def main() -> NoReturn:
     try:
         machine = _boot(settings.parse(arguments), root)
         with _listen() as listener:
+            console.say("listening")
             trio.run(serve, machine, listener)
     except (BootError, HarnessError, OSError) as error:
         console.say(f"fatal: {error}")
@@ -126,8 +128,11 @@ def _load_modules() -> None:
 
 
 def _close_imports() -> None:
-    """After the root switch, a late import would run whatever a job had put at that path."""
-    sys.meta_path.clear()
+    """After the root switch, a search would find whatever a job had put there.
+
+    What is left to import is in memory.
+    """
+    sys.meta_path.remove(PathFinder)
     sys.path_hooks.clear()
     sys.path_importer_cache.clear()
     sys.path.clear()

@@ -8,7 +8,6 @@ import signal
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import PurePosixPath
 
 from .. import linux, views
 from ..fds import read_file, write_setting
@@ -100,7 +99,9 @@ def _read_only(path: str) -> None:
 
 def _pin(stage: Stage, mount_points: Iterable[str]) -> None:
     """A folder that is a mount point anywhere cannot be renamed, to put another in its place."""
-    parents = {parent for path in mount_points for parent in PurePosixPath(path).parents[:-1]}
+    parents = {
+        path[:end] for path in mount_points for end in range(1, len(path)) if path[end] == "/"
+    }
     mounts.bind("/", copy := stage.folder("pins"), MS_REC)
     for parent in sorted(parents):
         mounts.bind(f"{copy}{parent}", f"{copy}{parent}")

@@ -15,9 +15,8 @@ from ..connection import Connection
 from ..ledger import Ledger
 from ..owners import Owners
 from ..server import Handler, Handlers
-from . import changes, listing, trees
+from . import changes, export, listing, trees
 from .downloads import Batches, send_batches
-from .export import root_tar
 from .reading import read_batches
 from .uploads import Sink, Uploads
 from .watching import Watcher
@@ -57,9 +56,10 @@ class FileService:
         await self._uploads.abort(call.id)
 
     async def export(self, call: wire.Export, connection: Connection) -> None:
-        await send_batches(
-            self._workers, connection, "0:0", lambda _: trees.resumable(call, b"/", root_tar())
-        )
+        def start(_: Account) -> Batches:
+            return trees.resumable(call, b"/", export.root_tar())
+
+        await send_batches(self._workers, connection, "0:0", start)
 
     async def watch(self, call: wire.Watch, connection: Connection) -> None:
         fd = linux.inotify_init()

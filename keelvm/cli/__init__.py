@@ -1,9 +1,12 @@
 """The `keelvm` command."""
 
+import atexit
+import gc
 import logging
 import os
 import signal
 import sys
+from importlib import import_module
 
 import click
 
@@ -12,26 +15,46 @@ from keelvm_build.tools import BuildError
 from vsock_rpc import GuestError
 
 from ..errors import SandboxError
-from . import building, device, doctor, jobs, sandboxes, snapshots, transfers
 from .output import say
 
 _OWN_FAILURE = 125
+_MODULES = {
+    "building": ("build",),
+    "device": ("vsock-device",),
+    "doctor": ("doctor",),
+    "jobs": ("exec", "shell", "ps", "logs", "attach", "kill"),
+    "sandboxes": ("run", "start", "stop", "rm", "ls", "inspect", "console", "export", "prune"),
+    "snapshots": ("snapshot", "pause", "resume"),
+    "transfers": ("cp", "forward"),
+}
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _Commands(click.Group):
+    """Only the module of the command that is asked for is imported."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(name for names in _MODULES.values() for name in names)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        for module, names in _MODULES.items():
+            if cmd_name in names:
+                found = vars(import_module(f".{module}", __name__)).values()
+                return next(c for c in found if isinstance(c, click.Command) and c.name == cmd_name)
+        return None
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(package_name="keelvm")
 def cli() -> None:
     """Run commands in microVM sandboxes."""
 
 
-for _command in (*sandboxes.COMMANDS, *snapshots.COMMANDS, *jobs.COMMANDS, *transfers.COMMANDS):
-    cli.add_command(_command)
-cli.add_command(building.build)
-cli.add_command(device.vsock_device)
-cli.add_command(doctor.doctor)
-
-
 def main() -> None:
+    gc.set_threshold(50_000)  # Importing makes many objects, and no garbage.
+    atexit.register(gc.freeze)  # Nor is any worth collecting on the way out.
     logging.basicConfig(format="keelvm: %(message)s")
     # As exceptions, so that jobs are killed and the terminal is restored on the way out.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

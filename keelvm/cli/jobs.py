@@ -14,7 +14,7 @@ from msgspec import structs
 from vsock_rpc import Job, JobInfo, NoSuchJob
 
 from ..sandbox import Sandbox
-from . import params, terminal, vm
+from . import params, terminal
 from .output import moment, say, show, show_json, show_table
 
 # /etc/profile sets PATH anew. What the image and the harnesses had in it is put back.
@@ -31,20 +31,6 @@ KEELVM_PATH=$PATH KEELVM_SHELL='
 """
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
-@vm.options
-@params.exec_options
-@click.argument("command", nargs=-1, required=True)
-def run(command: Sequence[str], **options: Any) -> int:
-    """Run COMMAND in a throwaway VM."""
-    if options["detach"]:
-        raise click.UsageError("a throwaway VM ends with this command: use start, then exec -d")
-    machine = vm.take(options)
-    options = _with_environment(**options)
-    with Sandbox.start(**machine) as box:
-        return _execute(box, command, detachable=False, **options)
-
-
 @click.command("exec", cls=params.NameThenCommand)
 @params.exec_options
 @click.argument("name")
@@ -52,7 +38,7 @@ def run(command: Sequence[str], **options: Any) -> int:
 def exec_(name: str, command: Sequence[str], **options: Any) -> int:
     """Run COMMAND in a running sandbox. With -it, Ctrl-P Ctrl-Q detaches."""
     with Sandbox.connect(name) as box:
-        return _execute(box, command, **_with_environment(**options))
+        return execute(box, command, **with_environment(**options))
 
 
 @click.command()
@@ -61,8 +47,8 @@ def exec_(name: str, command: Sequence[str], **options: Any) -> int:
 def shell(name: str, **options: Any) -> int:
     """Open a login shell. Ctrl-P Ctrl-Q detaches."""
     with Sandbox.connect(name) as box:
-        options = _with_environment(**options)
-        return _execute(box, _LOGIN, interactive=True, tty=os.isatty(0), **options)
+        options = with_environment(**options)
+        return execute(box, _LOGIN, interactive=True, tty=os.isatty(0), **options)
 
 
 @click.command()
@@ -148,11 +134,11 @@ def kill(name: str, job: str, signal_name: str | None, grace: float | None) -> N
             handle.kill()
 
 
-def _with_environment(env: Sequence[str], env_file: Sequence[Path], **rest: Any) -> dict[str, Any]:
+def with_environment(env: Sequence[str], env_file: Sequence[Path], **rest: Any) -> dict[str, Any]:
     return {"env": params.environment(env_file, env), **rest}
 
 
-def _execute(
+def execute(
     box: Sandbox,
     command: str | Sequence[str],
     *,
@@ -231,6 +217,3 @@ def _state(job: JobInfo) -> str:
         return "running"
     state = f"{job.outcome.kind.replace('_', ' ')} ({job.outcome.exit_code})"
     return f"{state}, {len(job.pids)} left running" if job.pids else state
-
-
-COMMANDS = (run, exec_, shell, ps, logs, attach, kill)

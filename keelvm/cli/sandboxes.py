@@ -15,8 +15,22 @@ from ..errors import NotRunning
 from ..home.folders import Folder
 from ..listing import describe
 from ..sandbox import Sandbox
-from . import params, vm
+from . import jobs, params, vm
 from .output import say, show_json, show_table, write
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@vm.options
+@params.exec_options
+@click.argument("command", nargs=-1, required=True)
+def run(command: Sequence[str], **options: Any) -> int:
+    """Run COMMAND in a throwaway VM."""
+    if options["detach"]:
+        raise click.UsageError("a throwaway VM ends with this command: use start, then exec -d")
+    machine = vm.take(options)
+    options = jobs.with_environment(**options)
+    with Sandbox.start(**machine) as box:
+        return jobs.execute(box, command, detachable=False, **options)
 
 
 @click.command()
@@ -98,6 +112,3 @@ def export(name: str, output: Path) -> None:
 def prune() -> None:
     """Remove images, disks and built parts that no sandbox or snapshot uses."""
     say(f"freed {format_size(pruning.prune())}")
-
-
-COMMANDS = (start, stop, rm, ls, inspect, console, export, prune)

@@ -65,6 +65,3 @@ def resume(name: str, cold: bool) -> None:
     """Go on with a paused sandbox."""
     with Sandbox.connect(name, stopped_ok=True) as box:
         box.resume(cold=cold)
-
-
-COMMANDS = (snapshot, pause, resume)

@@ -113,6 +113,3 @@ def _progress() -> Iterator[Progress | None]:
     finally:
         if line:
             write(2, b"\n")
-
-
-COMMANDS = (cp, forward)

@@ -1,3 +1,7 @@
+import gc
+
+gc.disable()  # Importing makes no garbage, and each start waits for it.
+
 import os
 import resource
 import sys
@@ -13,6 +17,8 @@ from .running import Supervisor
 
 
 async def main() -> None:
+    gc.freeze()
+    gc.enable()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))
     orders = msgspec.json.decode(sys.stdin.buffer.read(), type=Orders)

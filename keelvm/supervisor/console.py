@@ -11,10 +11,12 @@ from ..text import printable
 
 _LIMIT = 512 << 10  # For each of its two files.
 _FATAL = "keelvm: fatal: "
+_LISTENING = b"keelvm: listening"
 
 
-async def record(vmm: subprocess.Popen[bytes], folder: Folder) -> None:
+async def record(vmm: subprocess.Popen[bytes], folder: Folder, listening: anyio.Event) -> None:
     """Return when the VMM has ended."""
+    recent = b""
     assert vmm.stdout
     folder.older_console_file.unlink(missing_ok=True)
     folder.console_file.write_bytes(b"")
@@ -24,6 +26,8 @@ async def record(vmm: subprocess.Popen[bytes], folder: Folder) -> None:
             return
         with suppress(OSError):  # A full disk costs the log, and not the VM.
             _append(folder, data)
+        if _LISTENING in (recent := recent[-len(_LISTENING) :] + data):
+            listening.set()
 
 
 def is_repairing(folder: Folder) -> bool:

@@ -26,6 +26,7 @@ from .saving import Saver
 
 BOOT_TIMEOUT = 300
 STOP_TIMEOUT = 60
+_DIAL_INTERVAL = 15
 
 _FAILURES = (vsock_rpc.GuestError, SandboxError, BuildError, OSError)
 
@@ -36,6 +37,7 @@ class Supervisor:
         self._orders = orders
         self._failure: str | None = None
         self._booted = False
+        self._listening = anyio.Event()
         self._turn = anyio.Lock()
         saved = folder.paused if folder.paused.exists() else None
         self._saved = snapshots.read(saved) if saved else None
@@ -51,7 +53,7 @@ class Supervisor:
             group.start_soon(self._boot_then_stop)
             if self._orders.owner_fd is not None:
                 group.start_soon(self._die_with, self._orders.owner_fd)
-            await console.record(self._process, self._folder)
+            await console.record(self._process, self._folder, self._listening)
             if not self._booted and not self._failure:
                 await anyio.sleep(0.1)  # Its last answer may be on its way still.
         code = self._process.wait()
@@ -103,14 +105,18 @@ class Supervisor:
 
     async def _wait_for_boot(self) -> None:
         """A repair of the disk takes as long as it takes, and the time starts again after it."""
-        while True:
-            repairing = console.is_repairing(self._folder)
-            try:
-                async with vsock_rpc.connect_async(gate.PRIVATE, timeout=BOOT_TIMEOUT):
+        deadline = anyio.current_time() + BOOT_TIMEOUT
+        while anyio.current_time() < deadline:
+            # The guest's word saves it from being dialled all the time, but may come garbled.
+            with anyio.move_on_after(_DIAL_INTERVAL):
+                await self._listening.wait()
+                return
+            with suppress(vsock_rpc.GuestLost):
+                async with vsock_rpc.connect_async(gate.PRIVATE, timeout=0.1):
                     return
-            except vsock_rpc.GuestLost:
-                if not repairing and not console.is_repairing(self._folder):
-                    raise
+            if console.is_repairing(self._folder):
+                deadline = anyio.current_time() + BOOT_TIMEOUT
+        raise vsock_rpc.GuestLost(f"the guest did not listen within {BOOT_TIMEOUT} s")
 
     async def _answer(self, stream: ByteStream) -> None:
         saver = Saver(self._folder, self._orders, self._vmm, self._set_saving)

@@ -1,6 +1,5 @@
 """Running a machine under Firecracker, from within the sandbox's folder."""
 
-import http.client
 import json
 import os
 import shutil
@@ -110,6 +109,8 @@ class Firecracker(Vmm):
         await anyio.to_thread.run_sync(request, abandon_on_cancel=True)
 
     def _request(self, method: str, path: str, body: str) -> None:
+        import http.client  # Here, to keep it off the start of every command.
+
         with closing(http.client.HTTPConnection("localhost")) as connection:
             connection.sock = socket.socket(socket.AF_UNIX)
             while connection.sock.connect_ex(_API):

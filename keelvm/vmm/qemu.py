@@ -33,7 +33,8 @@ from .vhost.device import Device
 # Emulated, "fast" string copies go a byte at a time, and a fifth page level slows each miss.
 _EMULATED_CPU = "max,erms=off,fsrm=off,la57=off"
 # Slots are fixed, because a saved machine has to find its devices where it left them.
-_VSOCK = {"driver": "vhost-user-vsock-pci", "id": "vsock", "chardev": "vsock", "addr": "0x3"}
+_PORT = "pcie-root-port,id=pluggable,chassis=1,addr=0x3"
+_VSOCK = {"driver": "vhost-user-vsock-pci", "id": "vsock", "chardev": "vsock", "bus": "pluggable"}
 _FIRST_DISK_SLOT = 4
 _UNPLUG_TIMEOUT = 15
 _POLL = 0.005
@@ -131,8 +132,9 @@ class Qemu(Vmm):
 def arguments(machine: Machine, ram: int, vhost: int, qmp: int, *, restoring: bool) -> list[str]:
     """The hardware that these describe is part of the stored format."""
     # `microvm` hangs at times under emulation, and cannot unplug the vsock device to be saved.
+    # On `pc`, the guest computes a routing table in ACPI's bytecode for each device that it finds.
     options = [
-        ("-machine", "pc,memory-backend=ram,smm=off,usb=off,vmport=off"),
+        ("-machine", "q35,memory-backend=ram,sata=off,smbus=off,smm=off,usb=off,vmport=off"),
         ("-accel", machine.accel),
         ("-cpu", "host" if machine.accel == "kvm" else _EMULATED_CPU),
         ("-smp", str(machine.cpus)),
@@ -150,6 +152,7 @@ def arguments(machine: Machine, ram: int, vhost: int, qmp: int, *, restoring: bo
         ("-chardev", f"socket,id=qmp,fd={qmp}"),
         ("-mon", "chardev=qmp,mode=control"),
         ("-chardev", f"socket,id=vsock,fd={vhost}"),
+        ("-device", _PORT),
         ("-incoming", "defer")
         if restoring
         else ("-device", ",".join(f"{key}={value}" for key, value in _VSOCK.items())),

@@ -1,0 +1,1 @@
+"""Scripts that the guest's own Python runs. They import nothing of ours."""
