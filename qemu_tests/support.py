@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 
 from keelvm import Sandbox
@@ -82,3 +83,27 @@ def processes_of(name):
 
 def sandbox_folders():
     return {path.name for path in Path(os.environ["KEELVM_HOME"], "sandboxes").glob("[!.]*")}
+
+
+def wakeups(box, seconds):
+    """How often PID 1 and the supervisor run in that long, once the last call is well past."""
+
+    def supervisor():
+        tasks = Path(f"/proc/{processes_of(box.name)[0]}/task").iterdir()
+        return {task.name: (task / "schedstat").read_text().split()[2] for task in tasks}
+
+    count = "grep -h ctxt_switches /proc/1/status"
+    script = f"sleep 2; before=$({count}); sleep {seconds}; echo $before $({count}) > /run/counts"
+    with Sandbox.connect(box.name) as other:
+        job = other.spawn(f"{script}; sleep 1", detach=True)
+    time.sleep(2)
+    before = supervisor()
+    time.sleep(seconds)
+    after = supervisor()
+    time.sleep(3)  # A call now could still be counted.
+    box.attach(job.id).wait()
+    numbers = [int(word) for word in box.files.read_text("/run/counts").split()[1::2]]
+    return {
+        "PID 1": sum(numbers[2:]) - sum(numbers[:2]),
+        "the supervisor": sum(int(after[task]) - int(before.get(task, 0)) for task in after),
+    }

@@ -1,0 +1,37 @@
+"""`make bench`: keelvm beside its peers and the bare mechanisms under it, in one run."""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from qemu_tests.benchmarks import calls, chart, growth, native, starts, transfers
+from qemu_tests.benchmarks.report import Report
+
+PARTS = [starts.starts, calls.calls, calls.idle, transfers.files, transfers.output]
+PARTS += [transfers.trees, growth.growth, starts.crowd, native.native]
+
+
+def main():
+    parts = {part.__name__: part for part in PARTS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    parser.add_argument("--json", type=Path, default="bench.json")
+    parser.add_argument("--chart", type=Path, default="bench.svg")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"there is no part {min(unknown)!r}")
+    sys.stdout.reconfigure(line_buffering=True)
+    report = Report()
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as home:
+        os.environ["KEELVM_HOME"] = home
+        for name in options.parts or parts:
+            with tempfile.TemporaryDirectory(dir=home) as scratch:
+                parts[name](report, Path(scratch))
+            options.json.write_text(json.dumps(vars(report), indent=2) + "\n")
+            options.chart.write_text(chart.draw(report.targets))
+
+
+main()

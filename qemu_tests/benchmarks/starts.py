@@ -1,0 +1,67 @@
+"""From launch to the first command's result, and what running sandboxes cost the host."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from keelvm import Sandbox
+from qemu_tests.benchmarks import floors, peers
+from qemu_tests.benchmarks.report import clocked
+from qemu_tests.support import describe, processes_of
+
+CROWD = 20
+
+
+def starts(report, scratch):
+    boxes = []
+
+    def start(**options):
+        boxes.append(Sandbox.start(**{"kernel": "tuned", **options}))
+        boxes[-1].run(["true"], check=True)
+
+    def stop_all():
+        while boxes:
+            boxes.pop().stop()
+
+    for options in ({"kernel": "debian"}, {"warm": True}, {}):  # So that no build is timed.
+        start(**options)
+    report.add(
+        "PID 1's steps, in uptime", "s", {k: [v] for k, v in boxes[-1].info().timeline.items()}
+    )
+    snapshot = boxes[-1].snapshot()
+    contenders = {
+        "Quicksand": peers.quicksand(describe(boxes[-1].name).accel, scratch),
+        "an init that does nothing": clocked(floors.empty_boot(boxes[-1], scratch)),
+        "cold": clocked(start),
+        "cold, on Debian's kernel": clocked(lambda: start(kernel="debian")),
+        "warm": clocked(lambda: start(warm=True)),
+        "from a snapshot": clocked(lambda: start(snapshot=snapshot)),
+    }
+    time = report.race("Launch to first command", contenders, prepare=stop_all)
+    stop_all()
+    Sandbox.remove_snapshot(snapshot)
+    for name, least in {"cold": 7, "from a snapshot": 30}.items():
+        ratio = time["Quicksand"] / time[name]
+        report.target(f"Start {name}, against Quicksand", ratio, least=least, chart=True)
+
+
+def crowd(report, scratch):
+    def own_memory(pid):
+        """Its share of what it maps, less the guest's RAM."""
+        words = Path(f"/proc/{pid}/smaps_rollup").read_text().split()
+        return sum(int(words[words.index(key) + 1]) for key in ("Pss_Anon:", "Pss_File:")) * 1024
+
+    samples = {"the guest's RAM": [], "the VMM": [], "the supervisor": [], "in all": []}
+    with ExitStack() as stack:
+        boxes = [
+            stack.enter_context(Sandbox.start(kernel="tuned", warm=True)) for _ in range(CROWD)
+        ]
+        for box in boxes:
+            box.run(["true"], check=True)
+        for box in boxes:
+            supervisor, vmm = processes_of(box.name)
+            fds = Path(f"/proc/{vmm}/fd").iterdir()
+            [ram] = {fd.stat().st_blocks * 512 for fd in fds if "-ram" in str(fd.readlink())}
+            parts = [ram, own_memory(vmm), own_memory(supervisor)]
+            for values, size in zip(samples.values(), [*parts, sum(parts)], strict=True):
+                values.append(size / 1e6)
+    report.add(f"The host's memory for each of {CROWD} sandboxes", "MB", samples)
