@@ -7,10 +7,11 @@ import trio
 from vsock_rpc.wire.frames import Frame, Kind
 
 MAX_LOG = 1 << 20
+MAX_HELD = 3 << 20  # For an owner: room for one batch while the two before it are on their way.
 MIN_LOG = 16 << 10  # What a job can count on when others have used up the shared memory.
 SHARED_MEMORY = 32 << 20
 
-_BATCH = 512 << 10
+_BATCH = (1 << 20) - (64 << 10)  # With its header, it fits a socket's buffer.
 _MERGE_BELOW = 8 << 10
 # What a chunk costs beyond its bytes. Without it, tiny writes would dodge the bounds.
 _OVERHEAD = 128
@@ -102,6 +103,7 @@ class Log:
     def release(self) -> None:
         """Stop holding output back for the owner."""
         self._acked = None
+        self._shrink(MAX_LOG)
         self._roomier.unpark_all()
 
     def retire(self, *, was_read: bool) -> None:
@@ -128,14 +130,17 @@ class Log:
         return found
 
     def _capacity(self, growth: int) -> int:
-        growth = min(growth, MAX_LOG - self._cost)
-        return max(MIN_LOG, min(MAX_LOG, self._cost + self._pool.free(growth)))
+        most = MAX_HELD if self.held else MAX_LOG
+        growth = min(growth, most - self._cost)
+        return max(MIN_LOG, min(most, self._cost + self._pool.free(growth)))
 
     def _shrink(self, capacity: int) -> None:
         limit = self.end if self._acked is None else self._acked
         while self._cost > capacity and self.start < limit:
             kind, data = self._chunks.popleft()
-            count = min(len(data), self._cost - capacity, limit - self.start)
+            # Cutting a chunk copies it, which is not worth it for what its owner has read.
+            excess = len(data) if self.held else self._cost - capacity
+            count = min(len(data), excess, limit - self.start)
             self.start += count
             self._charge(-count)
             if count < len(data):

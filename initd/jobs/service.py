@@ -15,6 +15,8 @@ from .job import Job
 from .output import Log
 from .table import JobTable
 
+_BRIEF = 0.1
+
 
 class JobService:
     def __init__(self, table: JobTable, owners: Owners) -> None:
@@ -108,6 +110,11 @@ async def _stream(
             job.log.acknowledge(offset)
 
     acknowledge(offset)
+    if follow and offset == job.log.end and not job.log.finished.is_set():
+        with trio.move_on_after(_BRIEF):  # Watching the connection costs a short job a tenth.
+            await job.log.wait_for_change()
+    if job.log.finished.is_set() and offset == job.log.end:
+        return Finished(job.outcome)
     async with connection.watched(acknowledge):
         while follow and not job.log.finished.is_set():
             if offset == job.log.end:

@@ -20,7 +20,7 @@ from ..accounts import Account
 
 _IUTF8 = 0o40000
 _PIPE_SIZE = 64 << 10
-_BUSY_PIPE_SIZE = 512 << 10
+_BUSY_PIPE_SIZE = 1 << 20
 # A terminal cannot be asked its capacity, but holds far less than this.
 _TERMINAL_CAPACITY = 1 << 20
 

@@ -37,7 +37,7 @@ while True:
             with open("/big", "rb", buffering=0) as file:
                 send(file)
         elif way == b"|":
-            with subprocess.Popen(["cat", "/big"], stdout=-1, bufsize=0, pipesize=1 << 19) as cat:
+            with subprocess.Popen(["cat", "/big"], stdout=-1, bufsize=0, pipesize=1 << 20) as cat:
                 send(cat.stdout)
         else:
             with open("/copy", "wb", buffering=0) as file:

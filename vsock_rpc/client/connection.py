@@ -43,6 +43,10 @@ class Connection:
     def closed(self) -> bool:
         return self._socket.closed
 
+    @property
+    def mid_frame(self) -> bool:
+        return not self._reader.at_boundary
+
     def close(self) -> None:
         """Whoever is waiting on the connection gets `Cut`."""
         self._socket.close()

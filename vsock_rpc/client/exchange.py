@@ -49,6 +49,10 @@ class Exchange:
     def sent(self) -> bool:
         return self._first_sent is not None
 
+    @property
+    def mid_frame(self) -> bool:
+        return bool(self._connection and self._connection.mid_frame)
+
     async def result(self, reply: type[T]) -> T:
         """For a call that has a single frame for an answer."""
         try:

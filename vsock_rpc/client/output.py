@@ -76,7 +76,9 @@ class Chunks(AsyncStream[Chunk]):
             ):  # Another task has just read, perhaps all that there is.
                 return
             prompt = b""
-            if self.cursor.call.owner and self._acked < self.cursor.offset:
+            # Each one costs the guest a turn, so none is sent while more is sure to come.
+            due = self._acked < self.cursor.offset and not self.exchange.mid_frame
+            if self.cursor.call.owner and due:
                 self._acked = self.cursor.offset
                 prompt = frames.encode(Kind.ACK, Offset(self._acked))
             for frame in await self.exchange.receive(prompt):
