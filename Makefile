@@ -8,7 +8,8 @@ APT := debian-archive-keyring e2fsprogs fakeroot libarchive-tools mmdebstrap pat
 # A compiler for the tuned kernel, and what makes the tests' inputs.
 APT_TESTS := bc bison flex gcc git libc6-dev libelf-dev strace umoci
 
-.PHONY: demo test test-slow test-huge bench lint setup system-packages test-packages lock
+.PHONY: demo test test-slow test-huge bench soak lint setup lock
+.PHONY: system-packages test-packages bench-packages
 
 demo: setup
 	@$(BIN)/python examples/demo/demo.py
@@ -22,8 +23,11 @@ test-slow: setup test-packages
 test-huge: setup test-packages
 	$(BIN)/pytest -n 2 --dist loadgroup -m huge
 
-bench: setup
-	@$(BIN)/python -m qemu_tests.benchmarks.bench
+bench: setup bench-packages
+	@$(BIN)/python -m qemu_tests.benchmarks $(ARGS)
+
+soak: setup test-packages
+	@$(BIN)/python -m qemu_tests.soak $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -35,7 +39,8 @@ setup: .venv/ready
 
 system-packages: WANTED = $(APT)
 test-packages: WANTED = $(APT_TESTS)
-system-packages test-packages:
+bench-packages: WANTED = $(APT_TESTS) openssh-client qemu-utils
+system-packages test-packages bench-packages:
 	@missing=$$(for name in $(WANTED); do \
 	    dpkg-query -W -f='$${db:Status-Status}' $$name 2>/dev/null | grep -qx installed || echo $$name; \
 	done); \

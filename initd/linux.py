@@ -60,6 +60,7 @@ _PROTOTYPES = {
     "inotify_init1": "int(*)(int)",
     "inotify_add_watch": "int(*)(int, char*, unsigned)",
     "inotify_rm_watch": "int(*)(int, int)",
+    "malloc_trim": "int(*)(size_t)",
     "mallopt": "int(*)(int, int)",
     "prctl": "int(*)(int, long, long, long, long)",
     "syncfs": "int(*)(int)",
@@ -168,6 +169,10 @@ def reuse_large_buffers() -> None:
     _call("mallopt", _M_MMAP_THRESHOLD, 2 << 20)
     _call("mallopt", _M_TRIM_THRESHOLD, 4 << 20)
     _call("mallopt", _M_ARENA_MAX, 1)
+
+
+def return_free_memory() -> None:
+    _call("malloc_trim", 0)
 
 
 def become_subreaper() -> None:

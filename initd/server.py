@@ -21,7 +21,7 @@ from vsock_rpc.wire.errors import (
 from vsock_rpc.wire.frames import Kind
 from vsock_rpc.wire.jobs import Start
 
-from . import console
+from . import console, linux
 from .connection import Connection, Disconnected
 from .ledger import Ledger
 from .machine import Machine
@@ -82,6 +82,8 @@ class Server:
         finally:
             self._open -= 1
             connection.close()
+            if not self._open:
+                linux.return_free_memory()
 
     async def _answer(self, body: bytes, connection: Connection) -> bytes:
         method = frames.decode(body, _Envelope).method
@@ -94,7 +96,7 @@ class Server:
             if isinstance(call, Change) and not isinstance(call, Start):
                 return await self._ledger.once(call, work)
             return await work()
-        except (msgspec.ValidationError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
             return _error_frame(InvalidArgument(f"{method}: {error}"))
         except ProtocolError:
             raise

@@ -120,13 +120,13 @@ class Cutter:
     `budget(rng)` gives each new connection the bytes that it may carry.
     """
 
-    def __init__(self, upstream, path, budget=None):
+    def __init__(self, upstream, path, budget=None, seed=2024):
         self.address = f"{upstream.partition(':')[0]}:{path}"
         self.upstream = upstream
         self.budget = budget
         self.deaf = False  # While set, the guest's answers are dropped.
         self.cuts = 0
-        self._rng = random.Random(2024)
+        self._rng = random.Random(seed)
         self._open = set()
         self._listener = socket.create_server(str(path), family=socket.AF_UNIX, backlog=1024)
         threading.Thread(target=self._accept, daemon=True).start()

@@ -91,6 +91,28 @@ def test_a_range_read_takes_no_more_than_it_asked_for(sockets):
             guest.files.read("x", length=2)
 
 
+def test_a_job_that_outlives_its_timeout_does_not_hang_the_caller(sockets):
+    def answer(call):
+        yield REPLY if call["method"] == "ping" else frames.encode(Kind.EVENT, {"pid": 2})
+
+    with fake_guest(sockets / "s", answer) as address:
+        with vsock_rpc.connect(address, patience=0.2) as guest:
+            with pytest.raises(vsock_rpc.GuestLost, match="timeout"):
+                guest.run("x", timeout=0.1)
+
+
+def test_an_endless_download_ends_at_its_limit(sockets, tmp_path):
+    def answer(call):
+        yield data(stream(Entry(0, b"", "file"))[: -len(frames.END)])
+        while True:
+            yield data(data(bytes(1 << 16)))
+
+    with fake_guest(sockets / "s", answer) as address, vsock_rpc.connect(address) as guest:
+        with pytest.raises(vsock_rpc.LimitExceeded, match="1 MiB"):
+            guest.files.download("/x", tmp_path / "f", max_size="1M")
+    assert not os.listdir(tmp_path)
+
+
 ATTACKS = {
     "dot dot": lambda out: [TOP, Entry(1, b"../x", "file"), b"x"],
     "up a folder": lambda out: [TOP, Entry(1, b"..", "dir"), Entry(2, b"x", "file")],

@@ -16,7 +16,6 @@ from .tools import BuildError
 log = logging.getLogger("keelvm")
 
 _SCRATCH = ".scratch-"
-_HELD = ".held.lock"  # Taken from making a folder until holding it.
 
 
 def xdg_folder(own_variable: str, xdg_variable: str, default: str) -> Path:
@@ -74,12 +73,14 @@ def throw_away(path: Path, parent: Path, prefix: str) -> None:
 
 @contextmanager
 def locked(path: Path, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
-    with open(path, "a") as file:
-        fcntl.flock(file, mode)
-        try:
-            yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # A fork of this process may hold a copy of `file`.
+    """`path` is a folder, or a file that is made if need be."""
+    fd = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(fd, mode)
+        yield
+    finally:
+        fcntl.flock(fd, fcntl.LOCK_UN)  # A fork of this process may hold a copy of `fd`.
+        os.close(fd)
 
 
 @contextmanager
@@ -89,8 +90,8 @@ def output(path: Path) -> Iterator[Path]:
         raise BuildError(f"cannot write {path}: it is not a regular file")
     if not (path := path.resolve()).parent.is_dir():
         raise BuildError(f"cannot write {path}: there is no folder {path.parent}")
-    with tempfile.TemporaryDirectory(prefix=".keelvm-", dir=path.parent) as work:
-        draft = Path(work, "draft").absolute()
+    with held_folder(path.parent, ".keelvm-draft-") as work:
+        draft = work / "draft"
         yield draft
         sync(draft)
         draft.replace(path)
@@ -109,7 +110,7 @@ def held_folder(parent: Path, prefix: str) -> Iterator[Path]:
     parent.mkdir(parents=True, exist_ok=True)
     drop_unheld(parent, prefix)
     with ExitStack() as stack:
-        with locked(parent / _HELD):
+        with locked(parent):  # From making the folder until holding it.
             path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
             stack.callback(os.close, fd := os.open(path, os.O_RDONLY))
             stack.callback(shutil.rmtree, path, ignore_errors=True)
@@ -119,9 +120,9 @@ def held_folder(parent: Path, prefix: str) -> Iterator[Path]:
 
 def drop_unheld(parent: Path, prefix: str) -> None:
     for path in parent.glob(prefix + "*"):
-        with suppress(BlockingIOError, FileNotFoundError), ExitStack() as stack:
+        with suppress(BlockingIOError, FileNotFoundError, PermissionError), ExitStack() as stack:
             stack.callback(os.close, fd := os.open(path, os.O_RDONLY))
-            with locked(parent / _HELD):
+            with locked(parent):
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(path, ignore_errors=True)
 

@@ -12,6 +12,12 @@ from vsock_rpc.wire import frames
 from vsock_rpc.wire.frames import Kind
 
 
+def test_text_that_is_not_utf_8_is_a_typed_error(address):
+    with Raw(address) as raw:
+        raw.send(Kind.CALL, b"\x82\xa6method\xa3job\xa3job\xa1\xca")
+        assert raw.receive()[1]["code"] == "invalid"
+
+
 def test_the_first_frame_names_version_boot_and_capabilities(address, guest):
     with Raw(address) as raw:
         info = guest.info()

@@ -1,6 +1,7 @@
 """Starting jobs: `spawn`, and `run` on top of it."""
 
 import codecs
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -22,6 +23,8 @@ from .tasks import helpers
 
 Text = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Callback = Callable[[Any], object]
+
+_OVERTIME = 6  # In patiences.
 
 
 class JobOptions(TypedDict, total=False):
@@ -102,14 +105,22 @@ async def start(link: Link, call: Start, *, text: bool, max_output: int | None) 
 
 
 async def finish(
-    job: AsyncJob, source: Source | None, callbacks: Mapping[str, Callback | None]
+    job: AsyncJob,
+    source: Source | None,
+    callbacks: Mapping[str, Callback | None],
+    timeout: float | None,
 ) -> Result:
     """Feed the job and read it to the end. If that is interrupted, the job is killed."""
+    # The guest enforces the timeout, but is not trusted to.
+    limit = None if timeout is None else timeout + _OVERTIME * job._link.patience
     try:
         async with helpers() as group:
             if source:
                 group.start_soon(_feed, job, source)
-            await _deliver(job, callbacks)
+            with anyio.move_on_after(limit) as backstop:
+                await _deliver(job, callbacks, backstop)
+        if backstop.cancelled_caught:
+            raise GuestLost(f"the guest has not ended job {job.id} at its timeout")
     except BaseException as error:
         job._output.exchange.close()
         if not isinstance(error, GuestLost):
@@ -129,14 +140,18 @@ async def _feed(job: AsyncJob, source: Source) -> None:
             raise
 
 
-async def _deliver(job: AsyncJob, callbacks: Mapping[str, Callback | None]) -> None:
+async def _deliver(
+    job: AsyncJob, callbacks: Mapping[str, Callback | None], backstop: anyio.CancelScope
+) -> None:
     decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in callbacks}
 
     async def deliver(stream: str, data: bytes, *, final: bool = False) -> None:
         if callback := callbacks[stream]:
             value = decoders[stream].decode(data, final) if job._text else data
             if value:
+                left, backstop.deadline = backstop.deadline - anyio.current_time(), math.inf
                 await call_back(callback, value)
+                backstop.deadline = anyio.current_time() + left
 
     async for chunk in job.chunks():
         await deliver(chunk.stream, chunk.data)

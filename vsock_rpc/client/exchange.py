@@ -24,6 +24,7 @@ Request = Callable[[float], Sequence[bytes | memoryview]]
 
 _GONE_AFTER = 2.0  # Of patience, when not even the VMM's socket answers.
 _MAX_DELAY = 0.25
+STALL = 90  # In patiences: how long a guest that answers pings may keep one call waiting.
 
 
 def plain(call: Call) -> Request:
@@ -37,7 +38,18 @@ def plain(call: Call) -> Request:
 
 
 class Exchange:
-    def __init__(self, link: "Link", lane: Lane, request: Request, boot: str | None = None) -> None:
+    """`waits` is for a call that depends on a job or a peer, and so may take any time."""
+
+    def __init__(
+        self,
+        link: "Link",
+        lane: Lane,
+        request: Request,
+        boot: str | None = None,
+        *,
+        waits: bool = False,
+    ) -> None:
+        self._limit = None if waits else STALL * link.patience
         self._link = link
         self._lane = lane
         self._request = request
@@ -70,7 +82,7 @@ class Exchange:
         request is made from its state. `prompt` is sent first, on a connection that lives.
         """
         losses, waited, delay = self._link.losses, 0.0, 0.005
-        with self._link.pending():
+        with self._link.pending(), anyio.move_on_after(self._limit):
             while True:
                 began = anyio.current_time()
                 try:
@@ -82,6 +94,8 @@ class Exchange:
                     self._give_up_if_lost(cut, losses, waited)
                 await anyio.sleep(delay)
                 waited, delay = waited + delay, min(delay * 2, _MAX_DELAY)
+        self.close()
+        raise GuestLost(f"{self._link.address} has kept a call waiting for {self._limit:g} s")
 
     @property
     def connection(self) -> Connection:

@@ -9,6 +9,7 @@ from ..disk.unpack import Destination
 from ..wire import files as wire
 from ..wire.base import Empty
 from ..wire.errors import LimitExceeded
+from ..wire.units import parse_size
 from . import transfers
 from .commands import Text
 from .link import Link, new_id
@@ -127,15 +128,20 @@ class AsyncFiles:
         into: bool = False,
         parents: bool = True,
         follow: bool = True,
+        max_size: int | str | None = None,
         progress: Progress | None = None,
         user: User = None,
     ) -> None:
-        """As `upload`, the other way. Whatever the guest sends, it stays in `destination`."""
+        """As `upload`, the other way. Whatever the guest sends, it stays in `destination`.
+
+        Past `max_size`, or else nine tenths of the free space, it raises `LimitExceeded`.
+        """
         call = wire.Pack(os.fsencode(source), _name(user), _patterns(exclude), follow)
         name = _basename(call.path)
         path = os.path.join(os.getcwdb(), os.fsencode(destination))
         to = Destination(path, name, into and bool(name), parents)
-        await transfers.download(self._link, call, to, progress)
+        limit = parse_size(max_size) if isinstance(max_size, str) else max_size
+        await transfers.download(self._link, call, to, progress, limit)
 
     async def stat(self, path: Text, *, follow: bool = True, user: User = None) -> FileInfo:
         call = wire.Stat(os.fsencode(path), _name(user), follow)

@@ -88,7 +88,8 @@ class AsyncGuest:
         call = wire.Start(built, self._link.owner, follow=True, id=new_id())
         async with self._runs:
             job = await commands.start(self._link, call, text=text, max_output=max_output)
-            result = await commands.finish(job, source, {"stdout": on_stdout, "stderr": on_stderr})
+            callbacks = {"stdout": on_stdout, "stderr": on_stderr}
+            result = await commands.finish(job, source, callbacks, built.timeout)
         if check and result.exit_code:
             raise CommandFailed(result)
         return result
@@ -201,7 +202,9 @@ class AsyncGuest:
 
     async def wait_for_services(self) -> list[ServiceInfo]:
         """Return once each is ready or has finished, or raise `ServiceFailed`."""
-        exchange = Exchange(self._link, self._link.streams, plain(ListServices(wait=True)))
+        exchange = Exchange(
+            self._link, self._link.streams, plain(ListServices(wait=True)), waits=True
+        )
         services = (await exchange.result(ServiceList)).services
         for service in services:
             if service.state == "failed":

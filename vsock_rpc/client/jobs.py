@@ -49,7 +49,8 @@ class AsyncStdin:
         parts = data_frames(frames.encode(Kind.CALL, call), data)
         # If this fails, how much arrived is unknown. So is the offset, unless we start afresh.
         self._writer, self._offset = new_id(), 0
-        await Exchange(self._link, self._link.stdin, lambda age: parts, self._boot).result(Offset)
+        link = self._link
+        await Exchange(link, link.stdin, lambda age: parts, self._boot, waits=True).result(Offset)
         if not close:
             self._writer, self._offset = call.writer, call.offset + len(data)
 

@@ -1,6 +1,7 @@
 """Streams to and from the guest's disk, which survive lost connections."""
 
 import os
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -13,9 +14,10 @@ from msgspec import structs
 from ..disk.unpack import Destination, Unpacker
 from ..wire import frames
 from ..wire.base import Call, Empty
-from ..wire.errors import GuestError, GuestLost, ProtocolError
+from ..wire.errors import GuestError, GuestLost, LimitExceeded, ProtocolError
 from ..wire.files import Abort, Export, Opened, Pack, Read, Unpack, Upload
 from ..wire.frames import Frame, Kind
+from ..wire.units import format_size
 from .exchange import Exchange, Request, plain
 from .link import Link
 from .portal import call_back
@@ -28,6 +30,7 @@ Progress = Callable[[int], object]
 
 _ABORT_TIMEOUT = 5.0
 _WRITE_BATCH = 4 << 20
+_MAX_EMPTY = 10_000
 
 
 async def upload(link: Link, call: Upload, source: Source, progress: Progress | None) -> None:
@@ -64,9 +67,10 @@ def _part_request(part: Upload, data: memoryview) -> Request:
 class Download(AsyncStream[T]):
     """A call that streams. `_take` moves `call` on, so that sending it again resumes."""
 
-    def __init__(self, link: Link, call: Call) -> None:
+    def __init__(self, link: Link, call: Call, *, waits: bool = False) -> None:
         super().__init__()
-        self._exchange = Exchange(link, link.streams, plain(call))
+        self._exchange = Exchange(link, link.streams, plain(call), waits=waits)
+        self._empty = 0
         self._waiting: anyio.CancelScope | None = None
 
     async def aclose(self) -> None:
@@ -82,8 +86,12 @@ class Download(AsyncStream[T]):
                     if frame[0] is Kind.REPLY:
                         frames.decode(frame[1], Empty)
                         self._ended = True
-                    else:
-                        self._take(frame)
+                        continue
+                    before = len(self._items)
+                    self._take(frame)
+                    self._empty = self._empty + 1 if len(self._items) <= before else 0
+                    if self._empty > _MAX_EMPTY:
+                        raise ProtocolError("the guest keeps sending frames with nothing in them")
         except ProtocolError:
             self._exchange.close()
             raise
@@ -112,7 +120,7 @@ class FileStream(Download[bytes]):
             call.length -= len(body)
         call.offset += len(body)
         call.version = self.opened.version
-        self._items.append(body)
+        self._items.extend([body] if body else ())
 
 
 class _TreeStream(Download[bytes]):
@@ -126,12 +134,19 @@ class _TreeStream(Download[bytes]):
             raise ProtocolError(f"unexpected {kind.name} frame in a download")
         self._call.offset += len(body)
         self._call.crc = zlib.crc32(body, self._call.crc)
-        self._items.append(body)
+        self._items.extend([body] if body else ())
 
 
-async def download(link: Link, call: Pack, to: Destination, progress: Progress | None) -> None:
+async def download(
+    link: Link, call: Pack, to: Destination, progress: Progress | None, max_size: int | None
+) -> None:
     # The guest is not trusted with set-id bits, nor to turn the destination into a symlink.
-    unpacker = Unpacker(to, mode_mask=0o777, link_at_top=not call.follow)
+    unpacker = Unpacker(
+        to,
+        mode_mask=0o777,
+        link_at_top=not call.follow,
+        max_size=_room(to.path) if max_size is None else max_size,
+    )
     batch: list[bytes] = []
     written = 0
 
@@ -159,8 +174,13 @@ async def download(link: Link, call: Pack, to: Destination, progress: Progress |
 
 
 async def export(link: Link, path: os.PathLike[str]) -> None:
-    async with await anyio.open_file(path, "wb") as file, _TreeStream(link, Export()) as stream:
+    call, room = Export(), _room(os.fsencode(path))
+    async with await anyio.open_file(path, "wb") as file, _TreeStream(link, call) as stream:
         async for piece in stream:
+            if call.offset > room:
+                raise LimitExceeded(
+                    f"the export is over {format_size(room)}: that would fill the disk"
+                )
             await file.write(piece)
 
 
@@ -169,6 +189,16 @@ async def upload_tree(
 ) -> None:
     with _local_paths():
         await upload(link, call, Source(pieces, gather=True), progress)
+
+
+def _room(path: bytes) -> int:
+    """A guest could send for ever, and must not take the last of our disk."""
+    while True:
+        with suppress(OSError):
+            status = os.statvfs(path)
+            # Some filesystems give no figures.
+            return status.f_bavail * status.f_frsize * 9 // 10 if status.f_blocks else sys.maxsize
+        path = os.path.dirname(path)
 
 
 @contextmanager

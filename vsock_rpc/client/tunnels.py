@@ -12,7 +12,7 @@ from ..wire import frames
 from ..wire.base import Call
 from ..wire.errors import Failure, InvalidArgument, ProtocolError, from_failure, os_error
 from ..wire.frames import Kind
-from ..wire.tunnels import Connect
+from ..wire.tunnels import Accept, Connect
 from .commands import Text
 from .connection import Cut
 from .exchange import Exchange, plain
@@ -112,7 +112,7 @@ async def open_to(link: Link, target: int | Text) -> AsyncTunnel:
 
 
 async def establish(link: Link, call: Call, boot: str | None = None) -> AsyncTunnel:
-    exchange = Exchange(link, link.tunnels, plain(call), boot)
+    exchange = Exchange(link, link.tunnels, plain(call), boot, waits=isinstance(call, Accept))
     try:
         if (await exchange.receive(most=1))[0][0] is not Kind.EVENT:
             raise ProtocolError("a tunnel did not begin with its event")

@@ -12,13 +12,15 @@ from functools import partial
 from typing import NamedTuple
 
 from ..wire import frames
-from ..wire.errors import ProtocolError
+from ..wire.errors import LimitExceeded, ProtocolError
 from ..wire.files import Entry
 from ..wire.frames import FrameReader, Kind
+from ..wire.units import format_size
 from .pack import MAX_DEPTH
 from .staging import StagedFile, make_parents, place, write_all
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_ENTRY_COST = 4096
 
 
 class Destination(NamedTuple):
@@ -46,9 +48,12 @@ class Unpacker:
         *,
         mode_mask: int,
         link_at_top: bool | None = None,
+        max_size: int | None = None,
         sync: Callable[[int], None] | None = None,
     ) -> None:
         self._sync = sync
+        self._max_size = max_size
+        self._size = 0
         self._to = to
         self._mode_mask = mode_mask
         self._link_at_top = link_at_top
@@ -65,6 +70,7 @@ class Unpacker:
             while frame := self._reader.next():
                 kind, body = frame
                 if kind is Kind.DATA and self._file:
+                    self._charge(len(body) or _ENTRY_COST)
                     write_all(self._file.fd, body)
                 elif kind is Kind.EVENT and not self._ended:
                     self._add(frames.decode(body, Entry))
@@ -99,6 +105,12 @@ class Unpacker:
         while self._stack:
             os.close(self._stack.pop().fd)
 
+    def _charge(self, cost: int) -> None:
+        self._size += cost
+        if self._max_size is not None and self._size > self._max_size:
+            path = os.fsdecode(self._to.path)
+            raise LimitExceeded(f"{path} would be over its limit of {format_size(self._max_size)}")
+
     def _named(self, error: OSError) -> OSError:
         if self._stack and self._entry:
             names = [folder.name for folder in self._stack[: self._entry.depth + 1]]
@@ -110,6 +122,7 @@ class Unpacker:
             self._open_destination(entry)
         elif 0 < entry.depth < len(self._stack) and entry.depth <= MAX_DEPTH:
             _check_name(entry.name)
+            self._charge(_ENTRY_COST)
             self._close_down_to(entry.depth + 1)
         else:
             raise ProtocolError(f"a folder stream has an entry at depth {entry.depth}")

@@ -8,7 +8,7 @@ from _thread import RLock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import CodeType, ModuleType
+    from types import ModuleType
     from typing import Any
 
 LIB = __file__.rpartition("/")[0]
@@ -49,7 +49,7 @@ class Bundle:
 
         vars(module)["__getattr__"] = on_use
 
-    def compile(self, *args: "Any", **options: "Any") -> "CodeType":
+    def compile(self, *args: "Any", **options: "Any") -> "Any":
         """attrs and typing generate code as they are imported, the same at each boot."""
         known = not options and isinstance(args[0], str) and self.compiled.get(args)
         return known or _compile(*args, **options)
