@@ -69,7 +69,7 @@ def how_it_ends(call, fault, scratch):
         if request["method"] in ("ping", "kill", "abort", "leave"):
             yield frames.encode(Kind.REPLY, {})
         else:
-            yield OPENINGS.get(request["method"], b"")
+            yield b"" if request.get("offset") else OPENINGS.get(request["method"], b"")
             yield from fault()
 
     def attempt():

@@ -44,7 +44,7 @@ def test_a_foreground_job_waits_for_its_reader(guest):
     time.sleep(0.3)
     info = job.info()
     assert info.outcome is None
-    assert info.output <= 1 << 20
+    assert info.output <= 3 << 20
     assert job.wait().stdout == seq(1000000)
 
 

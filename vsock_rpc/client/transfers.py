@@ -30,7 +30,7 @@ Progress = Callable[[int], object]
 
 _ABORT_TIMEOUT = 5.0
 _WRITE_BATCH = 4 << 20
-_MAX_EMPTY = 10_000
+_MAX_EMPTY = 1000
 
 
 async def upload(link: Link, call: Upload, source: Source, progress: Progress | None) -> None:

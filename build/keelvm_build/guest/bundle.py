@@ -60,7 +60,7 @@ class Bundle:
 
 def load(program: str) -> "ModuleType":
     sys.meta_path.insert(0, bundle := Bundle(program))
-    builtins.compile = bundle.compile  # type: ignore[assignment]
+    builtins.compile = bundle.compile
     __import__(program)
     builtins.compile = _compile
     bundle.compiled.clear()
