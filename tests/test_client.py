@@ -15,6 +15,7 @@ import anyio
 import pytest
 
 import vsock_rpc
+from initd.jobs.table import HISTORY
 from tests.support import Cutter, Raw, eventually, plain_service, seq, sh
 from vsock_rpc.client import link
 from vsock_rpc.client.tasks import in_thread
@@ -244,3 +245,11 @@ def test_an_idle_owner_comes_back_after_an_outage(sockets):
         with Cutter(address, sockets / "c") as cutter, guest:
             eventually(lambda: cutter._open)
             assert job.info().outcome is None
+
+
+def test_a_detached_start_does_not_lose_the_release_of_the_job_before_it(sockets):
+    with plain_service(sockets / "s"), vsock_rpc.connect(f"unix:{sockets}/s") as guest:
+        for _ in range(HISTORY + 20):
+            guest.run(["true"])
+            guest.spawn(["true"], detach=True)
+        eventually(lambda: sum(not job.detached for job in guest.jobs()) == HISTORY, 10)

@@ -11,6 +11,7 @@ import anyio
 
 import vsock_rpc
 from initd.jobs.table import HISTORY
+from initd.ledger import KEEP_SECONDS
 from keelvm import Sandbox
 from qemu_tests.support import busybox_image_file, processes_of
 from tests.support import Cutter, eventually, noise, service_status
@@ -148,6 +149,7 @@ def mixed(seed, scratch, steps):
                 assert sorted(guest.files.read_text("/soak/ran").split()) == sorted(started)
             counts["connections cut"] = cutter.cuts
             if steps > 2 * HISTORY:
+                time.sleep(KEEP_SECONDS)  # Results are kept for so long, for retries.
                 counts["PID 1's kB, the same afterwards"] = with_a_plain_history(box)
         finally:
             box.remove()

@@ -4,7 +4,7 @@ import codecs
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, TypedDict
 
 import anyio
@@ -88,7 +88,8 @@ async def start(link: Link, call: Start, *, text: bool, max_output: int | None) 
 
     if call.owner:
         output.on_end = link.hold(call.id, output)
-    with link.releases() as call.release:
+    # Only a call that names its owner can release that owner's jobs.
+    with link.releases() if call.owner else nullcontext(call.release) as call.release:
         try:
             return AsyncJob(link, output, await started(), text=text)
         except anyio.get_cancelled_exc_class():
