@@ -22,6 +22,8 @@ class Machine(Struct):
     is_init: bool = False
     sealed: bool = False
     hold: bool = False  # Harness services wait for `configure`.
+    has_nic: bool = False
+    resolvers: list[str] = []
     new_group: Callable[[], Group] = ProcessGroup
     owner_grace: float = 60.0
     harnesses: list[Manifest] = []
@@ -31,7 +33,7 @@ class Machine(Struct):
 
     @property
     def capabilities(self) -> list[str]:
-        ours = ["init", "cgroups"] if self.is_init else []
+        ours = ["init", "cgroups", "egress"] if self.is_init else []
         return ["jobs", "files", "tunnels", "services", *ours, *(["sealed"] if self.sealed else [])]
 
     def mark(self, step: str) -> None:

@@ -14,6 +14,7 @@ from .jobs.service import JobService
 from .jobs.table import JobTable
 from .ledger import Ledger
 from .machine import Machine
+from .network.service import NetworkService
 from .owners import Owners
 from .server import Server
 from .system import SystemService
@@ -37,13 +38,16 @@ async def serve(machine: Machine, listener: socket.socket) -> None:
         env = launch.base_env(machine.image_env, folders)
         jobs = JobTable(tasks, ledger, children, machine.new_group, env)
         harnesses = HarnessService(tasks, jobs, machine.harnesses)
-        system = SystemService(machine, jobs, owners, harnesses)
+        tunnels = TunnelService(owners)
+        network = NetworkService(machine, tasks, jobs, tunnels)
+        system = SystemService(machine, jobs, owners, harnesses, network)
         handlers = {
             **system.handlers(),
             **harnesses.handlers(),
             **JobService(jobs, owners).handlers(),
             **FileService(ledger, owners).handlers(),
-            **TunnelService(owners).handlers(),
+            **tunnels.handlers(),
+            **network.handlers(),
         }
         server = Server(tasks, ledger, machine, handlers)
         # A sealed PID 1 takes no job's word to stop. With no handler, it is not even told.

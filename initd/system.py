@@ -17,20 +17,25 @@ from .harnesses import HarnessService
 from .jobs.launch import check_env
 from .jobs.table import JobTable
 from .machine import Machine
+from .network.service import NetworkService
 from .owners import Owners
 from .server import Handlers
 
 
 class SystemService:
     def __init__(
-        self, host: Machine, jobs: JobTable, owners: Owners, harnesses: HarnessService
+        self,
+        host: Machine,
+        jobs: JobTable,
+        owners: Owners,
+        harnesses: HarnessService,
+        network: NetworkService,
     ) -> None:
         self._harnesses = harnesses
         self._machine = host
         self._jobs = jobs
         self._owners = owners
-        self._hosts: dict[str, str] = {}
-        self._configuring = trio.Lock()
+        self._network = network
         self.stopping = trio.Event()
         self.stop_grace = wire.Shutdown().grace
 
@@ -56,7 +61,8 @@ class SystemService:
 
     async def configure(self, call: wire.Configure, connection: Connection) -> None:
         names = call.hostname is not None or call.hosts is not None
-        if not self._machine.is_init and (names or call.entropy or call.clock_ns is not None):
+        own = names or call.entropy or call.clock_ns is not None or call.ca is not None
+        if own and not self._machine.is_init:
             raise Unsupported("a plain service sets only the environment of its jobs")
         check_env(call.env or {})
         self._harnesses.check_env(call.harness_env)
@@ -68,11 +74,11 @@ class SystemService:
         if call.forked:
             await self._become_a_copy()
         if call.env is not None:
-            self._jobs.env = call.env
+            self._jobs.env["configured"] = call.env
         if names:
-            async with self._configuring:
-                self._hosts = self._hosts if call.hosts is None else call.hosts
-                await trio.to_thread.run_sync(identity.set_names, call.hostname, self._hosts)
+            await self._network.set_names(call.hostname, call.hosts)
+        if call.ca is not None:
+            await self._network.trust(call.ca)
         self._harnesses.set_env(call.harness_env)
         self._harnesses.start()
         self._machine.mark("configured")

@@ -4,6 +4,7 @@ import errno
 import select
 import socket
 import struct
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
@@ -30,7 +31,7 @@ Socket = trio.socket.SocketType
 
 
 class _Listener(NamedTuple):
-    owner: str
+    owner: str | None
     port: int
     sockets: dict[int, socket.socket]
     ready: select.epoll  # Readable when either socket is.
@@ -59,12 +60,16 @@ class TunnelService:
     async def listen(self, call: wire.Listen, connection: Connection) -> wire.Listening:
         self._owners.vouch(call.owner, connection)
         for name, other in list(self._listeners.items()):
-            if other.port == call.port and not self._owners.is_present(other.owner):
+            if other.owner and other.port == call.port and not self._owners.is_present(other.owner):
                 self._close(name)  # Most likely this same program, killed and started again.
         if len(self._listeners) >= MAX_LISTENERS:
             raise LimitExceeded(f"{MAX_LISTENERS} guest ports already lead to the host")
-        listener = self._listeners[call.id] = _listen(call.owner, call.port)
+        listener = self._listeners[call.id] = _listen(call.owner, _LOOPBACKS, call.port)
         return wire.Listening(listener.port)
+
+    def keep_listening(self, name: str, host: str, port: int) -> None:
+        """A listener with no owner, so that connections queue while the host is away."""
+        self._listeners[name] = _listen(None, [(socket.AF_INET, host)], port)
 
     async def accept(self, call: wire.Accept, connection: Connection) -> None:
         try:
@@ -78,7 +83,8 @@ class TunnelService:
             await _relay(accepted, connection)
 
     async def unlisten(self, call: wire.Unlisten, connection: Connection) -> None:
-        self._close(call.listener)
+        if call.listener != wire.EGRESS:
+            self._close(call.listener)
 
     async def _dismiss(self, owner: str) -> None:
         for name, listener in list(self._listeners.items()):
@@ -110,11 +116,11 @@ async def _dial(call: wire.Connect) -> Socket:
     raise os_error(codes[0], "connect", call.path or f"localhost:{call.port}")
 
 
-def _listen(owner: str, port: int) -> _Listener:
+def _listen(owner: str | None, hosts: Iterable[tuple[int, str]], port: int) -> _Listener:
     with ExitStack() as resources:
         ready = resources.enter_context(select.epoll())
         sockets = {}
-        for family, host in _LOOPBACKS:
+        for family, host in hosts:
             try:
                 sock = resources.enter_context(socket.socket(family))
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -14,6 +14,7 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
+    from .egress.log import EgressRecord
     from .listing import SandboxInfo, SnapshotInfo
     from .sandbox import AsyncSandbox, Sandbox
 else:
@@ -30,6 +31,7 @@ __all__ = [
     "AsyncSandbox",
     "BootError",
     "CannotRestore",
+    "EgressRecord",
     "NoSuchSandbox",
     "NoSuchSnapshot",
     "NotRunning",

@@ -21,7 +21,7 @@ from . import home
 from .errors import BootError, NotRunning, SandboxError
 from .home import folders, records, store
 from .home.folders import Folder
-from .orders import DONE, READY, Orders, Save
+from .orders import DONE, READY, Order, Orders, Save
 from .vmm import firecracker
 
 log = logging.getLogger("keelvm")
@@ -104,21 +104,23 @@ async def stop(folder: Folder, *, force: bool, only: int | None = None) -> None:
 async def save(folder: Folder, into: Path | None) -> None:
     """Fill `into` with a snapshot or, with None, pause the sandbox."""
     supervisor = folder.supervisor()
+    await order(folder, Save(os.fsencode(into) if into else None), "could not be saved")
+    while not into and folder.in_use() and folder.supervisor() == supervisor:  # noqa: ASYNC110
+        await anyio.sleep(_POLL)
+
+
+async def order(folder: Folder, message: Order, failure: str) -> None:
     try:
         with Address("unix", str(folder.control_socket)).endpoint() as path:
             stream = await anyio.connect_unix(str(path))
         async with stream:
-            await stream.send(
-                msgspec.json.encode(Save(os.fsencode(into) if into else None)) + b"\n"
-            )
+            await stream.send(msgspec.json.encode(message) + b"\n")
             answer = b"".join([piece async for piece in stream])
     except (OSError, anyio.BrokenResourceError):
         answer = b""
     if answer != DONE:
         reason = answer.decode(errors="replace") or "it has stopped"
-        raise SandboxError(f"sandbox {folder.name!r} could not be saved: {reason}")
-    while not into and folder.in_use() and folder.supervisor() == supervisor:  # noqa: ASYNC110
-        await anyio.sleep(_POLL)
+        raise SandboxError(f"sandbox {folder.name!r} {failure}: {reason}")
 
 
 def _launch(folder: Folder, orders: Orders) -> subprocess.Popen[bytes]:
@@ -136,7 +138,7 @@ def _launch(folder: Folder, orders: Orders) -> subprocess.Popen[bytes]:
             stdout=subprocess.PIPE,
             stderr=stack.enter_context(open(folder.log_file, "wb")),
             pass_fds=[fd for fd in (orders.lock_fd, orders.owner_fd) if fd is not None],
-            env=os.environ | _absolute_settings(orders),
+            env=_environment(orders),
             start_new_session=True,
         )
     threading.Thread(target=supervisor.wait, daemon=True).start()  # Or it would stay a zombie.
@@ -144,9 +146,14 @@ def _launch(folder: Folder, orders: Orders) -> subprocess.Popen[bytes]:
     return supervisor
 
 
-def _absolute_settings(orders: Orders) -> dict[str, str]:
-    """The supervisor has another working folder."""
-    settings = {"KEELVM_HOME": str(home.root())}
+def _environment(orders: Orders) -> dict[str, str]:
+    """The supervisor has another working folder, and its VMM must inherit no secret."""
+    settings = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in orders.config.secrets and value.strip() not in orders.secrets.values()
+    }
+    settings["KEELVM_HOME"] = str(home.root())
     if orders.machine.vmm == "firecracker" and (program := firecracker.program()):
         settings["KEELVM_FIRECRACKER"] = program
     return settings

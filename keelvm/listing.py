@@ -18,6 +18,9 @@ class SandboxInfo(Struct, kw_only=True, frozen=True):
     kernel: str
     privileged: bool
     harnesses: list[str]
+    net: str
+    allow: list[str]
+    secrets: list[str]  # Each NAME@HOST.
     folder: str
     # These are None unless it has a VM.
     address: str | None
@@ -53,6 +56,9 @@ def describe(folder: Folder) -> SandboxInfo | None:
         kernel=config.kernel,
         privileged=config.privileged,
         harnesses=list(config.harnesses),
+        net=config.net,
+        allow=list(map(str, config.allow)),
+        secrets=[f"{name}@{host}" for name, hosts in config.secrets.items() for host in hosts],
         folder=str(folder.path),
         address=folder.address if in_use else None,
         vmm=run.vmm if run else None,

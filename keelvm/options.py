@@ -6,6 +6,7 @@ from typing import TypedDict
 
 from vsock_rpc.wire.units import format_size, parse_size
 
+from . import nic
 from .errors import SandboxError
 
 CHOICES = {"accel": ("auto", "kvm", "tcg"), "vmm": ("auto", "qemu", "firecracker")}
@@ -28,6 +29,9 @@ class VmOptions(TypedDict, total=False):
     vmm: str | None
     accel: str | None
     privileged: bool | None
+    net: str | None
+    allow: Sequence[str] | None
+    secrets: Mapping[str, str | None] | Sequence[str] | None
     # These are for one start, and are not remembered.
     harness_env: HarnessEnv | None
     wait: bool | None
@@ -41,8 +45,9 @@ def check(options: Mapping[str, object]) -> dict[str, object]:
     if unknown := options.keys() - VmOptions.__annotations__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     given = {name: value for name, value in options.items() if value is not None}
-    if isinstance(given.get("harnesses"), str | os.PathLike):
-        raise TypeError("harnesses takes a list of files")
+    for name in ("harnesses", "allow", "secrets"):
+        if isinstance(given.get(name), str | os.PathLike):
+            raise TypeError(f"{name} takes a list, and not one item")
     if "image" in given and "root_disk" in given:
         raise SandboxError("a root disk is the whole root: give it or an image, not both")
     settings: dict[str, object] = {n: _size(n, given[n]) for n in _RANGES if n in given}
@@ -58,6 +63,9 @@ def check(options: Mapping[str, object]) -> dict[str, object]:
         if not isinstance(given["privileged"], bool):  # The text "false" must not lift the seal.
             raise TypeError(f"privileged is True or False, not {given['privileged']!r}")
         settings["privileged"] = given["privileged"]
+    if "net" in given:
+        nic.parse(str(given["net"]))
+        settings["net"] = given["net"]
     return settings
 
 

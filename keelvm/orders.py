@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from .home.records import Config
+from .home.records import Config, Rule
 from .vmm.machine import Machine
 
 READY = b"ready\n"
@@ -15,12 +15,21 @@ class Orders(Struct, kw_only=True):
     config: Config
     machine: Machine
     harness_env: dict[str, dict[bytes, bytes]] = {}
+    secrets: dict[str, str] = {}
     configure: bool = True
+    online: bool = True  # False if it is started only to be stopped.
     lock_fd: int = -1
     owner_fd: int | None = None  # A pidfd. The sandbox dies with that process.
 
 
-class Save(Struct):
-    """Sent to the control socket. The answer is DONE, or why it failed."""
-
+class Save(Struct, tag=True):
     into: bytes | None  # An empty folder for a snapshot, or None to pause.
+
+
+class ChangeRules(Struct, tag=True):
+    add: list[Rule]
+    remove: list[str]
+
+
+# A line of JSON to the control socket. The answer is DONE, or why it failed.
+Order = Save | ChangeRules

@@ -12,7 +12,8 @@ from keelvm_build import drivers, ext4, initramfs, kernel, tools
 from keelvm_build.images import making
 from vsock_rpc.client.tasks import helpers
 
-from . import resolving
+from . import nic, resolving
+from .errors import SandboxError
 from .home import records, store
 from .home.folders import Folder
 from .home.records import Config
@@ -43,7 +44,11 @@ async def aside(work: Callable[[], T]) -> T:
 async def plan(options: VmOptions, saved: Config | None) -> Plan:
     # First, so that a mistake in the options does not wait for a build.
     config = await aside(partial(resolving.resolve, options, saved))
-    chosen = await aside(partial(choice.choose, config.vmm, config.accel))
+    network = nic.parse(config.net)
+    if config.net == nic.NAT and config.vmm == "firecracker":
+        raise SandboxError("Firecracker has no NAT of its own: give it a tap, as in --net tap:tap0")
+    vmm = "qemu" if config.net == nic.NAT else config.vmm
+    chosen = await aside(partial(choice.choose, vmm, config.accel))
     if config.kernel not in kernel.OURS:
         title = str(options.get("kernel") or "this sandbox's kernel")
         await aside(partial(_check_drivers, title, config, chosen.vmm))
@@ -62,6 +67,8 @@ async def plan(options: VmOptions, saved: Config | None) -> Plan:
     disks = {"image.sqfs": config.image} if config.image else {}
     disks |= {harness_file(name): digest for name, digest in config.harnesses.items()}
     arguments = [*ARGUMENTS, f"keelvm.disks={len(disks)}"]
+    if network:
+        arguments += network.arguments
     if chosen.accel == "tcg":
         arguments += _EMULATED
     if config.privileged:
@@ -72,6 +79,7 @@ async def plan(options: VmOptions, saved: Config | None) -> Plan:
         memory=config.memory,
         read_only_disks=list(disks),
         arguments=arguments,
+        nic=network.device if network else None,
     )
     return Plan(config, machine, files | disks)
 

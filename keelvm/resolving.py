@@ -11,6 +11,7 @@ from keelvm_build import disks, ext4, kernel, rootfs
 from keelvm_build.images import containers, making
 from vsock_rpc.wire.units import format_size
 
+from .egress import control, rules, secrets
 from .errors import SandboxError
 from .home import store
 from .home.records import Config
@@ -26,10 +27,20 @@ def resolve(options: VmOptions, saved: Config | None) -> Config:
     settings["harnesses"] = _harnesses(options.get("harnesses") or (), kept)
     if (choice := options.get("kernel")) is not None:
         settings["kernel"] = _kernel(choice)
+    if (allow := options.get("allow")) is not None:
+        settings["allow"] = rules.merge(map(rules.parse, allow))
+    if (given := options.get("secrets")) is not None:
+        settings["secrets"] = secrets.bindings(given)
     base = _same_root(options, saved) if saved else _new_root(options)
     config = structs.replace(base, **settings)
     if (saved or not config.has_image) and config.disk_size < base.disk_size:
         raise SandboxError(f"the disk is {format_size(base.disk_size)}, and cannot shrink")
+    if config.allow or config.secrets:
+        control.require_extra()
+    for name, hosts in config.secrets.items() if given else ():
+        for host in hosts:
+            if not rules.find(config.allow, host):
+                raise SandboxError(f"the secret {name} is for {host}, so allow that name too")
     return config
 
 

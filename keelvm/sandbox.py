@@ -3,11 +3,11 @@
 import builtins
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 import anyio
 
@@ -23,6 +23,8 @@ from vsock_rpc.wire.system import Ping
 
 from . import lifecycle, listing
 from . import options as vm_options
+from .egress import log as egress_log
+from .egress.log import EgressRecord
 from .errors import AlreadyRunning, NotRunning, SandboxError
 from .home import folders, snapshots
 from .home.folders import Folder
@@ -44,6 +46,7 @@ class AsyncSandbox(AsyncGuest):
         self.name = folder.name
         self._folder = folder
         self._supervisor = supervisor  # Set if this object booted the VM.
+        self._secrets: Mapping[str, str] = {}  # For a resume or a fork.
         self._link.is_excused = folder.is_saving
 
     @classmethod
@@ -56,6 +59,8 @@ class AsyncSandbox(AsyncGuest):
         stopped. Without, it is thrown away when stopped, and dies with this process at the
         latest. With `exist_ok`, one that is already running is joined as it is.
         """
+
+        from .egress import secrets
 
         async def start_or_join() -> Self:
             vm_options.check(options)
@@ -74,6 +79,7 @@ class AsyncSandbox(AsyncGuest):
         async def start() -> Self:
             with _explained():
                 box: Self = await start_or_join()
+            box._secrets = secrets.passed(options.get("secrets"))
             try:
                 if options.get("wait"):
                     await box.wait_for_services()
@@ -134,7 +140,9 @@ class AsyncSandbox(AsyncGuest):
         async def start(source: Path) -> None:
             async with at_once:
                 folder = Folder.named(None)
-                copies.append(type(self)(folder, await _boot(folder, {}, source)))
+                supervisor = await _boot(folder, {}, source, known_secrets=self._secrets)
+                copies.append(type(self)(folder, supervisor))
+                copies[-1]._secrets = self._secrets
 
         try:
             with _explained(), snapshots.draft() as draft:
@@ -160,13 +168,32 @@ class AsyncSandbox(AsyncGuest):
 
     async def resume(self, *, cold: bool = False) -> None:
         """`cold` drops the saved memory, and boots the disk. A running sandbox is left as it is."""
+        await self._resume({"cold": cold}, known_secrets=self._secrets)
+
+    async def _resume(self, options: VmOptions, **how: Any) -> None:
         while not await lifecycle.wait_until_ready(self._folder):
             if not self._folder.paused.exists() or (self._folder.unnamed and not self._supervisor):
                 raise NotRunning(f"sandbox {self.name!r} is not paused")
             with _explained(), suppress(AlreadyRunning):
-                supervisor = await _boot(self._folder, {"cold": cold})
+                supervisor = await _boot(self._folder, options, **how)
                 self._supervisor = self._supervisor and supervisor
         await self._link.call(Ping(self._link.owner), Empty)  # Our foreground jobs stay ours.
+
+    async def allow(self, *rules: str) -> None:
+        """Add rules for the gateway, each NAME[=HOST:PORT][,ca=FILE]. They are remembered."""
+        from .egress import control
+
+        await control.change(self._folder, add=rules)
+
+    async def deny(self, *names: str) -> None:
+        """Remove the rules for these names, and cut what is under way by them."""
+        from .egress import control
+
+        await control.change(self._folder, remove=names)
+
+    async def egress_log(self) -> builtins.list[EgressRecord]:
+        """The requests that have come to the gateway, oldest first."""
+        return await anyio.to_thread.run_sync(egress_log.read, self._folder.egress_log)
 
     async def export(self, path: File) -> None:
         """Write the whole root as a tar. A stopped sandbox is booted for it, without services."""
@@ -187,7 +214,7 @@ class AsyncSandbox(AsyncGuest):
         """Shut the VM down and wait for it. `force` pulls the plug: unsynced writes are lost."""
         folder = self._folder
         if folder.paused.exists() and not folder.in_use() and not folder.unnamed:
-            await (in_thread(self._forget_memory) if force else self.resume())
+            await (in_thread(self._forget_memory) if force else self._resume({}, online=False))
         await self._stop(force=force)
 
     async def remove(self) -> None:
@@ -259,12 +286,15 @@ class Sandbox(Guest):
     snapshot = blocking(AsyncSandbox.snapshot)
     pause = blocking(AsyncSandbox.pause)
     resume = blocking(AsyncSandbox.resume)
+    allow = blocking(AsyncSandbox.allow)
+    deny = blocking(AsyncSandbox.deny)
+    egress_log = blocking(AsyncSandbox.egress_log)
     export = blocking(AsyncSandbox.export)
     stop = blocking(AsyncSandbox.stop)
     remove = blocking(AsyncSandbox.remove)
 
 
-async def _boot(folder: Folder, options: VmOptions, source: Path | None = None, **how: bool) -> int:
+async def _boot(folder: Folder, options: VmOptions, source: Path | None = None, **how: Any) -> int:
     from .starting import Start  # It brings in the builder, which joining a sandbox does not need.
 
     return await Start(folder, options, source, **how).run()

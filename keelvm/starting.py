@@ -6,7 +6,8 @@ A copy of a snapshot is made as a paused sandbox, and then resumed like any othe
 import fcntl
 import logging
 import os
-from collections.abc import AsyncIterator
+import socket
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from vsock_rpc.client.commands import encode_env
 from vsock_rpc.client.tasks import in_thread
 
 from . import lifecycle, planning, resolving
+from .egress import secrets
 from .errors import BootError, CannotRestore, SandboxError, cannot_restore
 from .home import records, snapshots, warm
 from .home.folders import Folder
@@ -28,8 +30,11 @@ from .options import HarnessEnv, VmOptions
 from .orders import Orders
 from .planning import Plan, aside
 from .vmm import choice
+from .vmm.machine import Machine
 
 log = logging.getLogger("keelvm")
+
+_NOT_HARDWARE = ("vmm", "accel", "allow", "secrets")
 
 
 class Start:
@@ -41,12 +46,16 @@ class Start:
         *,
         exist_ok: bool = False,
         configure: bool = True,
+        online: bool = True,
+        known_secrets: Mapping[str, str] | None = None,
     ) -> None:
         self._folder = folder
         self._options = options
         self._snapshot = snapshot
         self._exist_ok = exist_ok
         self._configure = configure
+        self._online = online and configure
+        self._secrets = {**(known_secrets or {}), **secrets.passed(options.get("secrets"))}
         self._restoring: str | None = None  # Whose memory.
         self._warm: Path | None = None
 
@@ -69,7 +78,15 @@ class Start:
         orders = await (self._new() if self._folder.is_new() else self._existing())
         await aside(partial(_check_harness_env, self._folder, orders.config, env))
         harness_env = {name: encode_env(values) for name, values in env.items()}
-        return structs.replace(orders, harness_env=harness_env, configure=self._configure)
+        _check_tap(orders.machine)
+        values = secrets.values(orders.config.secrets, self._secrets) if self._online else {}
+        return structs.replace(
+            orders,
+            harness_env=harness_env,
+            secrets=values,
+            configure=self._configure,
+            online=self._online,
+        )
 
     async def _existing(self) -> Orders:
         folder = self._folder
@@ -78,6 +95,7 @@ class Start:
         self._snapshot = None
         if folder.paused.exists() and not self._options.get("cold"):
             saved = snapshots.read(folder.paused)
+            saved.config = folder.config() or saved.config  # Its rules may have changed since.
             return await self._restorable(folder.paused, saved, f"sandbox {folder.name!r}")
         plan = await planning.plan(self._options, folder.config())
         if folder.paused.exists():
@@ -138,8 +156,16 @@ def _check_harness_env(folder: Folder, config: Config, envs: HarnessEnv) -> None
             raise SandboxError(f"the environment for harness {name!r} has a bad name or a NUL")
 
 
+def _check_tap(machine: Machine) -> None:
+    """As root, a VMM would make a missing one, which would lead nowhere."""
+    if machine.nic and machine.nic.startswith("tap:"):
+        name = machine.nic.removeprefix("tap:")
+        if name not in (known for _, known in socket.if_nameindex()):
+            raise SandboxError(f"there is no tap device {name}: make it with `ip tuntap add`")
+
+
 def _hardware_changes(old: Config, new: Config) -> list[str]:
-    names = [name for name in Config.__struct_fields__ if name not in ("vmm", "accel")]
+    names = [name for name in Config.__struct_fields__ if name not in _NOT_HARDWARE]
     return [name for name in names if getattr(old, name) != getattr(new, name)]
 
 

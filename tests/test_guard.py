@@ -1,6 +1,5 @@
 """Outside a keelvm guest, initd leaves the machine alone. Nothing here would act if it failed."""
 
-import os
 import subprocess
 import sys
 
@@ -8,7 +7,7 @@ import pytest
 
 import vsock_rpc
 from initd import identity
-from initd.boot import settings
+from initd.boot import guard, settings
 from initd.machine import Machine
 from initd.system import SystemService
 from vsock_rpc.wire.system import Configure
@@ -27,9 +26,8 @@ from vsock_rpc.wire.system import Configure
     ],
 )
 def test_the_guard_wants_pid_1_and_the_kernel_argument(monkeypatch, pid, command_line, expected):
-    monkeypatch.setattr(os, "getpid", lambda: pid)
-    monkeypatch.setattr(settings, "_command_line", lambda: command_line)
-    assert settings.guest_arguments() == expected
+    monkeypatch.setattr(guard, "_command_line", lambda: command_line)
+    assert guard.arguments(pid) == expected
 
 
 def test_init_does_nothing_when_the_guard_says_no(monkeypatch):

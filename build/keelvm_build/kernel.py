@@ -75,8 +75,10 @@ def debian_kernel() -> Kernel:
             root = Path(scratch)
             debian.unpack(debs, root)
             (into / "vmlinux").write_bytes(_unpack(next(root.glob("boot/vmlinuz-*")).read_bytes()))
-            for number, (name, code) in enumerate(modules(root, _DRIVERS).items()):
-                (into / f"{number:02}-{name}.ko").write_bytes(code)
+            always = modules(root, _DRIVERS)
+            for number, (name, code) in enumerate(modules(root, [*_DRIVERS, "virtio_net"]).items()):
+                prefix = "" if name in always else "nic-"  # PID 1 loads those only for a NIC.
+                (into / f"{prefix}{number:02}-{name}.ko").write_bytes(code)
 
     folder = cache.entry("kernel", [debs[0].name, Path(__file__)], build)
     return Kernel(folder / "vmlinux", sorted(folder.glob("*.ko")))

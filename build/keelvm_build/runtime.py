@@ -50,7 +50,8 @@ def _assemble(entry: Path) -> None:
         # Linked one by one, since their own folder may hold the host's versions of other packages.
         for package in _package_folders():
             Path(ours, package.name).symlink_to(package)
-        run_python([_SCRIPTS / "collect.py", into / "lib", INIT, ours, toolkit() / "wheels"])
+        for program in (INIT, "initd.boot.nic"):
+            run_python([_SCRIPTS / "collect.py", into / "lib", program, ours, toolkit() / "wheels"])
     (into / MARK).write_text("lib\n")
     (into / "mnt").mkdir()
     for path in (into, *into.rglob("*")):

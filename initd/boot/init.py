@@ -25,8 +25,9 @@ from ..fds import write_setting
 from ..jobs.children import NAME, Children
 from ..jobs.groups import Cgroups
 from ..machine import Machine, memory
+from ..network import etc
 from ..services import serve
-from . import mounts, seal, settings
+from . import guard, mounts, seal, settings
 from .root import Root
 from .settings import RUNTIME, BootError
 
@@ -37,7 +38,7 @@ _IFF_UP = 1
 
 
 def main() -> NoReturn:
-    arguments = settings.guest_arguments()
+    arguments = guard.arguments(os.getpid())
     if arguments is None:
         sys.exit("keelvm: not PID 1 of a kernel booted with keelvm.init, so doing nothing")
     root = Root()
@@ -71,8 +72,12 @@ def _boot(options: settings.Settings, root: Root) -> Machine:
     machine.mark("python")
     mounts.mount_early()
     _prepare_process()
-    _load_modules()
+    _load_modules(with_nic=bool(options.address))
     machine.mark("modules")
+    if options.address:
+        _set_up_nic(options)
+        machine.has_nic, machine.resolvers = True, options.dns.replace(",", " ").split()
+        machine.mark("network")
     _close_imports()
     stage = mounts.Stage(f"{RUNTIME}/mnt")
     layout = root.assemble(options, stage)
@@ -92,6 +97,7 @@ def _boot(options: settings.Settings, root: Root) -> Machine:
     _raise_loopback()
     identity.check_names(options.hostname, {})
     socket.sethostname(options.hostname)
+    etc.set_resolvers(machine.resolvers)
     if sealed:
         seal.close(stage, [spec.mount_point for spec in machine.harnesses])
     accounts.set_defaults(layout.defaults.user, layout.defaults.workdir)
@@ -113,18 +119,33 @@ def _prepare_process() -> None:
     gc.enable()  # The launcher turns it off: importing makes no garbage.
 
 
-def _load_modules() -> None:
+def _load_modules(*, with_nic: bool) -> None:
     """The builder has numbered them in the order of their dependencies."""
     for name in sorted(os.listdir(_MODULES)) if os.path.isdir(_MODULES) else ():
         path = f"{_MODULES}/{name}"
         with open(path, "rb", buffering=0) as file:
             try:
-                linux.load_module(file.fileno())
+                if with_nic or not name.startswith("nic-"):
+                    linux.load_module(file.fileno())
             except FileExistsError:
                 pass
             except OSError as error:
                 raise BootError(f"cannot load module {name}: {error.strerror}") from None
         os.unlink(path)
+
+
+def _set_up_nic(options: settings.Settings) -> None:
+    script = "import gc, bundle; gc.disable(); bundle.load('initd.boot.nic').main()"
+    words = [
+        f"{RUNTIME}/ld.so",
+        f"{RUNTIME}/python",
+        "-c",
+        script,
+        options.address,
+        options.gateway,
+    ]
+    if os.waitpid(os.posix_spawn(words[0], words, {}), 0)[1]:
+        raise BootError("the NIC could not be set up")
 
 
 def _close_imports() -> None:

@@ -1,11 +1,6 @@
-"""The guard, and the `keelvm.*` kernel arguments."""
+"""The `keelvm.*` kernel arguments."""
 
-import os
-import re
 from typing import NamedTuple
-
-from .. import linux
-from ..fds import read_file
 
 RUNTIME = "/keelvm"
 
@@ -21,31 +16,15 @@ class Settings(NamedTuple):
     owner_grace: int = 60
     hold: bool = False
     privileged: bool = False
-
-
-def guest_arguments() -> dict[str, str] | None:
-    """The guard: our kernel arguments if this is a keelvm guest's PID 1, and otherwise None."""
-    if os.getpid() != 1:
-        return None
-    arguments = split(_command_line())
-    return arguments if arguments.pop("init", None) is not None else None
-
-
-def split(command_line: str) -> dict[str, str]:
-    arguments = {}
-    for word in re.findall(r'(?:[^\s"]|"[^"]*")+', command_line):
-        if word == "--":
-            break
-        key, _, value = word.replace('"', "").partition("=")
-        if key.startswith("keelvm."):
-            arguments[key.removeprefix("keelvm.")] = value
-    return arguments
+    address: str = ""
+    gateway: str = ""
+    dns: str = ""
 
 
 def parse(arguments: dict[str, str]) -> Settings:
     settings = Settings()
     for key, value in arguments.items():
-        if key in ("root", "hostname"):
+        if key in ("root", "hostname", "address", "gateway", "dns"):
             settings = settings._replace(**{key: value})  # type: ignore[arg-type]
         elif key not in Settings._fields:
             raise BootError(f"unknown kernel argument keelvm.{key}")
@@ -58,14 +37,3 @@ def parse(arguments: dict[str, str]) -> Settings:
         else:
             raise BootError(f"keelvm.{key} must be a whole number, not {value!r}")
     return settings
-
-
-def _command_line() -> str:
-    try:
-        return os.fsdecode(read_file("/proc/cmdline"))
-    except FileNotFoundError:
-        proc = linux.open_detached("proc")  # Nothing may be mounted before the guard has passed.
-        try:
-            return os.fsdecode(read_file("cmdline", dir_fd=proc))
-        finally:
-            os.close(proc)

@@ -29,8 +29,13 @@ class JobTable:
         new_group: Callable[[], Group],
         base_env: launch.Env,
     ) -> None:
-        self.env: launch.Env = {}
-        self._base_env = base_env
+        # By where each part comes from. The last wins.
+        self.env: dict[str, launch.Env] = {
+            "base": base_env,
+            "ca": {},
+            "egress": {},
+            "configured": {},
+        }
         self._tasks = tasks
         self._ledger = ledger
         self._children = children
@@ -65,7 +70,8 @@ class JobTable:
         job = Job(call.id, mark, call.owner, log, self._new_group())
         self._starting[job.id] = started = trio.Event()
         try:
-            await job.start(call.command, {**self._base_env, **self.env}, self._children)
+            env = {name: value for part in self.env.values() for name, value in part.items()}
+            await job.start(call.command, env, self._children)
         finally:
             del self._starting[job.id]
             started.set()

@@ -22,6 +22,7 @@ _MODULES = {
     "building": ("build",),
     "device": ("vsock-device",),
     "doctor": ("doctor",),
+    "egress": ("egress",),
     "jobs": ("exec", "shell", "ps", "logs", "attach", "kill"),
     "sandboxes": ("run", "start", "stop", "rm", "ls", "inspect", "console", "export", "prune"),
     "snapshots": ("snapshot", "pause", "resume"),

@@ -12,6 +12,7 @@ from keelvm_build import kernel
 from keelvm_build.images import containers
 
 from .. import options as vm_options
+from ..egress import rules, secrets
 from ..errors import SandboxError
 from ..options import CHOICES, VmOptions
 from . import params
@@ -29,6 +30,9 @@ class ConfigFile(Struct):
     vmm: str | None = None
     accel: str | None = None
     privileged: bool | None = None
+    net: str | None = None
+    allow: list[str] | None = None
+    secrets: list[str] | None = None
     wait: bool | None = None
     warm: bool | None = None
 
@@ -52,6 +56,15 @@ def options(function: F) -> F:
         click.option("--vmm", type=click.Choice(CHOICES["vmm"])),
         click.option("--accel", type=click.Choice(CHOICES["accel"]), help="tcg emulates."),
         _flag("--privileged/--no-privileged", "Lift the seal: root can do anything in the guest."),
+        click.option("--allow", multiple=True, metavar="HOST", help="Over HTTPS, by the gateway."),
+        click.option(
+            "--secret",
+            "secrets",
+            multiple=True,
+            metavar="NAME@HOST",
+            help="Your $NAME, which the gateway puts into requests to HOST.",
+        ),
+        click.option("--net", metavar="none|nat|tap:NAME", help="A NIC.  [default: none]"),
         _flag("--warm/--no-warm", "Start a new sandbox from a cached boot."),
         click.option("--from", "snapshot", metavar="SNAPSHOT", help="Start a copy of it."),
         click.option("--cold", is_flag=True, help="Boot the disk, without the saved memory."),
@@ -79,6 +92,11 @@ def read_config(path: Path) -> dict[str, Any]:
             raise ValueError(f"`{key}`: there is no file {found}")
         return found
 
+    def check_rule(rule: str) -> str:
+        start, has_ca, file = rule.partition(",ca=")
+        rules.parse(rule := f"{start},ca={locate('allow', file)}" if has_ca else rule)
+        return rule
+
     try:
         with open(path, "rb") as file:
             config = toml.decode(file.read(toml.MAX_SIZE + 1), ConfigFile)
@@ -97,7 +115,10 @@ def read_config(path: Path) -> dict[str, Any]:
             values["kernel"] = locate("kernel", config.kernel)
         if config.harnesses:
             values["harnesses"] = [locate("harnesses", name) for name in config.harnesses]
-    except (ValueError, RuntimeError) as error:
+        if config.allow:
+            values["allow"] = [check_rule(rule) for rule in config.allow]
+        secrets.bindings(config.secrets or ())
+    except (ValueError, RuntimeError, SandboxError) as error:
         raise click.ClickException(f"{path}: {error}") from None
     return values
 

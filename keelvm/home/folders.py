@@ -10,11 +10,13 @@ from pathlib import Path
 
 from keelvm_build import cache
 
+from .. import logfiles
 from ..errors import AlreadyRunning, NoSuchSandbox
 from . import area, check_name, records
 from .records import Config, Run
 
 GATE = "v.sock"
+CA = "ca.pem"
 
 _UNNAMED = re.compile(r"_[0-9a-f]{8}")
 _WHOLE_FILE = struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
@@ -29,7 +31,8 @@ class Folder:
         self.run_file = path / "run.json"
         self.pid_file = path / "supervisor.pid"
         self.console_file = path / "console.log"
-        self.older_console_file = path / "console.log.1"
+        self.egress_log = path / "egress.log"
+        self.ca_file = path / CA
         self.log_file = path / "vmm.log"
         self.control_socket = path / "control.sock"
         self.paused = path / "paused"
@@ -60,8 +63,7 @@ class Folder:
         return records.load(self.pid_file, int)
 
     def console(self) -> bytes:
-        files = (self.older_console_file, self.console_file)
-        return b"".join(file.read_bytes() for file in files if file.exists())
+        return logfiles.read(self.console_file)
 
     def is_new(self) -> bool:
         return not self.config_file.exists() and not self.console_file.exists()

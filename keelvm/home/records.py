@@ -17,6 +17,18 @@ T = TypeVar("T")
 FORMAT = 1
 
 
+class Rule(Struct, frozen=True, omit_defaults=True):
+    name: str
+    route: tuple[str, int] | None = None  # Where to connect, in place of the name's own address.
+    ca: str | None = None  # PEM, in place of the host's roots.
+
+    def __str__(self) -> str:
+        if not self.route:
+            return self.name
+        host, port = self.route
+        return f"{self.name}={f'[{host}]' if ':' in host else host}:{port}"
+
+
 class Config(Struct, kw_only=True):
     """`sandbox.json`: what a sandbox keeps from boot to boot. Disks go by their digests."""
 
@@ -31,6 +43,9 @@ class Config(Struct, kw_only=True):
     vmm: str = "auto"
     accel: str = "auto"
     privileged: bool = False
+    net: str = "none"
+    allow: list[Rule] = []
+    secrets: dict[str, list[str]] = {}  # The hosts that each is for. Never its value.
 
     @property
     def has_image(self) -> bool:

@@ -14,7 +14,7 @@ from keelvm_build import cache, tools
 from ..errors import NoSuchSnapshot, SandboxError, cannot_restore
 from ..vmm.machine import MEMORY, ROOT_DISK, STATE
 from . import area, check_name, records
-from .folders import Folder
+from .folders import CA, Folder
 from .records import Saved
 
 RECORD = "snapshot.json"
@@ -81,6 +81,8 @@ def drop_drafts() -> None:
 def copy_disks(source: Path, saved: Saved, target: Path) -> None:
     _link(source, saved.machine.read_only_files, target)
     tools.copy_sparse(source / ROOT_DISK, target / ROOT_DISK)
+    if (source / CA).exists():  # Programs that are running have read it already.
+        _link(source, [CA], target)
 
 
 def lend_memory(source: Path, saved: Saved, folder: Folder) -> None:

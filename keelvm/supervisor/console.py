@@ -2,10 +2,10 @@
 
 import os
 import subprocess
-from contextlib import suppress
 
 import anyio
 
+from .. import logfiles
 from ..home.folders import Folder
 from ..text import printable
 
@@ -18,14 +18,12 @@ async def record(vmm: subprocess.Popen[bytes], folder: Folder, listening: anyio.
     """Return when the VMM has ended."""
     recent = b""
     assert vmm.stdout
-    folder.older_console_file.unlink(missing_ok=True)
-    folder.console_file.write_bytes(b"")
+    logfiles.clear(folder.console_file)
     while True:
         await anyio.wait_readable(vmm.stdout)
         if not (data := os.read(vmm.stdout.fileno(), 64 << 10)):
             return
-        with suppress(OSError):  # A full disk costs the log, and not the VM.
-            _append(folder, data)
+        logfiles.append(folder.console_file, data, _LIMIT)
         if _LISTENING in (recent := recent[-len(_LISTENING) :] + data):
             listening.set()
 
@@ -45,13 +43,6 @@ def explain(folder: Folder, failure: str | None, code: int) -> str:
     reasons.append(f"the VMM ended with code {code}")
     tail = ["The console's last lines:", *lines[-15:]] if lines else []
     return "\n  ".join([reasons[0], *tail])
-
-
-def _append(folder: Folder, data: bytes) -> None:
-    if folder.console_file.stat().st_size > _LIMIT:
-        folder.console_file.replace(folder.older_console_file)
-    with open(folder.console_file, "ab") as file:
-        file.write(data)
 
 
 def _lines(data: bytes) -> list[str]:

@@ -28,6 +28,13 @@ async def past() -> AsyncIterator[vsock_rpc.AsyncGuest]:
         raise vsock_rpc.GuestLost(f"the guest did not answer within {_TIMEOUT} s")
 
 
+def quietly() -> vsock_rpc.AsyncGuest:
+    """For a call that waits for as long as the guest runs."""
+    guest = vsock_rpc.AsyncGuest(PRIVATE)
+    guest._link.pinging = False
+    return guest
+
+
 def open_up() -> None:
     _clear()
     os.link(SOCKET, _NEXT)

@@ -5,11 +5,13 @@ import signal
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import anyio
 import msgspec
 from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
+from msgspec import structs
 
 import vsock_rpc
 from keelvm_build.tools import BuildError
@@ -19,14 +21,18 @@ from ..errors import SandboxError
 from ..home import records, snapshots
 from ..home.folders import Folder
 from ..home.records import Run
-from ..orders import DONE, READY, Orders, Save
+from ..orders import DONE, READY, ChangeRules, Order, Orders, Save
 from ..vmm.choice import DRIVERS
 from . import console, gate
 from .saving import Saver
 
+if TYPE_CHECKING:
+    from .egress import Egress
+
 BOOT_TIMEOUT = 300
 STOP_TIMEOUT = 60
 _DIAL_INTERVAL = 15
+_MAX_ORDER = 64 << 20
 
 _FAILURES = (vsock_rpc.GuestError, SandboxError, BuildError, OSError)
 
@@ -37,6 +43,7 @@ class Supervisor:
         self._orders = orders
         self._failure: str | None = None
         self._booted = False
+        self._egress: Egress | None = None
         self._listening = anyio.Event()
         self._turn = anyio.Lock()
         saved = folder.paused if folder.paused.exists() else None
@@ -79,6 +86,10 @@ class Supervisor:
     async def _boot(self) -> None:
         folder, orders = self._folder, self._orders
         await self._vmm.start()
+        # A restored guest that has had a gateway still leads its connections here.
+        wanted = orders.config.allow or orders.secrets or (self._saved and folder.ca_file.exists())
+        if wanted and orders.configure and orders.online:
+            self._make_egress()
         if self._saved:
             # Before the guest can write: from then on, that memory no longer fits the disk.
             await in_thread(partial(snapshots.remove, folder.paused))
@@ -89,7 +100,11 @@ class Supervisor:
             if orders.configure:
                 forked = bool(self._saved and self._saved.forked)
                 named = forked or not self._saved  # A resumed guest keeps the name that it had.
+                if self._egress:
+                    await self._egress.tell(guest)
+                    self._egress.start()
                 await guest.configure(
+                    ca=self._egress.ca if self._egress else None,
                     hostname=folder.hostname if named else None,
                     harness_env=orders.harness_env,
                     forked=forked,
@@ -118,25 +133,56 @@ class Supervisor:
                 deadline = anyio.current_time() + BOOT_TIMEOUT
         raise vsock_rpc.GuestLost(f"the guest did not listen within {BOOT_TIMEOUT} s")
 
+    def _make_egress(self) -> "Egress":
+        from .egress import Egress
+
+        self._egress = self._egress or Egress(self._folder, self._orders)
+        return self._egress
+
     async def _answer(self, stream: ByteStream) -> None:
-        saver = Saver(self._folder, self._orders, self._vmm, self._set_saving)
-        with suppress(anyio.IncompleteRead, anyio.BrokenResourceError):
+        with suppress(anyio.IncompleteRead, anyio.DelimiterNotFound, anyio.BrokenResourceError):
             async with stream:
-                line = await BufferedByteReceiveStream(stream).receive_until(b"\n", 16 << 10)
-                into = msgspec.json.decode(line, type=Save).into
+                line = await BufferedByteReceiveStream(stream).receive_until(b"\n", _MAX_ORDER)
                 async with self._turn:
                     try:
-                        await (saver.snapshot(Path(os.fsdecode(into))) if into else saver.pause())
-                    except _FAILURES as error:
+                        order: Order = msgspec.json.decode(line, type=Order)
+                        await self._carry_out(order)
+                    except (*_FAILURES, ImportError, msgspec.DecodeError) as error:
                         await stream.send(str(error).encode(errors="replace"))
                         return
                     try:
                         await stream.send(DONE)
                     finally:
-                        if not into:
+                        if order == Save(None):
                             self._process.kill()
                             await stream.aclose()
                             await anyio.sleep_forever()  # The VMM's end cancels this.
+
+    async def _carry_out(self, order: Order) -> None:
+        if isinstance(order, ChangeRules):
+            await self._change_rules(order)
+            return
+        saver = Saver(self._folder, self._orders, self._vmm, self._set_saving)
+        if self._egress:
+            await self._egress.stop()
+        try:
+            await (saver.snapshot(Path(os.fsdecode(order.into))) if order.into else saver.pause())
+        finally:
+            if self._egress and not self._folder.paused.exists():
+                self._egress.start()
+
+    async def _change_rules(self, order: ChangeRules) -> None:
+        from ..egress import rules
+
+        allow = rules.changed(self._orders.config.allow, order.add, order.remove)
+        config, egress = structs.replace(self._orders.config, allow=allow), self._make_egress()
+        records.save(self._folder.config_file, config, durable=True)
+        self._orders.config = config
+        egress.set_rules(allow)  # First, so that a guest cannot keep a name by not answering.
+        async with gate.past() as guest:
+            await egress.tell(guest)
+            await guest.configure(ca=egress.ca)
+        egress.start()
 
     async def _stop(self) -> None:
         with anyio.move_on_after(STOP_TIMEOUT), suppress(vsock_rpc.GuestError):

@@ -88,6 +88,9 @@ class Firecracker(Vmm):
                 is_read_only=bool(number),
                 cache_type="Unsafe" if number else "Writeback",  # Or flushes would go nowhere.
             )
+        if machine.nic:
+            tap = machine.nic.removeprefix("tap:")
+            await self._call("PUT", "/network-interfaces/eth0", iface_id="eth0", host_dev_name=tap)
         await self._call("PUT", "/vsock", guest_cid=3, uds_path=SOCKET)
         await self._call("PUT", "/actions", action_type="InstanceStart")
 

@@ -35,6 +35,7 @@ class Machine(Struct, kw_only=True, frozen=True):
     memory: int
     read_only_disks: list[str]
     arguments: list[str]  # For the kernel. The driver adds those that its VMM needs.
+    nic: str | None = None  # "nat", or "tap:NAME".
 
     @property
     def read_only_files(self) -> list[str]:

@@ -163,6 +163,10 @@ def arguments(machine: Machine, ram: int, vhost: int, qmp: int, *, restoring: bo
         slot = _FIRST_DISK_SLOT + number
         options.append(("-drive", f"if=none,id=disk{number},format=raw,{access},file={name}"))
         options.append(("-device", f"virtio-blk-pci,drive=disk{number},addr={slot:#x}"))
+    if machine.nic:
+        tap = f"tap,ifname={machine.nic.removeprefix('tap:')},script=no,downscript=no"
+        options.append(("-netdev", f"{'user,ipv6=off' if machine.nic == 'nat' else tap},id=nic"))
+        options.append(("-device", "virtio-net-pci,netdev=nic,romfile=,addr=0x2"))
     flags = ["-nodefaults", "-no-user-config", "-no-reboot", *(["-S"] if restoring else [])]
     return [*flags, *(word for option in options for word in option)]
 

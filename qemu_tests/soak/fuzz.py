@@ -18,6 +18,7 @@ with atheris.instrument_imports(include=["vsock_rpc", "initd", "keelvm.vmm.vhost
     from initd.jobs import launch
     from initd.ledger import Ledger
     from initd.machine import Machine
+    from initd.network import resolver
     from initd.server import Server
     from keelvm.vmm.vhost.rings import DeviceError
     from tests import driver
@@ -193,6 +194,11 @@ def vsock_device(data):
             guest.switch.move()
 
 
+def dns_queries(data):
+    reply = resolver.answer(data, "127.0.0.2", lambda name: name.endswith("a"))
+    assert reply is None or len(reply) <= len(data) + 16
+
+
 def seeds(target):
     """Valid inputs to start from."""
     lines = Path(driver.__file__).with_name("golden_v1.txt").read_text().splitlines()
@@ -210,6 +216,8 @@ def seeds(target):
         entries += [files.Entry(1, b"h", "hardlink", target=b"d/f"), files.Entry(1, b"p", "fifo")]
         parts = [frames.encode(frames.Kind.EVENT, entry) for entry in entries]
         return [b"".join([b"\xff", *parts[:4], content, *parts[4:], frames.END])]
+    if target is dns_queries:
+        return [struct.pack(">6H3sHH", 1, 0x100, 1, 0, 0, 0, b"\1a", 1, 1)]
     return [struct.pack("64s", b"\5")]
 
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-TARGETS = ("guest_frames", "host_frames", "folder_stream", "vsock_device")
+TARGETS = ("guest_frames", "host_frames", "folder_stream", "vsock_device", "dns_queries")
 
 
 def parsers(seed, scratch, runs):

@@ -98,7 +98,7 @@ async def out_of_guest(link: Link, target: tuple[str, int], port: int) -> AsyncF
     async def serve() -> None:
         try:
             async with anyio.create_task_group() as group:
-                while tunnel := await _accept(link, Accept(call.id), listening.boot):
+                while tunnel := await accept(link, Accept(call.id), listening.boot):
                     group.start_soon(carry, tunnel)
         finally:
             link.claims.discard(call.id)
@@ -114,7 +114,7 @@ def _port(port: int) -> int:
     return port
 
 
-async def _accept(link: Link, call: Accept, boot: str | None) -> AsyncTunnel | None:
+async def accept(link: Link, call: Accept, boot: str | None) -> AsyncTunnel | None:
     while True:
         try:
             return await tunnels.establish(link, call, boot)

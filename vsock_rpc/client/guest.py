@@ -167,14 +167,16 @@ class AsyncGuest:
         hostname: str | None = None,
         env: Mapping[str, str] | None = None,
         hosts: Mapping[str, str] | None = None,
+        ca: str | bytes | None = None,
         harness_env: Mapping[str, Mapping[str, str] | Mapping[bytes, bytes]] | None = None,
         forked: bool = False,
     ) -> None:
         """Give the guest this machine's time and fresh entropy, and set what is passed.
 
-        `env` is every later job's, and `hosts` maps names to addresses in /etc/hosts. Each
-        replaces what an earlier call set. `harness_env` is added to the environment of each named
-        harness's service, which starts again if that is a change.
+        `env` is every later job's, and `hosts` maps names to addresses in /etc/hosts. `ca` is
+        a certificate in PEM for the guest's programs to trust. Each replaces what an earlier call
+        set. `harness_env` is added to the environment of each named harness's service, which
+        starts again if that is a change.
 
         Call this after a boot and after a restore, with `forked` if the guest is a copy.
         """
@@ -184,6 +186,7 @@ class AsyncGuest:
             hosts=None if hosts is None else dict(hosts),
             harness_env={k: commands.encode_env(v) for k, v in (harness_env or {}).items()},
             forked=forked,
+            ca=None if ca is None else os.fsencode(ca),
         )
 
         def request(age: float) -> list[bytes]:

@@ -52,6 +52,7 @@ class Link:
         self._releases: deque[str] = deque()
         self.forwards: set[Background] = set()
         self.is_excused: Callable[[], bool] = bool  # True while the guest is known to be frozen.
+        self.pinging = True  # The VMM's own parent needs no ping to learn of its end.
         self.losses = 0
         self.closed = False
         self._pending = 0
@@ -118,7 +119,8 @@ class Link:
         """While a call waits, the guest is pinged."""
         if self.closed:
             raise GuestError("the client is closed")
-        self._keeper = self._keeper or Background(self._keep)
+        if self.pinging:
+            self._keeper = self._keeper or Background(self._keep)
         if self._nap:
             self._nap.cancel()
         self._pending += 1

@@ -20,6 +20,7 @@ class Configure(Call, tag="configure"):
     hosts: dict[str, str] | None = None
     harness_env: dict[str, dict[bytes, bytes]] = {}
     forked: bool = False  # The guest is a copy, and takes a new boot id.
+    ca: bytes | None = None  # PEM.
 
 
 class Sync(Call, tag="sync"):

@@ -8,6 +8,8 @@ from .base import Call, Change, Id, Message
 
 Port = Annotated[int, Meta(ge=0, le=0xFFFF)]
 
+EGRESS = "egress"  # The listener that `Egress` opens.
+
 
 class Connect(Call, tag="connect"):
     """To a TCP port on the guest's loopback or, with `path`, to a Unix socket."""
@@ -31,3 +33,15 @@ class Accept(Call, tag="accept"):
 
 class Unlisten(Call, tag="unlisten"):
     listener: Id
+
+
+class Egress(Call, tag="egress"):
+    """Lead port 443 of these names to the host."""
+
+    names: list[str] = []
+    env: dict[bytes, bytes] = {}
+
+
+def matches(pattern: str, name: str) -> bool:
+    """`*.example.com` stands for names at any depth below that one, and `*` for all."""
+    return name.endswith(pattern[1:]) if pattern.startswith("*") else name == pattern

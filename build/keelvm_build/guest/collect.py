@@ -7,7 +7,7 @@ import builtins
 import marshal
 import os
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 
 from stand_ins import ALWAYS, DEFERRED, STAND_INS  # type: ignore[import-not-found]
 
@@ -23,8 +23,13 @@ _compiled: "dict[object, CodeType]" = {}
 
 
 class _StandIns(dict[str, str]):
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in self else None  # type: ignore[arg-type]
+    def find_spec(self, name: str, path: "Any", *_: object) -> ModuleSpec | None:
+        if name not in self:
+            return None
+        spec = ModuleSpec(name, self)  # type: ignore[arg-type]
+        if real := PathFinder.find_spec(name, path):  # A package keeps its modules.
+            spec.submodule_search_locations = real.submodule_search_locations
+        return spec
 
     def create_module(self, spec: object) -> None:
         return None
@@ -70,7 +75,10 @@ def main() -> None:
     header = MAGIC_NUMBER + b"\1".ljust(12, b"\0")  # Never to be checked against a source.
     loader = _bytecode("bundle", _read(os.path.join(os.path.dirname(__file__), "bundle.py")))
     _write(f"{destination}/bundle.pyc", header + loader)
-    bundled = {name: (False, _bytecode(name, source)) for name, source in stand_ins.items()}
+    bundled = {
+        name: (hasattr(modules.get(name), "__path__"), _bytecode(name, source))
+        for name, source in stand_ins.items()
+    }
     for name, module in modules.items():
         path, spec = vars(module).get("__file__"), vars(module).get("__spec__")
         if not path or not spec or spec.name != name or spec.origin == "frozen":

@@ -9,8 +9,8 @@ def __getattr__(name):
 """
 # The real ones would load OpenSSL and other libraries, and run the root's ldconfig to find one.
 ALWAYS = {
-    "ssl": "",
-    "ctypes": "__path__ = []",
+    "ssl": HOLLOW,
+    "ctypes": HOLLOW,
     "ctypes.util": "def find_library(name): return None",
     **dict.fromkeys(["_hashlib", "_uuid", "bz2", "lzma"], "raise ImportError"),
 }
@@ -37,6 +37,7 @@ STAND_INS = {
         "sortedcontainers": "SortedDict = dict",  # For trio's test helpers.
         "uuid": "class UUID: pass\nclass SafeUUID: unknown = None",
     },
+    "initd.boot.nic": {"pyroute2": ""},  # The package would import all of itself.
 }
 # Kept as bytecode, and run when a name in them is first used.
 DEFERRED = {

@@ -1,0 +1,84 @@
+"""Carrying one request to its upstream, and the answer back."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import anyio
+
+from vsock_rpc.client.tasks import helpers
+
+from .http1 import Http1
+from .messages import Broken, Channel, End, Response
+from .secrets import Swap
+
+
+async def carry(
+    guest: Channel, upstream: Channel, swap: Swap, on_answer: Callable[[int], None]
+) -> None:
+    """Both ways at once. If the guest gives up, so do we, and the upstream stops its work."""
+    async with helpers() as group:
+        group.start_soon(_upward, guest, upstream)
+        while True:
+            head = await upstream.receive()
+            assert isinstance(head, Response)
+            is_last = head.status >= 200 or head.status == 101
+            if is_last:
+                on_answer(head.status)
+            if is_last or head.status == 100:
+                await guest.send(head._replace(headers=swap.hide_in_headers(head.headers)))
+            if is_last:
+                break
+        if head.status != 101:
+            await _downward(upstream, guest, swap)
+    if head.status == 101:
+        if not (isinstance(guest, Http1) and isinstance(upstream, Http1)):
+            raise Broken("the upstream", "switched protocols unasked")
+        await _splice(guest, upstream, swap)
+
+
+async def answer(guest: Channel, status: int, text: str, *, has_body: bool) -> None:
+    body = f"keelvm: {text}\n".encode()
+    headers = [(b"content-type", b"text/plain"), (b"content-length", b"%d" % len(body))]
+    await guest.send(
+        Response(
+            status, [*headers, (b"x-keelvm-gateway", b"refused" if status < 500 else b"failed")]
+        )
+    )
+    if has_body:
+        await guest.send(body)
+    await guest.send(End([]))
+
+
+async def _upward(guest: Channel, upstream: Channel) -> None:
+    while True:
+        event = await guest.receive()
+        with suppress(Broken):  # An upstream that takes no more may still have answered.
+            await upstream.send(event)
+
+
+async def _downward(upstream: Channel, guest: Channel, swap: Swap) -> None:
+    while isinstance(event := await upstream.receive(), bytes):
+        if piece := event and swap.hide_in_stream(event):
+            await guest.send(piece)
+    assert isinstance(event, End)
+    if rest := swap.hide_in_stream(b""):
+        await guest.send(rest)
+    await guest.send(End(swap.hide_in_headers(event.trailers)))
+
+
+async def _splice(guest: Http1, upstream: Http1, swap: Swap) -> None:
+    """A WebSocket is passed as bytes, until either side ends."""
+
+    async def copy(source: Http1, target: Http1, change: Callable[[bytes], bytes]) -> None:
+        data = source.unread() or await source.stream.receive()
+        while data:
+            if piece := change(data):
+                await target.stream.send(piece)
+            data = await source.stream.receive()
+        over.set()
+
+    over = anyio.Event()
+    async with helpers() as group:
+        group.start_soon(copy, guest, upstream, bytes)
+        group.start_soon(copy, upstream, guest, swap.hide_in_stream)
+        await over.wait()

@@ -1,0 +1,198 @@
+"""Serving a guest's connections: TLS, the rules, and the log."""
+
+import math
+import ssl
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+
+import anyio
+from anyio.abc import TaskGroup
+
+from vsock_rpc.client.tasks import helpers
+from vsock_rpc.client.tunnels import AsyncTunnel
+
+from ..home.records import Rule
+from . import authority, exchange, log, rules
+from .authority import Authority
+from .http1 import Http1
+from .http2 import Http2
+from .log import EgressRecord
+from .messages import Broken, Channel, Refusal, Request
+from .secrets import Swap
+from .streams import Secure
+from .upstream import Upstream
+
+MAX_REQUESTS = 512
+IDLE_TIMEOUT = 120
+_LINGER = 5
+_GUEST = "the guest"
+_NO_NAME = "keelvm.invalid"
+
+
+class Gateway:
+    """`secrets` has each host's values by their names."""
+
+    def __init__(
+        self, sandbox: str, ca: Authority, log_file: Path, secrets: Mapping[str, Mapping[str, str]]
+    ) -> None:
+        self.sandbox = sandbox
+        self.ca = ca
+        self.log_file = log_file
+        self.secrets = secrets
+        self.rules: Sequence[Rule] = ()
+        self.requests = 0
+        self._connections: set[_Connection] = set()
+
+    def set_rules(self, new: Sequence[Rule]) -> None:
+        """Whatever is under way by a rule that has changed is cut."""
+        for connection in self._connections:
+            old = connection.name and rules.find(self.rules, connection.name)
+            if old and old != rules.find(new, connection.name or ""):
+                connection.scope.cancel()
+        self.rules = new
+
+    async def serve(self, tunnel: AsyncTunnel) -> None:
+        self._connections.add(connection := _Connection(self))
+        try:
+            with suppress(Broken, OSError), connection.scope:
+                await connection.serve(tunnel)
+        except Exception:  # A fault of ours must not end the sandbox.
+            traceback.print_exc()
+        finally:
+            self._connections.remove(connection)
+            tunnel._exchange.close()
+
+
+class _Connection:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._busy = 0
+        self.name: str | None = None
+        self.scope = anyio.CancelScope(deadline=anyio.current_time() + IDLE_TIMEOUT)
+
+    async def serve(self, tunnel: AsyncTunnel) -> None:
+        stream, context = Secure(_GUEST), authority.server_context()
+        context.sni_callback = self._choose_certificate
+        try:
+            await stream.shake_hands(tunnel.send, tunnel.receive, context)
+        except Broken as error:
+            record = EgressRecord(
+                time=time.time(), host=self.name, allowed=False, problem=str(error)
+            )
+            log.write(self._gateway.log_file, record)
+            return
+        async with helpers() as group:
+            with closing(Upstream(group, self.name or _NO_NAME)) as self._upstream:
+                await (self._http2(stream, group) if stream.speaks_h2 else self._http1(stream))
+        # A close with a body still coming would be a reset, which could overtake our answer.
+        await tunnel.send_eof()
+        with anyio.move_on_after(_LINGER):
+            while await tunnel.receive():
+                pass
+
+    def _choose_certificate(self, tls: ssl.SSLObject, name: str | None, _: object) -> None:
+        """Also for a name that is not allowed, so that the refusal can be read."""
+        name = (name or "").lower().removesuffix(".")
+        self.name = name if rules.is_name(name) else None
+        tls.context = self._gateway.ca.context(self.name or _NO_NAME)
+
+    async def _http2(self, stream: Secure, group: TaskGroup) -> None:
+        async def serve(channel: Channel) -> None:
+            with closing(channel), suppress(Broken):
+                await self._exchange(channel)
+
+        await Http2(stream, lambda channel: group.start_soon(serve, channel)).run()
+
+    async def _http1(self, stream: Secure) -> None:
+        connection = Http1(stream, is_client=False)
+        with suppress(Broken):
+            await self._exchange(connection)
+            while connection.go_on():
+                await self._exchange(connection)
+
+    async def _exchange(self, guest: Channel) -> None:
+        request = await guest.receive()
+        assert isinstance(request, Request)
+        self._busy, self.scope.deadline = self._busy + 1, math.inf
+        self._gateway.requests += 1
+        try:
+            await self._answer(guest, request)
+        finally:
+            self._gateway.requests -= 1
+            self._busy -= 1
+            if not self._busy:
+                self.scope.deadline = anyio.current_time() + IDLE_TIMEOUT
+
+    async def _answer(self, guest: Channel, request: Request) -> None:
+        swap = Swap(self._gateway.secrets.get(self.name or "", {}))
+        entry = _Entry(self._gateway.log_file, self.name, request, swap)
+        try:
+            rule = self._check(request)
+            request = request._replace(
+                host=_plain(request.host), headers=swap.put_in(request.headers)
+            )
+            async with self._upstream.ask(rule, request) as upstream:
+                await exchange.carry(guest, upstream, swap, entry.write)
+        except (Refusal, Broken) as error:
+            reason = swap.hide(str(error).encode()).decode()
+            if entry.written or (isinstance(error, Broken) and error.peer == _GUEST):
+                entry.write(None, reason)
+                raise
+            status = error.status if isinstance(error, Refusal) else 502
+            entry.write(status, reason, allowed=isinstance(error, Broken))
+            await exchange.answer(guest, status, reason, has_body=request.method != b"HEAD")
+        finally:
+            entry.write(None, "it was cut short")
+
+    def _check(self, request: Request) -> Rule:
+        gateway, host = self._gateway, _plain(request.host).decode("latin-1")
+        if not self.name:
+            raise Refusal(403, "the gateway goes by names, and TLS asked for none")
+        if host != self.name:
+            raise Refusal(403, f"TLS asked for {self.name}, and the Host header for {host[:255]!r}")
+        if not (rule := rules.find(gateway.rules, self.name)):
+            fix = f"keelvm egress allow {gateway.sandbox} {self.name}"
+            raise Refusal(403, f"{self.name} is not allowed. To allow it, on the host: {fix}")
+        if request.method.upper() in (b"CONNECT", b"TRACE") or request.target[:1] not in (
+            b"/",
+            b"*",
+        ):
+            raise Refusal(403, "the gateway takes no CONNECT, no TRACE and no whole URL as a path")
+        if gateway.requests > MAX_REQUESTS:
+            raise Refusal(429, f"this sandbox has {MAX_REQUESTS} requests under way")
+        return rule
+
+
+class _Entry:
+    """A request's line. It is written once, before the guest sees the answer."""
+
+    def __init__(self, file: Path, host: str | None, request: Request, swap: Swap) -> None:
+        self._file, self._host, self._request, self._swap = file, host, request, swap
+        self._began = time.time()
+        self.written = False
+
+    def write(
+        self, status: int | None, problem: str | None = None, *, allowed: bool = True
+    ) -> None:
+        if self.written:
+            return
+        self.written = True
+        record = EgressRecord(
+            time=round(self._began, 3),
+            host=self._host,
+            method=self._request.method[:32].decode(errors="replace"),
+            path=self._request.target.partition(b"?")[0][:1024].decode(errors="replace"),
+            allowed=allowed,
+            status=status,
+            seconds=round(time.time() - self._began, 3),
+            secrets=self._swap.used,
+            problem=problem,
+        )
+        log.write(self._file, record)
+
+
+def _plain(host: bytes) -> bytes:
+    return host.lower().removesuffix(b":443").removesuffix(b".")

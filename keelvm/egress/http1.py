@@ -1,0 +1,101 @@
+"""HTTP/1.1, as a client or a server, on h11."""
+
+import http
+from contextlib import suppress
+
+import anyio
+import h11
+
+from . import messages
+from .messages import Broken, End, Event, Headers, Request, Response
+from .streams import Secure
+
+_MAX_HEAD = 128 << 10
+_UPGRADE = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+
+
+class Http1:
+    """A connection, and the `Channel` of its one exchange at a time."""
+
+    def __init__(self, stream: Secure, *, is_client: bool) -> None:
+        self.stream = stream
+        self._h11 = h11.Connection(h11.CLIENT if is_client else h11.SERVER, _MAX_HEAD)
+        self._takes_trailers = False
+
+    async def send(self, event: Event) -> None:
+        with self.stream.blamed(h11.ProtocolError):
+            data = self._h11.send(self._encode(event))
+        if data:
+            await self.stream.send(data)
+
+    async def receive(self) -> Event:
+        with self.stream.blamed(h11.ProtocolError):
+            if self._h11.their_state not in (h11.IDLE, h11.SEND_RESPONSE, h11.SEND_BODY):
+                if not self._h11.trailing_data[0]:
+                    self._h11.receive_data(await self._some())
+                await anyio.sleep_forever()  # That was the start of what comes next.
+            while (event := self._h11.next_event()) is h11.NEED_DATA:
+                data = await self.stream.receive()
+                if not data and self._h11.their_state is not h11.SEND_BODY:
+                    break
+                self._h11.receive_data(data)
+        if isinstance(event, h11.Data):
+            return bytes(event.data)
+        if isinstance(event, h11.EndOfMessage):
+            return End(messages.end_to_end(event.headers.raw_items()))
+        if isinstance(event, h11.Request):
+            return _request(event)
+        if isinstance(event, h11.Response | h11.InformationalResponse):
+            return Response(event.status_code, messages.end_to_end(event.headers.raw_items()))
+        raise Broken(self.stream.peer)
+
+    def close(self) -> None:
+        """Nothing to do: an unfinished exchange leaves the connection unfit for `go_on`."""
+
+    def go_on(self) -> bool:
+        """Make ready for the next exchange, if there can be one."""
+        with suppress(h11.LocalProtocolError):
+            self._h11.start_next_cycle()
+            return True
+        return False
+
+    def unread(self) -> bytes:
+        """After a switch of protocols, what came behind the head."""
+        return self._h11.trailing_data[0]
+
+    async def _some(self) -> bytes:
+        if data := await self.stream.receive():
+            return data
+        raise Broken(self.stream.peer)
+
+    def _encode(self, event: Event) -> h11.Event:
+        if isinstance(event, bytes):
+            return h11.Data(event)
+        if isinstance(event, End):
+            return h11.EndOfMessage(headers=event.trailers if self._takes_trailers else [])
+        unsized = event.has_body and messages.get(event.headers, b"content-length") is None
+        self._takes_trailers = unsized and self._h11.their_http_version != b"1.0"
+        if isinstance(event, Request):
+            headers: Headers = [(b"Host", event.host), *event.headers]
+            headers += [(b"Transfer-Encoding", b"chunked")] * unsized + _UPGRADE * event.websocket
+            return h11.Request(method=event.method, target=event.target, headers=headers)
+        kind = h11.Response if event.status >= 200 else h11.InformationalResponse
+        headers = event.headers + _UPGRADE * (event.status == 101)
+        return kind(status_code=event.status, headers=headers, reason=_reason(event.status))
+
+
+def _request(event: h11.Request) -> Request:
+    headers = event.headers.raw_items()
+    sized = messages.get(headers, b"content-length") not in (None, b"0")
+    return Request(
+        event.method,
+        event.target,
+        messages.get(headers, b"host") or b"",
+        messages.end_to_end(headers),
+        has_body=sized or messages.get(headers, b"transfer-encoding") is not None,
+        websocket=(messages.get(headers, b"upgrade") or b"").lower() == b"websocket",
+    )
+
+
+def _reason(status: int) -> str:
+    return next((known.phrase for known in http.HTTPStatus if known == status), "")

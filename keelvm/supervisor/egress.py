@@ -1,0 +1,48 @@
+"""Joining the gateway to the guest. It is imported only for a sandbox that has rules."""
+
+import anyio
+
+from vsock_rpc import AsyncGuest
+from vsock_rpc.client import forwards
+from vsock_rpc.client.tasks import Background
+from vsock_rpc.wire import tunnels as wire
+from vsock_rpc.wire.base import Empty
+
+from ..egress import secrets
+from ..egress.authority import Authority
+from ..egress.gateway import Gateway
+from ..home.folders import Folder
+from ..orders import Orders
+from . import gate
+
+
+class Egress:
+    def __init__(self, folder: Folder, orders: Orders) -> None:
+        by_host: dict[str, dict[str, str]] = {}
+        for name, hosts in orders.config.secrets.items():
+            for host in hosts:
+                by_host.setdefault(host, {})[name] = orders.secrets[name]
+        self._env = {name.encode(): secrets.placeholder(name).encode() for name in orders.secrets}
+        self._gateway = Gateway(folder.name, Authority(folder.ca_file), folder.egress_log, by_host)
+        self._serving: Background | None = None
+        self.ca = self._gateway.ca.certificate
+        self.set_rules = self._gateway.set_rules
+        self.set_rules(orders.config.allow)
+
+    async def tell(self, guest: AsyncGuest) -> None:
+        names = [rule.name for rule in self._gateway.rules]
+        await guest._link.call(wire.Egress(names, self._env), Empty)
+
+    def start(self) -> None:
+        self._serving = self._serving or Background(self._serve)
+
+    async def stop(self) -> None:
+        """The guest's connections queue meanwhile."""
+        if self._serving:
+            await self._serving.stop()
+        self._serving = None
+
+    async def _serve(self) -> None:
+        async with gate.quietly() as guest, anyio.create_task_group() as group:
+            while tunnel := await forwards.accept(guest._link, wire.Accept(wire.EGRESS), None):
+                group.start_soon(self._gateway.serve, tunnel)

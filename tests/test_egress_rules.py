@@ -1,0 +1,136 @@
+"""The gateway's decisions as functions. No connection is made."""
+
+import struct
+
+import pytest
+import trustme
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from initd.network import resolver
+from keelvm import SandboxError, nic
+from keelvm.egress import rules, secrets
+from keelvm.home.records import Rule
+
+INWARD = """
+    127.0.0.1 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.169.254 100.100.100.200 224.0.0.1
+    :: ::1 fe80::1%eth0 fd00:ec2::254 ff02::1 ::ffff:127.0.0.1 ::10.0.0.1 64:ff9b::a9fe:a9fe
+    2002:7f00:1:: 2001:0:1::
+"""
+
+
+@pytest.mark.parametrize("address", INWARD.split())
+def test_only_a_wildcard_with_no_route_is_kept_from_inward_addresses(address):
+    found = ["93.184.216.34", "2606:2800::1", "64:ff9b::808:808"]
+    assert rules.forbidden_address(Rule("*.example.com"), found) is None
+    assert rules.forbidden_address(Rule("*.example.com"), [*found, address]) == address
+    assert rules.forbidden_address(Rule("db.example.com"), [address]) is None
+    assert rules.forbidden_address(Rule("*.example.com", ("localhost", 1)), [address]) is None
+
+
+def test_the_most_exact_rule_wins():
+    given = [Rule("*.example.com"), Rule("a.example.com"), Rule("*.b.example.com")]
+    found = {
+        "a.example.com": "a.example.com",
+        "x.y.example.com": "*.example.com",
+        "x.b.example.com": "*.b.example.com",
+    }
+    assert {name: rules.find(given, name).name for name in found} == found
+    assert not any(
+        rules.find(given, n) for n in ("example.com", "xexample.com", "example.com.evil")
+    )
+    with pytest.raises(SandboxError, match=r"\*\.example\.com allows it"):
+        rules.changed(given, [], ["c.example.com"])
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (" https://API.Example.com/ ", "api.example.com"),
+        ("api.example.com.:443", "api.example.com"),
+        ("*.Bücher.example", "*.xn--bcher-kva.example"),
+        ("api.example.com=[::1]", "api.example.com=[::1]:443"),
+    ],
+)
+def test_rules_are_read_as_people_type_them(typed, meant):
+    assert str(rules.parse(typed)) == meant
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["", "http://a.com", "a.com/v1", "a.com:8443", "1.2.3.4", "a*.com", "a.com,b.com", "a.com=b:0"],
+)
+def test_what_could_not_be_honoured_is_refused(typed):
+    with pytest.raises(SandboxError, match="is not a"):
+        rules.parse(typed)
+
+
+def test_a_routes_ca_is_kept_without_its_key(tmp_path):
+    authority = trustme.CA()
+    text = (authority.private_key_pem.bytes() + authority.cert_pem.bytes()).decode()
+    (tmp_path / "a, b.pem").write_text(text, "utf-8-sig", newline="\r\n")
+    assert (
+        rules.parse(f"a.com,ca={tmp_path}/a, b.pem").ca
+        == authority.cert_pem.bytes().decode().strip()
+    )
+    with pytest.raises(SandboxError, match="no certificate"):
+        rules.parse(f"a.com,ca={__file__}")
+
+
+@pytest.mark.parametrize(
+    "spec", ["KEY=hunter2@a.com", "KEY@a.com=hunter2", "hunter2", "KEY@*.a.com"]
+)
+def test_a_badly_given_secret_is_refused_and_not_shown(spec):
+    with pytest.raises(SandboxError) as refusal:
+        secrets.bindings([spec])
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_secrets_value_comes_from_the_caller_or_the_environment(monkeypatch):
+    monkeypatch.setenv("A", "from-env\r\n")
+    monkeypatch.delenv("C", raising=False)
+    assert secrets.values({"A": [], "B": []}, {"B": "passed"}) == {"A": "from-env", "B": "passed"}
+    for known in ({}, {"C": "two\nlines"}):
+        with pytest.raises(SandboxError, match="the secret C"):
+            secrets.values({"C": []}, known)
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(st.integers(1, 30), min_size=1))
+def test_an_echo_is_starred_out_however_it_is_cut_up(sizes):
+    key = "sk-sk-0123456789abcdef"
+    swap = secrets.Swap({"K": key})
+    swap.put_in([(b"x", secrets.placeholder("K").encode())])
+    left = body = f"a sk-sk-0123 b {key}{key} sk-{key} sk-sk-01234".encode()
+    seen = b""
+    for size in sizes * len(body):
+        piece, left = left[:size], left[size:]
+        seen += piece and swap.hide_in_stream(piece)
+    seen += swap.hide_in_stream(b"")
+    assert all(ours in (theirs, ord("*")) for ours, theirs in zip(seen, body, strict=True))
+    assert b"456789" not in seen
+    assert seen.startswith(b"a sk-sk-0123 b ")
+
+
+def test_the_resolver_gives_its_address_or_passes_the_name_on():
+    def ask(name, kind):
+        query = struct.pack(">6H", 7, 0x100, 1, 0, 0, 0) + name + struct.pack(">BHH", 0, kind, 1)
+        reply = resolver.answer(query, "127.0.0.2", "a.test".__eq__)
+        return reply[3] & 15, reply[len(query) :][-4:]
+
+    assert ask(b"\1A\4test", 1) == (0, bytes([127, 0, 0, 2]))
+    assert ask(b"\1a\4test", 28) == (0, b"")
+    assert ask(b"\1b\4test", 1) == (5, b"")
+
+
+def test_a_tap_has_defaults_and_its_text_stays_text():
+    assert nic.parse("tap:tap0") == ("tap:tap0", "172.16.0.2/30", "172.16.0.1", "172.16.0.1")
+    for text in (
+        "tap:a,script=x",
+        "tap:a b",
+        "tap:a,dns=1.1.1.1 init=x",
+        "tap:a,address=10.0.0.2",
+        "on",
+    ):
+        with pytest.raises(SandboxError):
+            nic.parse(text)
