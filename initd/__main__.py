@@ -1,43 +1,48 @@
-"""The plain service: `python -m initd --listen unix:PATH`. It leaves the machine alone."""
+"""The plain service. It serves the same calls as PID 1, and leaves the machine alone."""
 
 import argparse
 import os
 import resource
 import socket
+from contextlib import ExitStack
 
 import trio
 
-from . import linux
+from . import linux, listening
 from .machine import Machine
 from .services import serve
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m initd", description=__doc__)
-    parser.add_argument("--listen", required=True, metavar="unix:PATH")
-    parser.add_argument(
-        "--owner-grace", type=float, default=Machine().owner_grace, metavar="SECONDS"
-    )
+    parser = argparse.ArgumentParser(prog="initd", description=__doc__)
+    parser.add_argument("--listen", required=True, metavar="unix:PATH|vsock:PORT")
+    grace = Machine().owner_grace
+    parser.add_argument("--owner-grace", type=float, default=grace, metavar="SECONDS")
     options = parser.parse_args()
-    scheme, _, path = options.listen.partition(":")
-    if scheme != "unix" or not path:
-        parser.error(f"--listen takes unix:PATH, not {options.listen!r}")
-
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 16384)), hard))
     linux.become_subreaper()
-    with socket.socket(socket.AF_UNIX) as listener:
-        os.umask(0o177)  # Whoever can connect can run anything as us.
+    scheme, _, place = options.listen.partition(":")
+    with ExitStack() as stack:
         try:
-            listener.bind(path)
-        except OSError as error:
-            parser.error(f"cannot listen on {path}: {error}")
+            if scheme == "unix" and place:
+                listener = stack.enter_context(_on_path(place))
+                stack.callback(os.unlink, place)
+            elif scheme == "vsock" and place.isascii() and place.isdigit():
+                listener = stack.enter_context(listening.on_vsock(int(place)))
+            else:
+                parser.error(f"--listen takes unix:PATH or vsock:PORT, not {options.listen!r}")
+        except (OSError, OverflowError) as error:
+            parser.error(f"cannot listen on {options.listen}: {error}")
+        trio.run(serve, Machine(owner_grace=options.owner_grace), listener)
+
+
+def _on_path(path: str) -> socket.socket:
+    os.umask(0o177)  # Whoever can connect can run anything as us.
+    try:
+        return socket.create_server(path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
+    finally:
         os.umask(0o022)
-        listener.listen(socket.SOMAXCONN)
-        try:
-            trio.run(serve, Machine(owner_grace=options.owner_grace), listener)
-        finally:
-            os.unlink(path)
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ class Connection:
         self._mid_frame = False
         self.owners: set[str] = set()  # Those whose presence this connection proves.
         self.on_close = ExitStack()
+        self.on_traffic: Callable[[], None] | None = None
 
     def close(self) -> None:
         self.on_close.close()
@@ -125,9 +126,13 @@ class Connection:
         if not data:
             raise Disconnected
         self._reader.feed(data)
+        if self.on_traffic:
+            self.on_traffic()
 
     def _send_some(self, pending: Parts) -> bool:
         """Whether it has all gone."""
+        if self.on_traffic:
+            self.on_traffic()
         try:
             while pending:
                 frames.consume(pending, self._socket.sendmsg(pending[:512]))

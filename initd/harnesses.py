@@ -52,7 +52,7 @@ class _Spawner:
         self._runs[spec.name] += 1
         call = Start(_command(spec, env, spec.command), id=f"{spec.name}.{self._runs[spec.name]}")
         try:
-            job = await self._jobs.start(call)
+            job = await self._jobs.start(call, is_use=False)
         except OSError as error:
             raise StartError(f"{os.fsdecode(error.filename or b'')}: {error.strerror}") from None
         except GuestError as error:
@@ -64,7 +64,7 @@ class _Spawner:
         call = Start(_command(spec, env, command), _CHECKER, id=os.urandom(6).hex())
         try:
             with trio.CancelScope(shield=True):
-                check = _Run(await self._jobs.start(call))
+                check = _Run(await self._jobs.start(call, is_use=False))
         except (OSError, GuestError):
             return False
         self._jobs.release(_CHECKER, [call.id])

@@ -22,6 +22,9 @@ MS_BIND = 0x1000
 MS_MOVE = 0x2000
 MS_REC = 0x4000
 
+CLONE_FS = 0x200  # A thread's root and working folder.
+CLONE_NEWCGROUP = 0x2000000
+CLONE_NEWPID = 0x20000000
 RB_AUTOBOOT = 0x01234567
 RB_DISABLE_CAD = 0
 
@@ -42,7 +45,6 @@ _FSCONFIG_CMD_CREATE = 6
 _PR_CAPBSET_DROP = 24
 _PR_SET_CHILD_SUBREAPER = 36
 _CAPABILITY_VERSION_3 = 0x20080522
-_CLONE_FS = 0x200
 _MNT_DETACH = 2
 
 _POSIX_SPAWN_RESETIDS = 0x01
@@ -55,6 +57,7 @@ _PROTOTYPES = {
     "mount": "int(*)(char*, char*, char*, unsigned long, char*)",
     "umount2": "int(*)(char*, int)",
     "unshare": "int(*)(int)",
+    "setns": "int(*)(int, int)",
     "reboot": "int(*)(int)",
     "fstatfs": "int(*)(int, long*)",
     "inotify_init1": "int(*)(int)",
@@ -108,9 +111,13 @@ def detach(target: str) -> None:
     _call("umount2", os.fsencode(target), _MNT_DETACH, path=target)
 
 
-def unshare_root() -> None:
-    """From now on, this thread's root and working folder are its own."""
-    _call("unshare", _CLONE_FS)
+def unshare(flags: int) -> None:
+    _call("unshare", flags)
+
+
+def set_pid_namespace(fd: int) -> None:
+    """For this thread's later children."""
+    _call("setns", fd, CLONE_NEWPID)
 
 
 def drop_from_bounding_set(capability: int) -> None:

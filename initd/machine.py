@@ -22,6 +22,7 @@ class Machine(Struct):
     is_init: bool = False
     sealed: bool = False
     hold: bool = False  # Harness services wait for `configure`.
+    guest_init: int | None = None  # A pidfd.
     has_nic: bool = False
     resolvers: list[str] = []
     new_group: Callable[[], Group] = ProcessGroup

@@ -22,6 +22,7 @@ from vsock_rpc.wire.frames import Kind
 from vsock_rpc.wire.jobs import Start
 
 from . import console, linux
+from .activity import Activity
 from .connection import Connection, Disconnected
 from .ledger import Ledger
 from .machine import Machine
@@ -39,7 +40,10 @@ class _Envelope(msgspec.Struct):
 
 
 class Server:
-    def __init__(self, tasks: Tasks, ledger: Ledger, machine: Machine, handlers: Handlers) -> None:
+    def __init__(
+        self, tasks: Tasks, ledger: Ledger, machine: Machine, activity: Activity, handlers: Handlers
+    ) -> None:
+        self._activity = activity
         self._tasks = tasks
         self._ledger = ledger
         self._machine = machine
@@ -105,7 +109,8 @@ class Server:
 
     async def _run(self, call: Call, connection: Connection) -> bytes:
         try:
-            result = await self._handlers[type(call)](call, connection)
+            with self._activity.during(call, connection):
+                result = await self._handlers[type(call)](call, connection)
             return frames.encode(Kind.REPLY, Empty() if result is None else result)
         except (Disconnected, ProtocolError):
             raise

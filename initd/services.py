@@ -5,7 +5,10 @@ import socket
 
 import trio
 
+from vsock_rpc.wire.system import Idle
+
 from . import linux
+from .activity import Activity
 from .files.service import FileService
 from .harnesses import HarnessService
 from .jobs import launch
@@ -16,7 +19,7 @@ from .ledger import Ledger
 from .machine import Machine
 from .network.service import NetworkService
 from .owners import Owners
-from .server import Server
+from .server import Handlers, Server
 from .system import SystemService
 from .tasks import Tasks
 from .tunnels import TunnelService
@@ -33,15 +36,17 @@ async def serve(machine: Machine, listener: socket.socket) -> None:
     linux.reuse_large_buffers()
     async with trio.open_nursery() as nursery:
         tasks, ledger, children = Tasks(nursery), Ledger(), Children()
+        activity = Activity()
         owners = Owners(tasks, machine.owner_grace)
         folders = [folder for spec in machine.harnesses for folder in spec.search_path]
         env = launch.base_env(machine.image_env, folders)
-        jobs = JobTable(tasks, ledger, children, machine.new_group, env)
+        jobs = JobTable(tasks, ledger, children, activity, machine.new_group, env)
         harnesses = HarnessService(tasks, jobs, machine.harnesses)
         tunnels = TunnelService(owners)
         network = NetworkService(machine, tasks, jobs, tunnels)
         system = SystemService(machine, jobs, owners, harnesses, network)
-        handlers = {
+        handlers: Handlers = {
+            Idle: activity.wait_idle,
             **system.handlers(),
             **harnesses.handlers(),
             **JobService(jobs, owners).handlers(),
@@ -49,12 +54,14 @@ async def serve(machine: Machine, listener: socket.socket) -> None:
             **tunnels.handlers(),
             **network.handlers(),
         }
-        server = Server(tasks, ledger, machine, handlers)
+        server = Server(tasks, ledger, machine, activity, handlers)
         # A sealed PID 1 takes no job's word to stop. With no handler, it is not even told.
         stoppers = () if machine.sealed else (signal.SIGTERM, signal.SIGINT)
         await nursery.start(_handle_signals, children, stoppers, system.stopping)
         if machine.sealed:
             nursery.start_soon(_await_ctrl_alt_del, system.stopping)
+        if machine.guest_init is not None:
+            nursery.start_soon(_await_exit, machine.guest_init, system.stopping)
         if not machine.hold:
             harnesses.start()
         nursery.start_soon(server.accept_forever, listener)
@@ -82,6 +89,11 @@ async def _handle_signals(
                 children.reap()
             else:
                 stopping.set()
+
+
+async def _await_exit(pidfd: int, stopping: trio.Event) -> None:
+    await trio.lowlevel.wait_readable(pidfd)
+    stopping.set()
 
 
 async def _await_ctrl_alt_del(stopping: trio.Event) -> None:

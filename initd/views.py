@@ -32,7 +32,7 @@ def as_jobs_see_it() -> Iterator[None]:
     if not _roots:
         yield
         return
-    linux.unshare_root()
+    linux.unshare(linux.CLONE_FS)
     try:
         change_root(_roots[0])
         yield

@@ -10,7 +10,7 @@ from .home.folders import Folder
 
 class SandboxInfo(Struct, kw_only=True, frozen=True):
     name: str
-    state: str  # "starting", "running", "paused" or "stopped".
+    state: str  # "starting", "running", "stopping", "paused" or "stopped".
     cpus: int
     memory: int
     disk_size: int
@@ -21,12 +21,16 @@ class SandboxInfo(Struct, kw_only=True, frozen=True):
     net: str
     allow: list[str]
     secrets: list[str]  # Each NAME@HOST.
+    guest_init: str
+    lifetime: float | None
+    idle_timeout: float | None
     folder: str
     # These are None unless it has a VM.
     address: str | None
     vmm: str | None
     vmm_pid: int | None
     accel: str | None
+    ends_at: float | None  # Unix time, if it has a lifetime.
 
 
 class SnapshotInfo(Struct, kw_only=True, frozen=True):
@@ -46,9 +50,10 @@ def describe(folder: Folder) -> SandboxInfo | None:
     in_use = folder.in_use()
     run = folder.run() if in_use else None
     resting = "paused" if folder.paused.exists() else "stopped"
+    between = "stopping" if run and run.stopping is not None else "starting"
     return SandboxInfo(
         name=folder.name,
-        state=resting if not in_use else "running" if run and run.ready else "starting",
+        state=resting if not in_use else "running" if run and run.ready else between,
         cpus=config.cpus,
         memory=config.memory,
         disk_size=config.disk_size,
@@ -59,11 +64,15 @@ def describe(folder: Folder) -> SandboxInfo | None:
         net=config.net,
         allow=list(map(str, config.allow)),
         secrets=[f"{name}@{host}" for name, hosts in config.secrets.items() for host in hosts],
+        guest_init=config.guest_init,
+        lifetime=config.lifetime,
+        idle_timeout=config.idle_timeout,
         folder=str(folder.path),
         address=folder.address if in_use else None,
         vmm=run.vmm if run else None,
         vmm_pid=run.vmm_pid if run else None,
         accel=run.accel if run else None,
+        ends_at=run.ends_at if run else None,
     )
 
 

@@ -4,17 +4,23 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
-from vsock_rpc.wire.units import format_size, parse_size
+from vsock_rpc.wire.units import format_size, parse_duration, parse_size
 
 from . import nic
 from .errors import SandboxError
 
-CHOICES = {"accel": ("auto", "kvm", "tcg"), "vmm": ("auto", "qemu", "firecracker")}
+CHOICES: dict[str, tuple[str, ...]] = {
+    "accel": ("auto", "kvm", "tcg"),
+    "vmm": ("auto", "qemu", "firecracker"),
+}
+CHOICES["guest_init"] = ("none", "systemd")
 
 MIB = 1 << 20
+_TEN_YEARS = 3653 * 86400
 _RANGES = {"memory": (192 * MIB, 1 << 40), "disk_size": (256 * MIB, 8 << 40)}
 
 File = str | os.PathLike[str]
+Duration = float | str
 HarnessEnv = Mapping[str, Mapping[str, str]]
 
 
@@ -32,6 +38,9 @@ class VmOptions(TypedDict, total=False):
     net: str | None
     allow: Sequence[str] | None
     secrets: Mapping[str, str | None] | Sequence[str] | None
+    guest_init: str | None
+    lifetime: Duration | None
+    idle_timeout: Duration | None
     # These are for one start, and are not remembered.
     harness_env: HarnessEnv | None
     wait: bool | None
@@ -66,7 +75,20 @@ def check(options: Mapping[str, object]) -> dict[str, object]:
     if "net" in given:
         nic.parse(str(given["net"]))
         settings["net"] = given["net"]
+    for name in given.keys() & {"lifetime", "idle_timeout"}:
+        settings[name] = seconds(name, given[name]) or None
     return settings
+
+
+def seconds(name: str, value: object) -> float:
+    number = parse_duration(value) if isinstance(value, str) else value
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        raise TypeError(f"{name} is a number of seconds or text such as '30m', not {value!r}")
+    if not 0 <= number <= _TEN_YEARS:
+        raise SandboxError(
+            f"{name.replace('_', ' ')} is up to ten years, or 0 for none: not {value}"
+        )
+    return number
 
 
 def _size(name: str, value: object) -> int:

@@ -31,5 +31,19 @@ class ChangeRules(Struct, tag=True):
     remove: list[str]
 
 
+class Extend(Struct, tag=True):
+    """None leaves a limit as it is, and 0 lifts it."""
+
+    lifetime: float | None
+    idle_timeout: float | None
+
+
+class Expire(Struct, tag=True):
+    """Unlike `Extend`, this may also shorten the lifetime."""
+
+    seconds: float
+    pause: bool = False
+
+
 # A line of JSON to the control socket. The answer is DONE, or why it failed.
-Order = Save | ChangeRules
+Order = Save | ChangeRules | Extend | Expire

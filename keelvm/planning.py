@@ -71,6 +71,8 @@ async def plan(options: VmOptions, saved: Config | None) -> Plan:
         arguments += network.arguments
     if chosen.accel == "tcg":
         arguments += _EMULATED
+    if config.guest_init != "none":
+        arguments.append(f"keelvm.guest_init={config.guest_init}")
     if config.privileged:
         arguments.append("keelvm.privileged")
     machine = Machine(

@@ -29,7 +29,8 @@ from .errors import AlreadyRunning, NotRunning, SandboxError
 from .home import folders, snapshots
 from .home.folders import Folder
 from .listing import SandboxInfo, SnapshotInfo
-from .options import File, VmOptions
+from .options import Duration, File, VmOptions
+from .orders import Extend
 
 T = TypeVar("T")
 
@@ -179,6 +180,18 @@ class AsyncSandbox(AsyncGuest):
                 self._supervisor = self._supervisor and supervisor
         await self._link.call(Ping(self._link.owner), Empty)  # Our foreground jobs stay ours.
 
+    async def extend(
+        self, lifetime: Duration | None = None, *, idle_timeout: Duration | None = None
+    ) -> None:
+        """Let it live at least `lifetime` from now, or be idle for longer. 0 lifts a limit.
+
+        Neither is ever shortened, and the change lasts until the sandbox stops.
+        """
+        given = {"lifetime": lifetime, "idle_timeout": idle_timeout}
+        order = Extend(*(None if v is None else vm_options.seconds(k, v) for k, v in given.items()))
+        await lifecycle.require_running(self._folder)
+        await lifecycle.order(self._folder, order, "could not be extended")
+
     async def allow(self, *rules: str) -> None:
         """Add rules for the gateway, each NAME[=HOST:PORT][,ca=FILE]. They are remembered."""
         from .egress import control
@@ -286,6 +299,7 @@ class Sandbox(Guest):
     snapshot = blocking(AsyncSandbox.snapshot)
     pause = blocking(AsyncSandbox.pause)
     resume = blocking(AsyncSandbox.resume)
+    extend = blocking(AsyncSandbox.extend)
     allow = blocking(AsyncSandbox.allow)
     deny = blocking(AsyncSandbox.deny)
     egress_log = blocking(AsyncSandbox.egress_log)

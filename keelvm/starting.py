@@ -34,7 +34,7 @@ from .vmm.machine import Machine
 
 log = logging.getLogger("keelvm")
 
-_NOT_HARDWARE = ("vmm", "accel", "allow", "secrets")
+_NOT_HARDWARE = ("vmm", "accel", "allow", "secrets", "lifetime", "idle_timeout")
 
 
 class Start:

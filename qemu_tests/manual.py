@@ -43,7 +43,7 @@ def make_own_root(folder):
 
 
 @contextmanager
-def vmm(script, folder):
+def vmm(script, folder, last_words="keelvm: stopped"):
     """It must have ended by itself, and well, when the block does."""
     with (
         open(folder / "console", "wb") as console,
@@ -64,7 +64,7 @@ def vmm(script, folder):
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
             print(said := (folder / "console").read_text(errors="replace"))
-    assert "keelvm: stopped" in said
+    assert last_words in said
     assert "trap.so" not in said
 
 

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from keelvm import Sandbox
-from keelvm_build import cache, debian, disks, kernel
+from keelvm_build import cache, debian, disks, ext4, kernel
 from keelvm_build.images import making
 from keelvm_build.images.making import Recipe
 from tests.images import unpack_packages
@@ -50,6 +50,10 @@ def debian_image_file(*packages, setup=""):
     return cache.entry(f"image_with_{packages[0]}", [*packages, setup], build) / "image.sqfs"
 
 
+def systemd_image_file():
+    return debian_image_file("systemd-sysv", "dbus")
+
+
 def kernel_modules(*names):
     """Debian's, by file names that sort into the order to load them."""
 
@@ -66,6 +70,12 @@ def kernel_modules(*names):
 
 def describe(name):
     return next((info for info in Sandbox.list() if info.name == name), None)
+
+
+def is_clean(name):
+    """Whether its disk was left with no journal to replay."""
+    said = ext4.query(Path(describe(name).folder, "vda.ext4"), "stats -h")
+    return b"has_journal" in said and b"needs_recovery" not in said
 
 
 def alive(pid):

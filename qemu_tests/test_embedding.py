@@ -1,7 +1,7 @@
 """docs/embedding.md, with a plain QEMU. test_nested.py has the parts that need KVM or AF_VSOCK."""
 
 import shlex
-import subprocess
+import shutil
 
 import pytest
 
@@ -67,31 +67,32 @@ def test_the_tuned_kernel_has_what_real_work_needs(tuned):
             copy.ping()
 
 
-UNIT = """
-cat > /etc/systemd/system/report.service <<END
-[Service]
-Type=idle
-ExecStart=sh -c 'echo state: \\$(systemctl is-system-running --wait); reboot -f'
-StandardOutput=tty
-TTYPath=/dev/ttyS0
-END
-systemctl add-wants multi-user.target report.service
-systemctl mask getty.target
-"""
-
-
 @pytest.mark.slow
-def test_systemd_boots_on_the_tuned_kernel(tuned):
-    def build(into):
-        (into / "setup").write_text(UNIT)
-        rootfs.build(
-            Recipe(packages=["systemd-sysv", "libkmod2"], script=into / "setup"), into / "root"
-        )
+def test_the_unit_file_serves_in_an_ordinary_vm(tmp_path, tuned):
+    """The image's systemd is this VM's PID 1."""
 
-    root = cache.entry("root_with_systemd", [UNIT], build) / "root"
-    command = ["qemu-system-x86_64", *manual.EMULATED[1].split(), "-m", "512M", "-nodefaults"]
-    command += ["-display", "none", "-serial", "stdio", "-no-reboot", "-kernel", tuned]
-    command += ["-append", "console=ttyS0 loglevel=4 reboot=k panic=-1 root=/dev/vda rw"]
-    command += ["-drive", "file=root,format=raw,if=virtio,snapshot=on"]
-    done = subprocess.run(command, cwd=root.parent, input=b"", capture_output=True, timeout=280)
-    assert b"state: running" in done.stdout, done.stdout.decode(errors="replace")
+    def build(into):
+        # The links that `systemctl enable` makes, for a file that is not there yet.
+        links = "for at in . multi-user.target.wants; do ln -s /keelvm/keelvm.service $at; done"
+        (into / "setup").write_text(f"cd /etc/systemd/system; {links}")
+        rootfs.build(Recipe(packages=["systemd-sysv"], script=into / "setup"), into / "root")
+
+    root = cache.entry("root_with_the_unit", [], build) / "root"
+    rootfs.build(Recipe(str(root)), tmp_path / "root.ext4")  # With the runtime as it is now.
+    (tmp_path / "vmlinux").symlink_to(tuned)
+    (tmp_path / "kernel-args").write_text(
+        "quiet console=ttyS0 norandmaps root=/dev/vda rw panic=-1"
+    )
+    with (
+        manual.vmm(QEMU, tmp_path, last_words="reboot: Power down"),
+        vsock_rpc.connect(f"firecracker:{tmp_path}/v.sock", timeout=300) as guest,
+    ):
+        assert (
+            sh(guest, "systemctl is-system-running --wait; cat /proc/1/comm")
+            == "running\nsystemd\n"
+        )
+        guest.files.write("/home/user/file", "written", user="user")
+        assert sh(guest, "stat -c %U file; cat file", user="user") == "user\nwritten"
+        assert "init" not in guest.info().capabilities
+        guest.spawn("systemctl poweroff -f", detach=True)
+    shutil.rmtree(tmp_path)

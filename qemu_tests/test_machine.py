@@ -109,6 +109,8 @@ def test_inspect_shows_the_guest(shared):
         "type": "squashfs",
         "read_only": True,
     } in guest["mounts"]
-    steps = [guest["timeline"][step] for step in ("python", "modules", "mounts", "listening")]
+    steps = [
+        guest["timeline"][step] for step in ("init", "imports", "modules", "mounts", "listening")
+    ]
     assert steps == sorted(steps)
     assert guest["cpus"] == 1

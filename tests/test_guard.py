@@ -34,7 +34,7 @@ def test_init_does_nothing_when_the_guard_says_no(monkeypatch):
     from initd.boot import init
 
     acted = []
-    for name in ("_boot", "_listen", "_kill_everything"):
+    for name in ("_boot", "_kill_everything"):
         monkeypatch.setattr(init, name, lambda *args, name=name: acted.append(name))
     monkeypatch.setattr(init, "Root", None)
     monkeypatch.setattr(init, "linux", None)

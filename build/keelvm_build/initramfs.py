@@ -21,6 +21,7 @@ def initramfs(modules: Sequence[Path]) -> Path:
         with tempfile.TemporaryDirectory() as scratch:
             root = Path(scratch)
             shutil.copytree(built, ours := root / runtime.NAME)
+            (ours / f"lib/{runtime.SERVICE}.bundle").unlink()
             for folder in (root / "dev", ours / "modules"):
                 folder.mkdir()
             for module in modules:

@@ -18,11 +18,18 @@ MARK = f"{PYTHON}._pth"
 INIT = "initd.boot.init"
 LAUNCHER = f"""\
 #!{FOLDER}/{LOADER} {FOLDER}/{PYTHON}
-import gc
+import gc, time
+began = time.clock_gettime(time.CLOCK_BOOTTIME)
 gc.disable()
 import bundle
-bundle.load("{INIT}").main()
+bundle.load("{INIT}").main(began)
 """.encode()
+SERVICE = "initd.__main__"
+_SERVICE_LAUNCHER = f"""\
+#!{FOLDER}/{LOADER} {FOLDER}/{PYTHON}
+import bundle
+bundle.load("{SERVICE}").main()
+"""
 
 _HERE = Path(__file__).parent
 _SCRIPTS = _HERE / "guest"
@@ -40,7 +47,7 @@ def folder() -> Path:
     sources = [path for package in _package_folders() for path in sorted(package.rglob("*.py"))]
     ours = [path for path in sources if path.parent.name != "client"]
     recipe: list[str | Path] = [toolkit().name, *(path.name for path in ours), *ours]
-    return cache.entry("runtime", [*recipe, *sorted(_SCRIPTS.glob("*.py"))], _assemble) / NAME
+    return cache.entry("runtime", [*recipe, *sorted(_SCRIPTS.glob("*.*"))], _assemble) / NAME
 
 
 def _assemble(entry: Path) -> None:
@@ -50,12 +57,14 @@ def _assemble(entry: Path) -> None:
         # Linked one by one, since their own folder may hold the host's versions of other packages.
         for package in _package_folders():
             Path(ours, package.name).symlink_to(package)
-        for program in (INIT, "initd.boot.nic"):
+        for program in (INIT, SERVICE, "initd.boot.nic"):
             run_python([_SCRIPTS / "collect.py", into / "lib", program, ours, toolkit() / "wheels"])
     (into / MARK).write_text("lib\n")
     (into / "mnt").mkdir()
+    (into / "initd").write_text(_SERVICE_LAUNCHER)
     for path in (into, *into.rglob("*")):
         path.chmod(0o755)  # Whatever the umask.
+    Path(shutil.copyfile(_SCRIPTS / "keelvm.service", into / "keelvm.service")).chmod(0o644)
 
 
 def run_python(arguments: Sequence[tools.Argument]) -> None:

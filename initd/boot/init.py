@@ -1,6 +1,5 @@
 """PID 1, from its first line to the VM's end."""
 
-import errno
 import fcntl
 import gc
 import os
@@ -20,14 +19,14 @@ from harness_loader import disks as harness_disks
 from harness_loader.manifest import HarnessError
 from vsock_rpc.wire.base import PORT
 
-from .. import accounts, console, identity, linux
+from .. import accounts, activity, console, identity, linux, listening
 from ..fds import write_setting
 from ..jobs.children import NAME, Children
 from ..jobs.groups import Cgroups
 from ..machine import Machine, memory
 from ..network import etc
 from ..services import serve
-from . import guard, mounts, seal, settings
+from . import guard, mounts, seal, settings, systemd
 from .root import Root
 from .settings import RUNTIME, BootError
 
@@ -37,16 +36,19 @@ _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 1
 
 
-def main() -> NoReturn:
+def main(began: float = 0.0) -> NoReturn:
+    """`began` is the uptime at the launcher's first line."""
     arguments = guard.arguments(os.getpid())
     if arguments is None:
         sys.exit("keelvm: not PID 1 of a kernel booted with keelvm.init, so doing nothing")
     root = Root()
     try:
-        machine = _boot(settings.parse(arguments), root)
-        with _listen() as listener:
+        machine = _boot(settings.parse(arguments), root, began)
+        with listening.on_vsock(PORT) as listener:
             console.say("listening")
             trio.run(serve, machine, listener)
+        if machine.guest_init is not None:
+            systemd.stop(machine.guest_init)
     except (BootError, HarnessError, OSError) as error:
         console.say(f"fatal: {error}")
     except BaseException as error:
@@ -64,12 +66,13 @@ def main() -> NoReturn:
         linux.reboot(linux.RB_AUTOBOOT)
 
 
-def _boot(options: settings.Settings, root: Root) -> Machine:
-    sealed = not options.privileged
+def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
+    sealed = not (options.privileged or options.guest_init)
     machine = Machine(
         is_init=True, sealed=sealed, hold=options.hold, owner_grace=options.owner_grace
     )
-    machine.mark("python")
+    machine.timeline["init"] = round(began, 3)
+    machine.mark("imports")
     mounts.mount_early()
     _prepare_process()
     _load_modules(with_nic=bool(options.address))
@@ -91,8 +94,10 @@ def _boot(options: settings.Settings, root: Root) -> Machine:
     machine.mark("mounts")
     machine.image_env = layout.defaults.env
     # Even a read-only mount would do for a job to start a child in another cgroup.
-    cgroups = mounts.mount_cgroups(stage.folder("cgroup") if sealed else "/sys/fs/cgroup")
-    machine.new_group = Cgroups(cgroups, memory()[1]).new
+    place = stage.folder("cgroup") if sealed or options.guest_init else "/sys/fs/cgroup"
+    cgroups = Cgroups(mounts.mount_cgroups(place), memory()[1])
+    machine.new_group = cgroups.new
+    activity.make_awake_file()
     write_setting("/proc/sys/fs/inotify/max_user_instances", 1024)  # Each watch is one.
     _raise_loopback()
     identity.check_names(options.hostname, {})
@@ -100,6 +105,9 @@ def _boot(options: settings.Settings, root: Root) -> Machine:
     etc.set_resolvers(machine.resolvers)
     if sealed:
         seal.close(stage, [spec.mount_point for spec in machine.harnesses])
+    if options.guest_init:
+        machine.guest_init = systemd.start(cgroups.for_guest_init())
+        machine.mark("systemd")
     accounts.set_defaults(layout.defaults.user, layout.defaults.workdir)
     return machine
 
@@ -162,21 +170,6 @@ def _close_imports() -> None:
 def _raise_loopback() -> None:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
         fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
-
-
-def _listen() -> socket.socket:
-    try:
-        listener = socket.socket(socket.AF_VSOCK)
-        # Four times the usual window, so that bulk data takes fewer turns of the event loop.
-        for option in (socket.SO_VM_SOCKETS_BUFFER_MAX_SIZE, socket.SO_VM_SOCKETS_BUFFER_SIZE):
-            listener.setsockopt(socket.AF_VSOCK, option, 1 << 20)
-        listener.bind((socket.VMADDR_CID_ANY, PORT))
-    except OSError as error:
-        lacking = error.errno in (errno.EAFNOSUPPORT, errno.ENODEV)
-        cause = "the kernel has no vsock driver or device" if lacking else error.strerror
-        raise BootError(f"cannot listen on vsock port {PORT}: {cause}") from None
-    listener.listen(socket.SOMAXCONN)
-    return listener
 
 
 def _kill_everything() -> None:

@@ -77,7 +77,7 @@ def _strand_kernel_helpers(stage: Stage) -> None:
     root = os.open("/", os.O_RDONLY)
     os.chdir(stage.folder("empty"))
     os.chroot(".")
-    linux.unshare_root()
+    linux.unshare(linux.CLONE_FS)
     views.change_root(root)
     os.close(root)
 

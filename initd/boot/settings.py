@@ -19,12 +19,13 @@ class Settings(NamedTuple):
     address: str = ""
     gateway: str = ""
     dns: str = ""
+    guest_init: str = ""
 
 
 def parse(arguments: dict[str, str]) -> Settings:
     settings = Settings()
     for key, value in arguments.items():
-        if key in ("root", "hostname", "address", "gateway", "dns"):
+        if key in ("root", "hostname", "address", "gateway", "dns", "guest_init"):
             settings = settings._replace(**{key: value})  # type: ignore[arg-type]
         elif key not in Settings._fields:
             raise BootError(f"unknown kernel argument keelvm.{key}")
@@ -36,4 +37,6 @@ def parse(arguments: dict[str, str]) -> Settings:
             settings = settings._replace(**{key: int(value)})  # type: ignore[arg-type]
         else:
             raise BootError(f"keelvm.{key} must be a whole number, not {value!r}")
+    if settings.guest_init not in ("", "systemd"):
+        raise BootError(f"keelvm.guest_init takes systemd, not {settings.guest_init!r}")
     return settings

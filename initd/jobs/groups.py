@@ -123,6 +123,11 @@ class Cgroups:
         }.items():
             write_setting(name, value, dir_fd=self._fd)
 
+    def for_guest_init(self) -> int:
+        """It counts among the jobs, so that PID 1's reserve holds against its services too."""
+        os.mkdir("init", dir_fd=self._fd)
+        return os.open("init", os.O_RDONLY, dir_fd=self._fd)
+
     def new(self) -> Group:
         return _Cgroup(self._fd, str(next(self._numbers)))
 

@@ -11,6 +11,7 @@ import trio
 from vsock_rpc.wire import jobs as wire
 from vsock_rpc.wire.jobs import Command, JobInfo, Outcome
 
+from .. import nesting
 from ..intake import Intake
 from ..tasks import Tasks
 from . import launch
@@ -28,6 +29,7 @@ _GATHER = 0.01
 class Job:
     """After `start` has succeeded, `run` must follow."""
 
+    pid: int
     stdio: Stdio
     _child: Child
 
@@ -46,10 +48,6 @@ class Job:
         self._ending = False
         self._timed_out = False
 
-    @property
-    def pid(self) -> int:
-        return self._child.pid
-
     async def start(self, command: Command, env: launch.Env, children: Children) -> None:
         self._children = children
         self._timeout = command.timeout
@@ -59,6 +57,7 @@ class Job:
         def spawn() -> int:
             self.stdio = Stdio(command)
             pid, account = launch.launch(command, env, self.stdio, self._group)
+            self.pid = nesting.as_jobs_know(pid)
             self._user = account.name.decode(errors="replace")
             return pid
 
@@ -117,7 +116,7 @@ class Job:
     def signal(self, number: int) -> None:
         if self._child.exit is None:
             with suppress(ProcessLookupError):
-                os.killpg(self.pid, number)
+                os.killpg(self._child.pid, number)
         elif not self.gone.is_set():
             self._group.signal(number)
 
@@ -140,7 +139,7 @@ class Job:
             tty=self._tty,
             stdin=self.stdio.takes_input,
             output=self.log.end,
-            pids=[] if self.gone.is_set() else self._group.pids(),
+            pids=[] if self.gone.is_set() else list(map(nesting.as_jobs_know, self._group.pids())),
             outcome=self.outcome,
             service=self.service,
         )

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from vsock_rpc.wire.errors import InvalidArgument, LimitExceeded, os_error
 from vsock_rpc.wire.jobs import Command
 
-from .. import accounts, linux, views
+from .. import accounts, linux, nesting, views
 from ..accounts import Account
 from .groups import Group
 from .stdio import Stdio
@@ -52,7 +52,12 @@ def base_env(image: Mapping[str, str], folders: Sequence[str]) -> Env:
 def launch(command: Command, shared_env: Env, stdio: Stdio, group: Group) -> tuple[int, Account]:
     account = accounts.lookup(command.user)
     env = {**_login_env(account, command), **shared_env, **command.env}
-    with views.as_jobs_see_it(), stdio.open(account) as streams, group.create(command) as cgroup:
+    with (
+        views.as_jobs_see_it(),
+        nesting.for_children(),
+        stdio.open(account) as streams,
+        group.create(command) as cgroup,
+    ):
         # Only the real ids change here: entering the cgroup takes root's effective ones.
         # The child then makes its real ids effective, before it does anything else.
         with account.acting(real=True):

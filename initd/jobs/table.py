@@ -7,6 +7,7 @@ import trio
 from vsock_rpc.wire.errors import Conflict, GuestError, LimitExceeded, NoSuchJob
 from vsock_rpc.wire.jobs import Start
 
+from ..activity import Activity
 from ..ledger import Ledger, fingerprint
 from ..tasks import Tasks
 from . import launch
@@ -26,6 +27,7 @@ class JobTable:
         tasks: Tasks,
         ledger: Ledger,
         children: Children,
+        activity: Activity,
         new_group: Callable[[], Group],
         base_env: launch.Env,
     ) -> None:
@@ -39,6 +41,7 @@ class JobTable:
         self._tasks = tasks
         self._ledger = ledger
         self._children = children
+        self._activity = activity
         self._new_group = new_group
         self._pool = Pool()
         self._starting: dict[str, trio.Event] = {}
@@ -57,7 +60,8 @@ class JobTable:
             return job
         raise NoSuchJob(f"no job {name!r}")
 
-    async def start(self, call: Start) -> Job:
+    async def start(self, call: Start, *, is_use: bool = True) -> Job:
+        """Without `is_use`, the guest can be idle while the job runs."""
         call.command.env = dict(sorted(call.command.env.items()))  # Order is no difference.
         mark = fingerprint((call.command, call.owner is None))
         if job := await self._find(call.id):
@@ -79,7 +83,7 @@ class JobTable:
         self._jobs[job.id] = job
         self._running.add(job)
         self._open.add(job)
-        self._tasks.start(self._run, job)
+        self._tasks.start(self._run, job, is_use)
         return job
 
     def release(self, owner: str | None, names: Iterable[str]) -> None:
@@ -129,9 +133,10 @@ class JobTable:
         for starting in list(self._starting.values()):
             await starting.wait()
 
-    async def _run(self, job: Job) -> None:
+    async def _run(self, job: Job, is_use: bool) -> None:
         try:
-            await job.run(self._tasks)
+            with self._activity.busy(is_use):
+                await job.run(self._tasks)
         finally:
             self._running.remove(job)
             self._retire(job)

@@ -24,7 +24,10 @@ _MODULES = {
     "doctor": ("doctor",),
     "egress": ("egress",),
     "jobs": ("exec", "shell", "ps", "logs", "attach", "kill"),
-    "sandboxes": ("run", "start", "stop", "rm", "ls", "inspect", "console", "export", "prune"),
+    "sandboxes": (
+        *("run", "start", "extend", "stop", "rm"),
+        *("ls", "inspect", "console", "export", "prune"),
+    ),
     "snapshots": ("snapshot", "pause", "resume"),
     "transfers": ("cp", "forward"),
 }

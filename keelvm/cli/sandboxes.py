@@ -43,6 +43,18 @@ def start(name: str, **options: Any) -> None:
 
 
 @click.command()
+@click.argument("name")
+@params.duration_option("--lifetime", "At least this long from now. 0 lifts the limit.")
+@params.duration_option("--idle-timeout", "At least this long. 0 lifts the limit.")
+def extend(name: str, lifetime: float | None, idle_timeout: float | None) -> None:
+    """Give a running sandbox more time. It never gets less."""
+    if lifetime is None and idle_timeout is None:
+        raise click.UsageError("give --lifetime or --idle-timeout")
+    with Sandbox.connect(name) as box:
+        box.extend(lifetime, idle_timeout=idle_timeout)
+
+
+@click.command()
 @click.argument("names", nargs=-1, required=True, metavar="NAME...")
 @click.option("-f", "--force", is_flag=True, help="Pull the plug. Unsynced writes are lost.")
 def stop(names: Sequence[str], force: bool) -> None:

@@ -11,6 +11,7 @@ import click
 from vsock_rpc.client.transfers import Progress
 from vsock_rpc.wire.units import format_size
 
+from ..home.folders import Folder
 from ..sandbox import Sandbox
 from .output import say, write
 
@@ -87,10 +88,11 @@ def forward(name: str, local: Sequence[str], reverse: Sequence[str]) -> None:
         for guest_port, host, port in outward:
             listener = box.reverse((host.strip("[]"), int(port)), int(guest_port))
             say(f"port {listener.port} in {name} leads to {host}:{port}")
-        boot = box.info().boot
-        while box.info().boot == boot:  # This raises once the sandbox has stopped.
-            time.sleep(5)
-        raise click.ClickException(f"{name} has been restarted")
+        folder = Folder.existing(name)
+        supervisor = folder.supervisor()  # Asking the guest would keep it from being idle.
+        while folder.in_use() and folder.supervisor() == supervisor:
+            time.sleep(2)
+        raise click.ClickException(f"{name} has stopped")
 
 
 def _parse(pattern: re.Pattern[str], spec: str, option: str, example: str) -> tuple[str, ...]:

@@ -33,6 +33,9 @@ class ConfigFile(Struct):
     net: str | None = None
     allow: list[str] | None = None
     secrets: list[str] | None = None
+    guest_init: str | None = None
+    lifetime: str | float | None = None
+    idle_timeout: str | float | None = None
     wait: bool | None = None
     warm: bool | None = None
 
@@ -65,6 +68,11 @@ def options(function: F) -> F:
             help="Your $NAME, which the gateway puts into requests to HOST.",
         ),
         click.option("--net", metavar="none|nat|tap:NAME", help="A NIC.  [default: none]"),
+        click.option(
+            "--guest-init", type=click.Choice(CHOICES["guest_init"]), help="Lifts the seal."
+        ),
+        params.duration_option("--lifetime", "Shut down this long after each start."),
+        params.duration_option("--idle-timeout", "Shut down when unused for this long."),
         _flag("--warm/--no-warm", "Start a new sandbox from a cached boot."),
         click.option("--from", "snapshot", metavar="SNAPSHOT", help="Start a copy of it."),
         click.option("--cold", is_flag=True, help="Boot the disk, without the saved memory."),

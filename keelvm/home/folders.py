@@ -76,7 +76,8 @@ class Folder:
 
     def why_not_running(self) -> str:
         state = "paused: resume it first" if self.paused.exists() else "not running"
-        return f"sandbox {self.name!r} is {state}"
+        reason = (run := self.run()) and run.stopping
+        return f"sandbox {self.name!r} is {state}" + (f" ({reason})" if reason else "")
 
     def claim(self) -> int:
         """Take the lock. It lasts until every process has closed the descriptor, or died."""

@@ -46,6 +46,9 @@ class Config(Struct, kw_only=True):
     net: str = "none"
     allow: list[Rule] = []
     secrets: dict[str, list[str]] = {}  # The hosts that each is for. Never its value.
+    guest_init: str = "none"
+    lifetime: float | None = None
+    idle_timeout: float | None = None
 
     @property
     def has_image(self) -> bool:
@@ -75,6 +78,8 @@ class Run(Struct, kw_only=True):
     accel: str
     ready: bool = False
     saving: bool = False
+    ends_at: float | None = None
+    stopping: str | None = None  # Why.
     forced: bool = False  # It was told to stop, and had to be killed.
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 import msgspec
-from anyio.abc import ByteStream
+from anyio.abc import ByteStream, SocketListener
 from anyio.streams.buffered import BufferedByteReceiveStream
 from msgspec import structs
 
@@ -24,6 +25,7 @@ from ..home.records import Run
 from ..orders import DONE, READY, ChangeRules, Order, Orders, Save
 from ..vmm.choice import DRIVERS
 from . import console, gate
+from .lifespan import Lifespan
 from .saving import Saver
 
 if TYPE_CHECKING:
@@ -76,12 +78,37 @@ class Supervisor:
                 self._failure = str(error)
                 await anyio.sleep(0.1)  # A VMM that is ending is left to say why.
             else:
-                async with helpers() as group:
-                    group.start_soon(control.serve, self._answer)
-                    await anext(signals)
-                    async with self._turn:
-                        await self._stop()
+                await self._serve_until_the_end(control, signals)
             self._process.kill()
+
+    async def _serve_until_the_end(
+        self, control: SocketListener, signals: AsyncIterator[int]
+    ) -> None:
+        def end(reason: str) -> None:
+            if self._run.stopping is None:
+                # From now on, whoever would join it waits for its end and starts it again.
+                self._run.ready, self._run.stopping = False, reason
+                ending.set()
+                with suppress(OSError):
+                    self._note()
+
+        async def on_signal() -> None:
+            await anext(signals)
+            end("")
+
+        ending = anyio.Event()
+        async with helpers() as group:
+            group.start_soon(control.serve, self._answer)
+            group.start_soon(on_signal)
+            if self._orders.online and self._orders.configure:
+                group.start_soon(self._lifespan.watch, end)
+            await ending.wait()
+            async with self._turn:
+                if self._run.stopping and self._lifespan.pauses:
+                    with suppress(*_FAILURES):
+                        await self._save(Save(None))
+                        return
+                await self._stop()
 
     async def _boot(self) -> None:
         folder, orders = self._folder, self._orders
@@ -113,6 +140,8 @@ class Supervisor:
         if folder.config() != orders.config:
             records.save(folder.config_file, orders.config, durable=True)
         gate.open_up()
+        self._lifespan = Lifespan(orders.config)
+        self._run.ends_at = self._lifespan.ends_at
         self._run.ready = orders.configure  # No one else may join a guest that is not.
         self._note()
         self._booted = True
@@ -159,9 +188,18 @@ class Supervisor:
                             await anyio.sleep_forever()  # The VMM's end cancels this.
 
     async def _carry_out(self, order: Order) -> None:
-        if isinstance(order, ChangeRules):
+        if isinstance(order, Save):
+            await self._save(order)
+        elif isinstance(order, ChangeRules):
             await self._change_rules(order)
-            return
+        elif self._run.stopping is not None:
+            raise SandboxError("it is stopping")
+        else:
+            self._lifespan.change(order)
+            self._run.ends_at = self._lifespan.ends_at
+            self._note()
+
+    async def _save(self, order: Save) -> None:
         saver = Saver(self._folder, self._orders, self._vmm, self._set_saving)
         if self._egress:
             await self._egress.stop()

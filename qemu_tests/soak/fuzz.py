@@ -15,6 +15,7 @@ import trio
 with atheris.instrument_imports(include=["vsock_rpc", "initd", "keelvm.vmm.vhost", "keelvm"]):
     import vsock_rpc.client.guest
     from initd import connection as guest_end
+    from initd.activity import Activity
     from initd.jobs import launch
     from initd.ledger import Ledger
     from initd.machine import Machine
@@ -58,7 +59,9 @@ def guest_frames(data):
     sock.recv = lambda size: next(waiting, b"")
     sock.sendmsg = lambda parts: sum(map(check_reply, parts))
     (connection := Connection(sock)).close = nothing
-    server = Server(None, Ledger(), Machine(), dict.fromkeys(leaves(base.Call), handler))
+    server = Server(
+        None, Ledger(), Machine(), Activity(), dict.fromkeys(leaves(base.Call), handler)
+    )
     trio.run(server._serve, connection)
 
 

@@ -27,6 +27,12 @@ class Sync(Call, tag="sync"):
     pass
 
 
+class Idle(Call, tag="idle"):
+    """Answered once the guest has not been in use for this long."""
+
+    seconds: Seconds
+
+
 class Shutdown(Call, tag="shutdown"):
     grace: Seconds = 5.0
 

@@ -27,22 +27,25 @@ class getLogger(str):
     def exception(self, message, *args):
         print(self, message % args, repr(sys.exception()), file=sys.stderr)
 """
+_FOR_TRIO = {
+    **{f"trio.{name}": HOLLOW for name in _UNUSED_OF_TRIO.split()},
+    **dict.fromkeys(["attr._version_info", "decimal"], HOLLOW),
+    "attr.validators": "def instance_of(kind): return None",
+    "logging": _LOGGING,
+    "platform": "def python_implementation(): return 'CPython'",
+    "sortedcontainers": "SortedDict = dict",  # For trio's test helpers.
+    "uuid": "class UUID: pass\nclass SafeUUID: unknown = None",
+}
 STAND_INS = {
-    "initd.boot.init": {
-        **{f"trio.{name}": HOLLOW for name in _UNUSED_OF_TRIO.split()},
-        **dict.fromkeys(["attr._version_info", "decimal"], HOLLOW),
-        "attr.validators": "def instance_of(kind): return None",
-        "logging": _LOGGING,
-        "platform": "def python_implementation(): return 'CPython'",
-        "sortedcontainers": "SortedDict = dict",  # For trio's test helpers.
-        "uuid": "class UUID: pass\nclass SafeUUID: unknown = None",
-    },
+    "initd.boot.init": _FOR_TRIO,
+    "initd.__main__": _FOR_TRIO
+    | {"gettext": "gettext = str\nngettext = lambda one, many, n: many"},
     "initd.boot.nic": {"pyroute2": ""},  # The package would import all of itself.
 }
 # Kept as bytecode, and run when a name in them is first used.
 DEFERRED = {
     "initd.boot.init": [
         *("ast", "idna", "ipaddress", "shutil", "token", "tokenize", "tomllib", "traceback"),
-        "initd.files.export",
+        *("initd.files.export", "initd.boot.systemd"),
     ],
 }

@@ -1,0 +1,72 @@
+"""When the guest was last in use, for a host that stops it once it is idle."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import trio
+
+from vsock_rpc.wire.base import Call, Change
+from vsock_rpc.wire.system import Idle, Ping
+
+from .connection import Connection
+
+AWAKE = "/run/keelvm/awake"  # A service that touches this counts as in use.
+
+
+def make_awake_file() -> None:
+    os.makedirs(os.path.dirname(AWAKE))
+    os.close(os.open(AWAKE, os.O_CREAT))
+    os.chmod(AWAKE, 0o666)
+
+
+class Activity:
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+        self._busy = 0
+        self._calm = trio.lowlevel.ParkingLot()
+
+    def touch(self) -> None:
+        """From any thread."""
+        self._last = time.monotonic()
+
+    @contextmanager
+    def busy(self, is_busy: bool = True) -> Iterator[None]:
+        self._busy += is_busy
+        try:
+            yield
+        finally:
+            self._busy -= is_busy
+            if is_busy:
+                self.touch()
+                self._calm.unpark_all()
+
+    @contextmanager
+    def during(self, call: Call, connection: Connection) -> Iterator[None]:
+        """A call that waits, as for a connection or for a service's output, counts as it moves."""
+        if isinstance(call, Idle) or (isinstance(call, Ping) and call.owner):  # For liveness.
+            yield
+            return
+        self.touch()
+        connection.on_traffic = self.touch
+        try:
+            with self.busy(isinstance(call, Change)):
+                yield
+        finally:
+            connection.on_traffic = None
+
+    async def wait_idle(self, call: Idle, connection: Connection) -> None:
+        async with connection.watched():
+            while self._busy or (left := call.seconds - self._quiet_for()) > 0:
+                if self._busy:
+                    await self._calm.park()
+                else:
+                    await trio.sleep(left)
+
+    def _quiet_for(self) -> float:
+        quiet = time.monotonic() - self._last
+        with suppress(OSError):
+            if (age := time.time() - os.lstat(AWAKE).st_ctime) > -1:  # Or the clock was set back.
+                return min(quiet, age)
+        return quiet

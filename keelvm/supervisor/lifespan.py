@@ -1,0 +1,67 @@
+"""When a sandbox's time is up: at the end of its lifetime, or once it has been idle."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import anyio
+
+from vsock_rpc import GuestError
+from vsock_rpc.client.exchange import Exchange, plain
+from vsock_rpc.wire.base import Empty
+from vsock_rpc.wire.system import Idle
+
+from ..home.records import Config
+from ..orders import Expire, Extend
+from . import gate
+
+_RETRY = 1.0
+
+
+class Lifespan:
+    """Our own clock ends the lifetime. Whether it is idle is the guest's word."""
+
+    def __init__(self, config: Config) -> None:
+        self.idle_timeout = config.idle_timeout
+        self.pauses = False
+        self._end = anyio.CancelScope(deadline=anyio.current_time() + (config.lifetime or math.inf))
+        self._asking = anyio.CancelScope()
+
+    @property
+    def ends_at(self) -> float | None:
+        left = self._end.deadline - anyio.current_time()
+        return None if left == math.inf else time.time() + left
+
+    def change(self, order: Extend | Expire) -> None:
+        if isinstance(order, Expire):
+            self._end.deadline, self.pauses = anyio.current_time() + order.seconds, order.pause
+            return
+        if order.lifetime is not None:
+            wanted = anyio.current_time() + (order.lifetime or math.inf)
+            self._end.deadline = max(self._end.deadline, wanted)
+        if order.idle_timeout is not None and self.idle_timeout:
+            self.idle_timeout = (
+                max(self.idle_timeout, order.idle_timeout) if order.idle_timeout else None
+            )
+            self._asking.cancel()
+
+    async def watch(self, on_end: Callable[[str], None]) -> None:
+        with self._end:
+            while self.idle_timeout:
+                with anyio.CancelScope() as self._asking:
+                    await _idle_for(self.idle_timeout)
+                    on_end(f"it was idle for {self.idle_timeout:g} s")
+                    return
+            await anyio.sleep_forever()
+        on_end("its lifetime was over")
+
+
+async def _idle_for(seconds: float) -> None:
+    async with gate.quietly() as guest:
+        link = guest._link
+        while True:
+            with suppress(GuestError, OSError):  # As during a snapshot.
+                await Exchange(link, link.streams, plain(Idle(seconds)), waits=True).result(Empty)
+                return
+            await anyio.sleep(_RETRY)

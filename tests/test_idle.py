@@ -1,0 +1,50 @@
+"""What counts as use. Each check is of a least time, and none of a speed."""
+
+import socket
+import time
+
+import pytest
+
+import vsock_rpc
+from tests.support import Raw, plain_service
+from vsock_rpc.wire.frames import Kind
+
+QUIET = 0.5
+
+
+@pytest.fixture
+def address(sockets):
+    with plain_service(sockets / "s"):
+        yield f"unix:{sockets}/s"
+
+
+def when_idle(address):
+    with Raw(address) as raw:
+        assert raw.call(method="idle", seconds=QUIET) == (Kind.REPLY, {})
+    return time.monotonic()
+
+
+def test_a_job_is_use_until_its_last_process_has_gone(address, guest):
+    began = time.monotonic()
+    guest.run("sleep 1.5 > /dev/null 2>&1 &")
+    assert when_idle(address) > began + 1.5 + QUIET
+
+
+def test_waiting_is_no_use_and_traffic_is(address, guest, work):
+    with (
+        vsock_rpc.connect(address) as other,
+        other.files.watch(work),
+        other.reverse(("127.0.0.1", 1)),
+        socket.create_server(("127.0.0.1", 0)) as server,
+        guest.open_tunnel(server.getsockname()[1]) as tunnel,
+    ):
+        with Raw(address) as raw:  # Longer than between the pings of a client that waits.
+            assert raw.call(method="idle", seconds=1.5) == (Kind.REPLY, {})
+            for use in (guest.ping, lambda: tunnel.send(b"x")):
+                use()
+                raw.send(Kind.CALL, {"method": "idle", "seconds": 2})
+                time.sleep(0.5)
+                last = time.monotonic()
+                use()
+                assert raw.receive() == (Kind.REPLY, {})
+                assert time.monotonic() > last + 2
