@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 APT := debian-archive-keyring e2fsprogs fakeroot libarchive-tools mmdebstrap patchelf python3-venv \
        qemu-system-x86 skopeo squashfs-tools uidmap zstd
 # A compiler for the tuned kernel, and what makes the tests' inputs.
-APT_TESTS := bc bison curl flex gcc git iproute2 libc6-dev libelf-dev strace umoci
+APT_TESTS := bc bison chromium curl flex gcc git iproute2 libc6-dev libelf-dev strace umoci
 
 .PHONY: demo test test-slow test-huge bench soak lint setup lock
 .PHONY: system-packages test-packages bench-packages
