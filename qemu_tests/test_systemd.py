@@ -1,6 +1,5 @@
 """--guest-init systemd."""
 
-
 import pytest
 
 from keelvm import BootError, Sandbox

@@ -28,6 +28,7 @@ _MODULES = {
         *("run", "start", "extend", "stop", "rm"),
         *("ls", "inspect", "console", "export", "prune"),
     ),
+    "serve": ("serve",),
     "snapshots": ("snapshot", "pause", "resume"),
     "transfers": ("cp", "forward"),
 }

@@ -91,7 +91,7 @@ def load(path: Path, kind: type[T]) -> T | None:
     try:
         data = path.read_bytes()
         version = (
-            msgspec.json.decode(data, type=_Versioned).format if kind in (Config, Saved) else FORMAT
+            msgspec.json.decode(data, type=_Versioned).format if hasattr(kind, "format") else FORMAT
         )
         if version > FORMAT:
             raise SandboxError(f"{path} has format {version}, from a newer keelvm: upgrade it")
