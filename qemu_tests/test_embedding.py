@@ -75,9 +75,11 @@ def test_the_unit_file_serves_in_an_ordinary_vm(tmp_path, tuned):
         # The links that `systemctl enable` makes, for a file that is not there yet.
         links = "for at in . multi-user.target.wants; do ln -s /keelvm/keelvm.service $at; done"
         (into / "setup").write_text(f"cd /etc/systemd/system; {links}")
-        rootfs.build(Recipe(packages=["systemd-sysv"], script=into / "setup"), into / "root")
+        rootfs.build(
+            Recipe(packages=["systemd-sysv", "libkmod2"], script=into / "setup"), into / "root"
+        )
 
-    root = cache.entry("root_with_the_unit", [], build) / "root"
+    root = cache.entry("root_with_the_unit", ["libkmod2"], build) / "root"
     rootfs.build(Recipe(str(root)), tmp_path / "root.ext4")  # With the runtime as it is now.
     (tmp_path / "vmlinux").symlink_to(tuned)
     (tmp_path / "kernel-args").write_text(

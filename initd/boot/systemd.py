@@ -23,6 +23,8 @@ _PROGRAMS = ("/usr/lib/systemd/systemd", "/lib/systemd/systemd")
 _NOTIFY = "/run/keelvm/notify"
 # By then it has mounted and cleaned /tmp, which would hide or delete a job's files.
 _FAR_ENOUGH = {b"X_SYSTEMD_UNIT_ACTIVE=basic.target", b"READY=1"}
+# A getty would hang up our console, and the image has no modules for our kernel.
+_MASKED = ("console-getty.service", "getty@tty1.service", "systemd-modules-load.service")
 _POWER_OFF = signal.SIGRTMIN + 4
 _START_TIMEOUT = 240
 _STOP_TIMEOUT = 40  # The host waits 60 s for all of a shutdown.
@@ -35,7 +37,8 @@ def start(cgroup: int) -> int:
             f"there is no {_PROGRAMS[0]}: build the image with the package systemd-sysv"
         )
     os.makedirs("/run/systemd/system")
-    os.symlink("/dev/null", "/run/systemd/system/console-getty.service")  # It would hang us up.
+    for unit in _MASKED:
+        os.symlink("/dev/null", f"/run/systemd/system/{unit}")
     proc, staging.own_process = (os.open(path, os.O_PATH) for path in ("/proc", "/proc/self"))
     ours = os.open("/proc/self/ns/pid", os.O_RDONLY)
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices:
