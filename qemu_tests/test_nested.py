@@ -18,7 +18,11 @@ from qemu_tests import manual
 from qemu_tests.support import busybox_image_file, debian_image_file, kernel_modules, make_harness
 
 ROOT = Path(__file__).parent.parent
-HOST_ONLY = ("ast-serialize", "grimp", "hypothesis", "librt", "mypy=", "pip=", "ruff")
+NEEDED = """
+    anyio attrs cffi click cryptography execnet h11 h2 hpack hyperframe idna iniconfig msgspec
+    outcome packaging pluggy pygments pyroute2 pytest pytest-timeout pytest-trio pytest-xdist
+    sniffio sortedcontainers trio typing-extensions
+"""
 
 pytestmark = [
     pytest.mark.slow,
@@ -32,7 +36,7 @@ pytestmark = [
 def python_packages():
     """Ours need the guest's version of Python, whose bytecode an emulator is slow to make."""
     pins = (ROOT / "requirements.lock").read_text().split()
-    pins = [pin for pin in pins if not pin.startswith(HOST_ONLY)]
+    pins = [pin for pin in pins if pin.partition("=")[0] in NEEDED.split()]
 
     def build(into):
         runtime.install_wheels(into, pins)
@@ -53,7 +57,7 @@ def make_suite(folder, baked):
     for part in [*parts, runtime.folder()]:
         shutil.copytree(part.parent, source / "cache" / part.parent.name, symlinks=True)
     shutil.copytree(baked, source / "baked")
-    files = kernel_modules("kvm_amd", "vhost_vsock")
+    files = kernel_modules("kvm_amd", "vhost_vsock", "tun")
     files["firecracker"] = Path(firecracker.program()).read_bytes()
     files["jailer"] = Path(firecracker.program()).with_name("jailer").read_bytes()
     return make_harness(folder, "suite", "/suite", files)

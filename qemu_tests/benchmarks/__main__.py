@@ -7,11 +7,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from qemu_tests.benchmarks import calls, chart, growth, native, starts, transfers
+from qemu_tests.benchmarks import calls, chart, gateway, growth, native, starts, transfers
 from qemu_tests.benchmarks.report import Report
 
 PARTS = [starts.starts, calls.calls, calls.idle, transfers.files, transfers.output]
-PARTS += [transfers.trees, growth.growth, starts.crowd, native.native]
+PARTS += [transfers.trees, gateway.gateway, growth.growth, starts.crowd, native.native]
 
 
 def main():

@@ -4,10 +4,12 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 from pathlib import Path
 
 import pytest
+from pyroute2 import IPRoute
 
 from keelvm import BootError, Sandbox
 from keelvm.vmm import firecracker
@@ -53,6 +55,28 @@ def test_a_warm_start(busybox_image):
     with Sandbox.start(**options) as one, Sandbox.start(**options) as two:
         draws = {sh(box, "busybox od -N16 /dev/urandom; busybox hostname") for box in (one, two)}
         assert len({line for draw in draws for line in draw.splitlines()[::2]}) == 4
+
+
+@pytest.mark.skipif("KEELVM_TEST_GUEST" not in os.environ, reason="it makes a network device")
+def test_a_tap_and_the_gateway_before_and_after_a_pause(busybox_image):
+    with IPRoute() as links:
+        links.link("add", ifname="tap0", kind="tuntap", mode="tap")
+        [index] = links.link_lookup(ifname="tap0")
+        links.addr("add", index=index, address="172.16.0.1", prefixlen=30)
+        links.link("set", index=index, state="up")
+    options = {"image": busybox_image, "memory": "256M", "kernel": KERNEL, "net": "tap:tap0"}
+    with (
+        socket.create_server(("172.16.0.1", 80)) as server,
+        Sandbox.start("tap", allow=["down.test=127.0.0.1:1"], **options) as box,
+    ):
+        for step in (box.pause, box.remove):
+            box.resume()
+            job = box.spawn("echo over the tap | busybox nc 172.16.0.1 80")
+            with server.accept()[0] as peer:
+                assert peer.recv(99) == b"over the tap\n"
+            job.wait()
+            assert b" 502 " in box.run("busybox wget https://down.test").stderr
+            step()
 
 
 @pytest.fixture

@@ -1,0 +1,47 @@
+"""The delay that the gateway adds to each event of a stream."""
+
+import asyncio
+import statistics
+import time
+
+from starlette.responses import StreamingResponse
+
+from keelvm import Sandbox
+from tests.upstream import NAMES, upstream
+
+EVENTS = 60
+API = NAMES[0]
+
+
+async def clock(scope, receive, send):
+    async def events():
+        for _ in range(EVENTS):
+            await asyncio.sleep(0.05)
+            yield f"data: {time.perf_counter()}\n"
+
+    if scope["type"] == "http":
+        await StreamingResponse(events())(scope, receive, send)
+
+
+def gateway(report, scratch):
+    """From the upstream's send until the line comes out of the guest's curl, on the host."""
+    with (
+        upstream(scratch, app=clock) as server,
+        Sandbox.start(
+            kernel="tuned", allow=[server.rule()], secrets={f"KEY@{API}": "a-key"}
+        ) as box,
+        box.reverse(("127.0.0.1", server.port)) as bare,
+    ):
+        curl = f'curl -sSN --http2 -H "x-api-key: $KEY" https://{API}'
+        ways = {
+            "a bare tunnel": f"{curl} -k --connect-to ::127.0.0.1:{bare.port}",
+            "the gateway": curl,
+        }
+        delays = {name: [] for name in ways}
+        for _ in range(3):
+            for name, command in ways.items():
+                lines = box.spawn(command).lines()
+                delays[name] += [time.perf_counter() - float(line[5:]) for line in lines]
+    report.add("An event's way into the guest and out again", "s", delays)
+    bare, ours = (statistics.median(found) for found in delays.values())
+    report.add("The gateway's share", "s", {"added to each event": [ours - bare]})

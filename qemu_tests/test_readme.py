@@ -1,0 +1,28 @@
+"""The README's examples, as they stand. `make test` is what runs this."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from qemu_tests import manual
+
+ROOT = Path(__file__).parent.parent
+FIRST, PYTHON, NAMED = re.findall(r"```\w+\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+
+
+def run(*words):
+    options = {"cwd": ROOT, "env": manual.environment(), "stdin": subprocess.DEVNULL}
+    return subprocess.check_output(words, text=True, **options)
+
+
+def test_the_first_commands():
+    assert " x86_64 GNU/Linux" in run("sh", "-ec", re.sub(r"(?m)^make test.*", "", FIRST))
+
+
+def test_the_python():
+    assert run(sys.executable, "-c", PYTHON).startswith("0 b'42\\n'\nbin\n")
+
+
+def test_the_named_sandbox():
+    assert "sandboxes.md\n" in run("sh", "-ec", NAMED)
