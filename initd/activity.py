@@ -7,12 +7,17 @@ from contextlib import contextmanager, suppress
 
 import trio
 
-from vsock_rpc.wire.base import Call, Change
+from vsock_rpc.wire.base import Call
+from vsock_rpc.wire.files import Watch
+from vsock_rpc.wire.harnesses import ListServices
+from vsock_rpc.wire.jobs import Output, Stdin
 from vsock_rpc.wire.system import Idle, Ping
+from vsock_rpc.wire.tunnels import Accept, Connect
 
 from .connection import Connection
 
 AWAKE = "/run/keelvm/awake"  # A service that touches this counts as in use.
+_WAITING = (Output, Stdin, Accept, Connect, Watch, ListServices)
 
 
 def make_awake_file() -> None:
@@ -51,7 +56,7 @@ class Activity:
         self.touch()
         connection.on_traffic = self.touch
         try:
-            with self.busy(isinstance(call, Change)):
+            with self.busy(not isinstance(call, _WAITING)):
                 yield
         finally:
             connection.on_traffic = None

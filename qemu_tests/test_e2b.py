@@ -343,11 +343,13 @@ def test_info_metrics_and_time(box):
 def test_pause_resume_snapshot_and_fork(box):
     with Sandbox.create(envs={"WHO": "first"}) as first:
         cat = first.commands.run("cat", background=True, stdin=True, timeout=0)
-        first.files.write("mark", "before")
+        first.files.write("~//mark", "older")
         assert (first.pause(), first.pause(), first.is_running()) == (True, False, False)
         paused = Sandbox.list(SandboxQuery(state=[SandboxState.PAUSED])).next_items()
         assert [info.sandbox_id for info in paused] == [first.sandbox_id]
         first.connect()
+        first.create_snapshot("saved")
+        first.files.write("mark", "before")
         saved = first.create_snapshot("saved")
         assert [found.snapshot_id for found in first.list_snapshots().next_items()] == ["saved"]
         for copy in (*first.fork(), Sandbox.create(saved.snapshot_id)):

@@ -180,6 +180,14 @@ def test_a_secret_goes_to_its_host_alone_and_does_not_come_back(way_out, server,
     assert KEY not in (tmp_path / "log").read_text()
 
 
+@pytest.mark.parametrize("theirs", ["1.1"])
+def test_a_header_that_only_one_side_takes_does_not_quote_the_secret(way_out, tmp_path):
+    header = f"x-a: a\v{'.' * 150}{PLACEHOLDER}"
+    said = way_out.curl(f"https://{API}/echo", "--http2", "-H", header, text=True).stdout
+    assert "failed in HTTP" in said
+    assert KEY[:9] not in said + (tmp_path / "log").read_text()
+
+
 REFUSED = {
     "keelvm egress allow dev else.test": ["https://else.test/"],
     "keelvm egress allow dev wild.test": ["https://wild.test/", "-d", "x" * 99_000],
@@ -254,6 +262,18 @@ def test_an_answer_that_is_cut_short_never_looks_whole(way_out, server, ours):
         assert way_out.curl(f"https://{API}/", ours).returncode in (18, 56, 92)
 
 
+def test_an_early_answer_to_an_upload_arrives_whole(way_out, server):
+    def script(sock):
+        assert b"Content-Length: 5" in sock.recv(9999).replace(b"content-length", b"Content-Length")
+        sock.sendall(b"HTTP/1.1 413 No\r\nContent-Length: 7\r\n\r\ntoo big")
+
+    with scripted(server, way_out, "http/1.1", script):
+        done = way_out.curl(
+            f"https://{API}/", "--http2", "--data-binary", "@-", input=bytes(5 << 20)
+        )
+    assert done.stdout == b"too big"
+
+
 def test_a_stream_outlives_a_goaway_and_keeps_its_trailers(way_out, server):
     def script(sock):
         (peer := h2.connection.H2Connection(h2.config.H2Configuration(False))).initiate_connection()
@@ -279,6 +299,7 @@ def test_what_is_not_http_ends_that_connection_alone(way_out):
     for junk in (b"\0\xff\r\n\r\n", b"GET / HTTP/1.1\r\n" + b"a: b\r\n" * 50_000):
         with way_out.tls() as sock:
             sock.sendall(junk)
-            assert sock.recv(99) == b""
+            assert sock.recv(99).startswith(b"HTTP/1.1 400 ")
+    assert [record.status for record in way_out.log()] == [400, 400]
     assert way_out.curl(f"https://{API}/echo", "--cacert", "/dev/null").returncode != 0
     way_out.curl(f"https://{API}/echo", "-f", check=True)

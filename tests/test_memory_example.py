@@ -45,7 +45,7 @@ def store(request, guest, tmp_path, work):
             save=lambda: memory.save(guest),
         )
 
-    return SimpleNamespace(machine=machine, raw=Memory(place, "", s3=client)._store)
+    return SimpleNamespace(machine=machine, place=place, raw=Memory(place, "", s3=client)._store)
 
 
 def test_the_next_machine_has_all_branches_and_what_was_not_committed(store):
@@ -89,3 +89,19 @@ def test_a_corrupt_bundle_changes_nothing(store, guest, work, monkeypatch):
     with pytest.raises(MemoryProblem, match="is corrupt"):
         store.machine("second")
     assert (store.raw.read()[0], os.path.exists(f"{work}/second")) == (bad, False)
+
+
+def test_nothing_is_dropped_in_silence(store, work):
+    first = store.machine("first")
+    first.run("echo a > a; git add a; git commit -qm a; echo kept > .gitignore; echo x > kept")
+    first.run("for n in 1 2; do echo $n > a; git stash -q; done; touch .git/index.lock")
+    first.save()
+    second = store.machine("second")
+    assert second.run("cat kept; git for-each-ref refs/stashes | wc -l") == "x\n2\n"
+
+    before = second.run("git rev-parse --short=12 HEAD").strip()
+    identity = "git config user.name a; git config user.email a@localhost"
+    second.run(f"rm -rf .git; git init -q; {identity}; git clone -q ../first inner")
+    with pytest.raises(MemoryProblem, match="inner"):
+        second.save()
+    assert store.machine("third", f"{store.place}.before-{before}").run("cat a") == "a\n"

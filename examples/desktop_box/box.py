@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import signal
 import subprocess
 import sys
 import time
@@ -95,6 +96,7 @@ def main() -> None:
         stack.callback(memory.save, box)
         box.reverse(("127.0.0.1", tools), 4000)
         notes = box.run(["errand", site], user="user", text=True, check=True).stdout
+        memory.save(box)
         say(f"the errand is done, and the memory's index reads:\n{notes}")
         if not given.no_desktop:
             vnc = box.forward(5901)
@@ -107,6 +109,8 @@ def main() -> None:
     say("the memory is saved")
 
 
+for number in (signal.SIGTERM, signal.SIGHUP):  # So that the memory is saved then too.
+    signal.signal(number, lambda number, _: sys.exit(128 + number))
 try:
     main()
 except (SandboxError, MemoryProblem) as error:

@@ -29,16 +29,19 @@ git config user.email agent@localhost
 """
 _PACK = """
 cd "$0"
-git add --all
+rm -f .git/index.lock  # A git that was killed leaves it.
+git add --all --force
 if ! git diff --cached --quiet || ! git rev-parse -q --verify HEAD > /dev/null; then
     git commit --quiet --allow-empty --no-verify --message "Keep what was not committed"
 fi
+for stash in $(git stash list --format=%H); do git update-ref "refs/stashes/$stash" "$stash"; done
 git bundle create --quiet "$1" --all
+git ls-files --stage | sed -n 's/^160000[^\t]*\t//p'
 """
 
 
 class MemoryProblem(Exception):
-    """The last save is as it was."""
+    """The message says what was kept, and where."""
 
 
 class FileStore:
@@ -98,40 +101,62 @@ class Memory:
         self._store = S3Store(place, s3) if place.startswith("s3://") else FileStore(Path(place))
         self._bundle = f"{folder}.bundle"
         self._version: str | None = None
+        self._last: tuple[bytes, str] | None = None  # That version's content and its HEAD.
 
     def load(self, guest: Guest) -> None:
-        if found := self._store.read():
-            _verify(found[0], self._place)
-            guest.files.write(self._bundle, found[0], user=self._user)
-            self._version = found[1]
+        if not (found := self._store.read()):
+            self._run(guest, _RESTORE)
+            return
+        head, _ = _verify(found[0], self._place)
+        guest.files.write(self._bundle, found[0], user=self._user)
         self._run(guest, _RESTORE)
+        self._version, self._last = found[1], (found[0], head)
 
     def save(self, guest: Guest) -> None:
-        self._run(guest, _PACK)
+        nested = self._run(guest, _PACK).splitlines()
         if len(data := guest.files.read(self._bundle, length=MAX_SIZE + 1)) > MAX_SIZE:
-            raise MemoryProblem(f"the repository is over {MAX_SIZE >> 20} MiB")
-        _verify(data, "the guest's bundle")
+            raise MemoryProblem(f"nothing is saved: the repository is over {MAX_SIZE >> 20} MiB")
+        head, commits = _verify(data, "the guest's bundle")
+        try:
+            self._replace(data, head, commits)
+        except MemoryProblem:
+            raise
+        except Exception as error:  # As when temporary credentials have expired.
+            Path(rescue := f"memory-{head[:12]}.bundle").write_bytes(data)
+            raise MemoryProblem(f"the store failed ({error}): ours is in {rescue}") from error
+        if nested:
+            raise MemoryProblem(f"it is saved, but not the repositories inside it: {nested}")
+
+    def _replace(self, data: bytes, head: str, commits: list[str]) -> None:
+        if self._last and self._last[1] not in commits:  # The history has been rewritten.
+            self._store.write(self._last[0], None, f".before-{self._last[1][:12]}")
         if not (version := self._store.write(data, self._version)):
             self._store.write(data, None, suffix := f".conflict-{os.urandom(4).hex()}")
             raise MemoryProblem(
                 f"another sandbox has saved since: ours is in {self._place}{suffix}"
             )
-        self._version = version
+        self._version, self._last = version, (data, head)
 
-    def _run(self, guest: Guest, script: str) -> None:
+    def _run(self, guest: Guest, script: str) -> str:
         words = ["sh", "-ec", script, self._folder, self._bundle]
         if (done := guest.run(words, user=self._user, text=True, timeout=600)).exit_code:
             raise MemoryProblem(f"git failed in the guest: {done.stderr.strip()}")
+        return str(done.stdout)
 
 
-def _verify(data: bytes, title: str) -> None:
-    """`git bundle verify` reads only the head. Nothing of the guest's is checked out here."""
+def _verify(data: bytes, title: str) -> tuple[str, list[str]]:
+    """Its HEAD and all its commits. `git bundle verify` would read only the first lines."""
+
+    def git(*words: str) -> list[str]:
+        done = subprocess.run(["git", *words], cwd=folder, capture_output=True, text=True)
+        if done.returncode:
+            raise MemoryProblem(f"{title} is corrupt: {done.stderr.strip()[-500:]}")
+        return done.stdout.split()
+
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "bundle").write_bytes(data)
-        for step in (
-            ["clone", "--quiet", "--mirror", "bundle", "copy"],
-            ["--git-dir=copy", "fsck"],
-        ):
-            done = subprocess.run(["git", *step], cwd=folder, capture_output=True, text=True)
-            if done.returncode:
-                raise MemoryProblem(f"{title} is corrupt: {done.stderr.strip()[-500:]}")
+        git("clone", "--quiet", "--mirror", "bundle", "copy")  # Nothing is checked out here.
+        git("--git-dir=copy", "fsck")
+        return git("--git-dir=copy", "rev-parse", "HEAD")[0], git(
+            "--git-dir=copy", "rev-list", "--all"
+        )

@@ -98,6 +98,7 @@ class Log:
         if self._acked is not None and self._acked < offset <= self.end:
             self._acked = offset
             self._unacked_chunks = len(self._from(offset))
+            self._shrink(MAX_LOG)
             self._roomier.unpark_all()
 
     def release(self) -> None:

@@ -62,6 +62,8 @@ class NetworkService:
             resolvers = [ADDRESS, *self._machine.resolvers]
             await trio.to_thread.run_sync(partial(etc.set_resolvers, resolvers))
         await self.set_names(None, None)
+        if call.ca:
+            await self.trust(call.ca)
 
     def _open(self) -> None:
         sock = socket.socket(type=socket.SOCK_DGRAM)

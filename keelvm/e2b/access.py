@@ -22,6 +22,11 @@ class Caller(NamedTuple):
     user: str | None
 
 
+def check_port(request: Request) -> None:
+    if request.headers.get("e2b-sandbox-port", _OUR_PORT) != _OUR_PORT:
+        raise unsupported("Reaching a sandbox's own ports")
+
+
 def check_key(request: Request, key: str) -> None:
     given = request.headers.get("x-api-key") or request.headers.get("authorization", "")
     if not _same(given.removeprefix("Bearer "), key):
@@ -30,8 +35,7 @@ def check_key(request: Request, key: str) -> None:
 
 async def admit(request: Request, fleet: Fleet, operation: str | None = None) -> Caller:
     """With an `operation`, a signed URL will do in place of the token."""
-    if request.headers.get("e2b-sandbox-port", _OUR_PORT) != _OUR_PORT:
-        raise unsupported("Reaching a sandbox's own ports")
+    check_port(request)
     if operation and "signature" in request.query_params:
         session = _signer(request, fleet, operation)
     else:

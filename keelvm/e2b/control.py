@@ -13,6 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from harness_loader.image import is_variable
+from vsock_rpc.client.tasks import in_thread
 
 from ..home import records, snapshots
 from ..sandbox import AsyncSandbox
@@ -50,6 +51,7 @@ class Create(Sized):
     metadata: dict[str, str] | None = None
     env_vars: dict[str, str] | None = None
     auto_pause: bool = False
+    auto_pause_memory: bool = True
     auto_resume: Switch | None = None
     internet: bool | None = field(default=None, name="allow_internet_access")
     # Each of these is refused: to pass over a limit on the network would be worse.
@@ -83,6 +85,8 @@ async def create(request: Request, fleet: Fleet) -> Response:
     for name in ("network", "volume_mounts", "mcp", "iam", "paused_retention_seconds"):
         if getattr(call, name):
             raise unsupported(f"The option {name}")
+    if call.auto_pause and not call.auto_pause_memory:
+        raise unsupported("A pause at the timeout that keeps no memory")
     metadata, env = call.metadata or {}, call.env_vars or {}
     if sum(map(len, [*metadata, *metadata.values()])) > _MAX_LABELS:
         raise ApiError(400, f"A sandbox's metadata may have {_MAX_LABELS >> 10} KiB")
@@ -176,7 +180,16 @@ async def snapshot(request: Request, fleet: Fleet) -> Response:
     call, session = await web.body(request, Save), _session(request, fleet)
     if call.name and (fleet.is_image(call.name) or call.name.startswith(FORK)):
         raise ApiError(400, f"The name {call.name!r} is taken")
-    name = await session.box.snapshot(call.name)
+    if (
+        call.name
+        and stored.template_file(call.name).exists()
+        and snapshots.path_of(call.name).exists()
+    ):
+        newer = snapshots.path_of(await session.box.snapshot())
+        await AsyncSandbox.remove_snapshot(name := call.name)
+        await in_thread(partial(snapshots.publish, newer, snapshots.path_of(name)))
+    else:
+        name = await session.box.snapshot(call.name)
     kept = Template(env=session.lease.env, cold=not call.memory)
     records.save(stored.template_file(name), kept, durable=True)
     return web.json({"snapshotID": name, "names": [name]}, 201)
@@ -236,6 +249,7 @@ _ROUTES: list[tuple[str, str, Handler]] = [
 
 def routes(fleet: Fleet, key: str) -> list[Route]:
     async def call(handler: Handler, request: Request) -> Response:
+        access.check_port(request)
         access.check_key(request, key)
         return await handler(request, fleet)
 

@@ -18,13 +18,12 @@ _CODES = {
     403: "permission_denied",
     404: "not_found",
     409: "already_exists",
-    413: "resource_exhausted",
+    413: "invalid_argument",
     416: "out_of_range",
     429: "resource_exhausted",
     501: "unimplemented",
     502: "unavailable",
     504: "deadline_exceeded",
-    507: "resource_exhausted",
 }
 _BY_ERRNO = {errno.ENOENT: 404, errno.EEXIST: 409, errno.ENOSPC: 507, errno.EDQUOT: 507}
 _BY_ERRNO |= dict.fromkeys([errno.EACCES, errno.EPERM, errno.EROFS], 403)
@@ -35,7 +34,6 @@ _BY_KIND: dict[type[Exception], int] = {
     vsock_rpc.NoSuchJob: 404,
     vsock_rpc.LimitExceeded: 429,
     vsock_rpc.InvalidArgument: 400,
-    vsock_rpc.GuestLost: 502,
     vsock_rpc.GuestError: 500,
     msgspec.DecodeError: 400,
     ClientDisconnect: 400,
@@ -66,6 +64,9 @@ def gone(sandbox: str) -> ApiError:
 def translate(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, vsock_rpc.GuestLost):
+        # Or the SDK would ask for its health, which can resume a sandbox that was just paused.
+        return gone("of this call")
     if isinstance(error, OSError):
         return ApiError(_BY_ERRNO.get(error.errno or 0, 500), str(error))
     for kind, status in _BY_KIND.items():

@@ -40,7 +40,7 @@ class Files:
     def resolve(self, path: str) -> str:
         if path.startswith("~") and path != "~" and not path.startswith("~/"):
             raise ApiError(400, f"{path!r} names another user's home, which is not looked up")
-        rest = path[2:] if path.startswith("~") else path
+        rest = path[2:].lstrip("/") if path.startswith("~") else path
         return posixpath.normpath("/" + posixpath.join(self._home, rest).lstrip("/"))
 
     async def entry(self, path: str) -> Json:

@@ -53,7 +53,8 @@ class Fleet:
                 continue
             assert lease
             self.sessions[lease.id] = session = Session(lease)
-            if session.is_running:
+            if session.is_running and not session.folder.is_saving():
+                lease.paused = False
                 with suppress(GuestError, OSError):
                     await session.processes.detach_all()  # The server before may have been killed.
         for path in snapshots.every():
@@ -121,6 +122,7 @@ class Fleet:
                     "wait": self._options.get("wait"),
                 }
                 await self._start(session, timeout, options | env)
+            await session.processes.detach_all()  # Their streams have ended, if it paused itself.
             return True
 
     async def set_timeout(self, session: Session, timeout: int) -> None:
@@ -140,9 +142,10 @@ class Fleet:
                 await (
                     session.box.pause() if memory else lifecycle.stop(session.folder, force=False)
                 )
-            finally:
+            except Exception:  # If we are only cancelled, the pause goes on without us.
                 session.lease.paused = not session.is_running
                 session.save()
+                raise
 
     async def kill(self, session: Session) -> None:
         async with session.turn:

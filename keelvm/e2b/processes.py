@@ -5,9 +5,10 @@ import signal
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
 import anyio
+from msgspec import Meta
 
 from vsock_rpc import AsyncGuest, AsyncJob, GuestError, JobInfo, Result
 from vsock_rpc.client.tasks import helpers
@@ -18,7 +19,7 @@ from .web import Json, Message, Stream
 KEEPALIVE: Json = {"event": {"keepalive": {}}}
 STALL = 60  # Seconds that a process waits for the client that started it.
 _PREFIX = "e2b-"
-_REMEMBERED = 2048
+_REMEMBERED = 1024
 
 
 class Config(Message):
@@ -40,7 +41,7 @@ class Pty(Message):
 class Start(Message):
     process: Config
     pty: Pty | None = None
-    tag: str | None = None
+    tag: Annotated[str, Meta(max_length=1024)] | None = None
     stdin: bool = True
 
 
@@ -93,6 +94,7 @@ class Processes:
             with anyio.move_on_after(5, shield=True), suppress(GuestError, OSError):
                 await job.detach()
             raise
+        self.starts.pop(job.id, None)
 
     async def connect(self, selector: Selector, stream: Stream) -> None:
         """From now on the job waits for no reader, or one could hold up the other."""
@@ -153,6 +155,8 @@ class Processes:
 
 
 async def _relay(job: AsyncJob, stream: Stream, *, is_pty: bool) -> None:
+    sending_since, reported = float("inf"), 0
+
     async def detach_if_stalled() -> None:
         while True:
             await anyio.sleep(STALL / 4)
@@ -163,17 +167,22 @@ async def _relay(job: AsyncJob, stream: Stream, *, is_pty: bool) -> None:
     async def send(name: str, data: bytes) -> None:
         await stream.send({"event": {"data": {"pty" if is_pty else name: data}}})
 
-    sending_since = float("inf")
+    async def own_up(missed: int) -> None:
+        nonlocal reported
+        if missed:
+            reported += missed
+            await send("stderr", b"\nkeelvm: %d bytes were not read in time\n" % missed)
+
     await stream.send({"event": {"start": {"pid": job.pid}}})
     async with helpers() as group, job.chunks() as chunks:
         group.start_soon(detach_if_stalled)
         async for chunk in chunks:
             sending_since = anyio.current_time()
-            if chunk.missed:
-                await send("stderr", b"\nkeelvm: %d bytes were not read in time\n" % chunk.missed)
+            await own_up(chunk.missed)
             await send(chunk.stream, chunk.data)
             sending_since = float("inf")
-    await stream.send({"event": {"end": _end(await job.wait())}})
+    await own_up((result := await job.wait()).missed - reported)
+    await stream.send({"event": {"end": _end(result)}})
 
 
 def _end(result: Result) -> Json:

@@ -30,6 +30,7 @@ class Watch:
         self._call = call
         self._top = files.resolve(call.path)
         self._turn = anyio.Lock()
+        self._found: list[Json] = []
 
     async def open(self) -> Self:
         self.events = await self._files.guest.watch(
@@ -38,13 +39,14 @@ class Watch:
         return self
 
     async def poll(self) -> list[Json]:
-        found: list[Json] = []
         async with self._turn:
             wait = _POLL
-            while len(found) < _MAX_POLLED and (batch := await self.events.poll(wait)):
+            # What was found before an error is kept for the next poll.
+            while len(self._found) < _MAX_POLLED and (batch := await self.events.poll(wait)):
                 for event in batch:
-                    found += await self.translate(event)
+                    self._found += await self.translate(event)
                 wait /= 2  # Or a folder that is never quiet would hold the call.
+            found, self._found = self._found, []
         return found
 
     async def translate(self, event: FileEvent) -> list[Json]:
@@ -76,14 +78,15 @@ class Watches:
 
     async def add(self, watch: Watch) -> str:
         if len(self._open) >= MAX_WATCHES:
-            raise ApiError(429, f"This sandbox has {MAX_WATCHES} watchers: stop one")
+            await self.remove(next(iter(self._open)))  # A client that has exited stops none.
         self._open[name := os.urandom(8).hex()] = await watch.open()
         return name
 
     def get(self, name: str) -> Watch:
         if name not in self._open:
             raise ApiError(404, f"There is no watcher {name!r}")
-        return self._open[name]
+        self._open[name] = watch = self._open.pop(name)  # The last is the most recently used.
+        return watch
 
     async def remove(self, name: str) -> None:
         watch = self.get(name)

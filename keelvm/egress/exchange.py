@@ -52,7 +52,7 @@ async def answer(guest: Channel, status: int, text: str, *, has_body: bool) -> N
 async def _upward(guest: Channel, upstream: Channel) -> None:
     while True:
         event = await guest.receive()
-        with suppress(Broken):  # An upstream that takes no more may still have answered.
+        with suppress(Broken):  # A stream that it has reset may still hold its answer.
             await upstream.send(event)
 
 

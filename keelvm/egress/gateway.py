@@ -18,9 +18,9 @@ from ..home.records import Rule
 from . import authority, exchange, log, rules
 from .authority import Authority
 from .http1 import Http1
-from .http2 import Http2
+from .http2 import Http2, Stream
 from .log import EgressRecord
-from .messages import Broken, Channel, Refusal, Request
+from .messages import CLOSED, Broken, Channel, Refusal, Request
 from .secrets import Swap
 from .streams import Secure
 from .upstream import Upstream
@@ -79,10 +79,7 @@ class _Connection:
         try:
             await stream.shake_hands(tunnel.send, tunnel.receive, context)
         except Broken as error:
-            record = EgressRecord(
-                time=time.time(), host=self.name, allowed=False, problem=str(error)
-            )
-            log.write(self._gateway.log_file, record)
+            self._note_no_request(error)
             return
         async with helpers() as group:
             with closing(Upstream(group, self.name or _NO_NAME)) as self._upstream:
@@ -93,6 +90,12 @@ class _Connection:
             while await tunnel.receive():
                 pass
 
+    def _note_no_request(self, error: Broken, status: int | None = None) -> None:
+        record = EgressRecord(
+            time=time.time(), host=self.name, allowed=False, status=status, problem=str(error)
+        )
+        log.write(self._gateway.log_file, record)
+
     def _choose_certificate(self, tls: ssl.SSLObject, name: str | None, _: object) -> None:
         """Also for a name that is not allowed, so that the refusal can be read."""
         name = (name or "").lower().removesuffix(".")
@@ -100,8 +103,8 @@ class _Connection:
         tls.context = self._gateway.ca.context(self.name or _NO_NAME)
 
     async def _http2(self, stream: Secure, group: TaskGroup) -> None:
-        async def serve(channel: Channel) -> None:
-            with closing(channel), suppress(Broken):
+        async def serve(channel: Stream) -> None:
+            with closing(channel), suppress(Broken), channel.wanted:
                 await self._exchange(channel)
 
         await Http2(stream, lambda channel: group.start_soon(serve, channel)).run()
@@ -114,7 +117,13 @@ class _Connection:
                 await self._exchange(connection)
 
     async def _exchange(self, guest: Channel) -> None:
-        request = await guest.receive()
+        try:
+            request = await guest.receive()
+        except Broken as error:
+            if error.problem != CLOSED:
+                self._note_no_request(error, 400)
+                await exchange.answer(guest, 400, "the request is malformed", has_body=True)
+            raise
         assert isinstance(request, Request)
         self._busy, self.scope.deadline = self._busy + 1, math.inf
         self._gateway.requests += 1

@@ -11,6 +11,7 @@ from .messages import Broken, End, Event, Headers, Request, Response
 from .streams import Secure
 
 _MAX_HEAD = 128 << 10
+_WITH_BODY = (b"POST", b"PUT", b"PATCH")
 _UPGRADE = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 
 
@@ -46,7 +47,8 @@ class Http1:
         if isinstance(event, h11.Request):
             return _request(event)
         if isinstance(event, h11.Response | h11.InformationalResponse):
-            return Response(event.status_code, messages.end_to_end(event.headers.raw_items()))
+            headers = messages.end_to_end(event.headers.raw_items())
+            return Response(event.status_code, headers, event.status_code not in (204, 304))
         raise Broken(self.stream.peer)
 
     def close(self) -> None:
@@ -73,14 +75,19 @@ class Http1:
             return h11.Data(event)
         if isinstance(event, End):
             return h11.EndOfMessage(headers=event.trailers if self._takes_trailers else [])
-        unsized = event.has_body and messages.get(event.headers, b"content-length") is None
+        is_sized = messages.get(event.headers, b"content-length") is not None
+        unsized = event.has_body and not is_sized
         self._takes_trailers = unsized and self._h11.their_http_version != b"1.0"
         if isinstance(event, Request):
             headers: Headers = [(b"Host", event.host), *event.headers]
             headers += [(b"Transfer-Encoding", b"chunked")] * unsized + _UPGRADE * event.websocket
+            if event.method in _WITH_BODY and not unsized and not is_sized:
+                headers.append((b"Content-Length", b"0"))
             return h11.Request(method=event.method, target=event.target, headers=headers)
         kind = h11.Response if event.status >= 200 else h11.InformationalResponse
         headers = event.headers + _UPGRADE * (event.status == 101)
+        if event.status >= 200 and self._h11.their_state is h11.SEND_BODY:
+            headers.append((b"Connection", b"close"))  # The rest of the request may go unread.
         return kind(status_code=event.status, headers=headers, reason=_reason(event.status))
 
 

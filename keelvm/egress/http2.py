@@ -91,7 +91,7 @@ class Http2:
         except Broken as error:
             self.failure = error.problem
         finally:
-            self.failure = self.failure or "closed the connection"
+            self.failure = self.failure or messages.CLOSED
             self.settled.set()
             for stream in self.streams.values():
                 stream.fail(self.failure)
@@ -144,6 +144,7 @@ class Stream:
         self._end_due = self._sent_end = False
         self._failure: str | None = None
         self._changed = _Signal()
+        self.wanted = anyio.CancelScope()  # Cancelled once the stream has failed.
         connection.streams[number] = self
 
     def take(self, event: events.Event) -> None:
@@ -162,6 +163,7 @@ class Stream:
 
     def fail(self, reason: str) -> None:
         self._failure = self._failure or reason
+        self.wanted.cancel()
         self._changed.send()
         self._connection.roomier.send()
 

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 Headers = list[tuple[bytes, bytes]]
 
+CLOSED = "closed the connection"
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"transfer-encoding", b"upgrade"}
 _HOP_BY_HOP |= {b"host", b"http2-settings", b"proxy-authorization", b"te"}
 
@@ -34,7 +35,7 @@ Event = Request | Response | bytes | End
 class Broken(Exception):
     """The peer has gone, or has broken the protocol."""
 
-    def __init__(self, peer: str, problem: str = "closed the connection") -> None:
+    def __init__(self, peer: str, problem: str = CLOSED) -> None:
         super().__init__(f"{peer} {problem}")
         self.peer = peer
         self.problem = problem

@@ -83,4 +83,5 @@ class Secure:
         except (OSError, GuestError, anyio.EndOfStream, anyio.BrokenResourceError):
             raise Broken(self.peer) from None
         except more as error:
-            raise Broken(self.peer, f"failed in HTTP: {str(error)[:200]}") from None
+            # Its text could quote a header, with a secret in it.
+            raise Broken(self.peer, f"failed in HTTP ({type(error).__name__})") from None

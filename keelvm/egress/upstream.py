@@ -4,7 +4,7 @@ import select
 import socket
 import ssl
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from functools import lru_cache
 
 import anyio
@@ -40,7 +40,10 @@ class Upstream:
     @asynccontextmanager
     async def ask(self, rule: Rule, request: Request) -> AsyncIterator[Channel]:
         """Send the request's head."""
-        found = await self._connection(rule, request.websocket)
+        with anyio.move_on_after(_DIAL_TIMEOUT) as patience:
+            found = await self._connection(rule, request.websocket)
+        if patience.cancelled_caught:
+            raise Broken(self._name, f"did not answer within {_DIAL_TIMEOUT} s")
         if isinstance(found, Http2):
             with closing(found.open()) as stream:
                 await stream.send(request)
@@ -71,20 +74,23 @@ class Upstream:
         return await self._open(rule, offer_h2=False)
 
     async def _open(self, rule: Rule, *, offer_h2: bool) -> Http2 | tuple[Http1, Socket]:
-        with anyio.move_on_after(_DIAL_TIMEOUT), ExitStack() as failed:
+        async def send(data: bytes) -> None:
+            with suppress(OSError):  # An upstream that takes no more may still have answered.
+                await sock.send(data)
+
+        with ExitStack() as failed:
             sock = failed.enter_context(await _dial(rule, self._name))
-            stream, context = Secure(self._name), _context(rule.ca, offer_h2)
-            await stream.shake_hands(sock.send, sock.receive, context, self._name)
+            stream = Secure(self._name)
+            await stream.shake_hands(send, sock.receive, _context(rule.ca, offer_h2), self._name)
             failed.pop_all()
-            if not stream.speaks_h2:
-                self._has_no_h2 |= offer_h2
-                return Http1(stream, is_client=True), sock
-            self._group.start_soon(self._share, shared := Http2(stream, None), sock)
-            await shared.settled.wait()
-            if shared.failure:
-                raise Broken(self._name, shared.failure)
-            return shared
-        raise Broken(self._name, f"did not answer within {_DIAL_TIMEOUT} s")
+        if not stream.speaks_h2:
+            self._has_no_h2 |= offer_h2
+            return Http1(stream, is_client=True), sock
+        self._group.start_soon(self._share, shared := Http2(stream, None), sock)
+        await shared.settled.wait()
+        if shared.failure:
+            raise Broken(self._name, shared.failure)
+        return shared
 
     async def _share(self, connection: Http2, sock: Socket) -> None:
         self._shared.append(connection)
@@ -110,7 +116,7 @@ async def _dial(rule: Rule, name: str) -> Socket:
     for entry in found:
         with (
             ExitStack() as failed,
-            anyio.move_on_after(_DIAL_TIMEOUT if entry is found[-1] else _ADDRESS_TIMEOUT),
+            anyio.move_on_after(None if entry is found[-1] else _ADDRESS_TIMEOUT),
         ):
             try:
                 sock = failed.enter_context(Socket(socket.socket(entry[0])))

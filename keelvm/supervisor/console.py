@@ -28,6 +28,10 @@ async def record(vmm: subprocess.Popen[bytes], folder: Folder, listening: anyio.
             listening.set()
 
 
+def add(folder: Folder, message: str) -> None:
+    logfiles.append(folder.console_file, f"keelvm: {message}\n".encode(errors="replace"), _LIMIT)
+
+
 def is_repairing(folder: Folder) -> bool:
     said = folder.console()
     return said.rfind(b"is marked as damaged") > said.rfind(b"has been checked")

@@ -1,5 +1,7 @@
 """Joining the gateway to the guest. It is imported only for a sandbox that has rules."""
 
+import sys
+
 import anyio
 
 from vsock_rpc import AsyncGuest
@@ -25,13 +27,14 @@ class Egress:
         self._env = {name.encode(): secrets.placeholder(name).encode() for name in orders.secrets}
         self._gateway = Gateway(folder.name, Authority(folder.ca_file), folder.egress_log, by_host)
         self._serving: Background | None = None
-        self.ca = self._gateway.ca.certificate
+        sys.unraisablehook = lambda _: None  # A bad name in TLS makes one, and could fill our log.
         self.set_rules = self._gateway.set_rules
         self.set_rules(orders.config.allow)
 
-    async def tell(self, guest: AsyncGuest) -> None:
+    async def join(self, guest: AsyncGuest) -> None:
         names = [rule.name for rule in self._gateway.rules]
-        await guest._link.call(wire.Egress(names, self._env), Empty)
+        await guest._link.call(wire.Egress(names, self._env, self._gateway.ca.certificate), Empty)
+        self.start()
 
     def start(self) -> None:
         self._serving = self._serving or Background(self._serve)
@@ -46,3 +49,4 @@ class Egress:
         async with gate.quietly() as guest, anyio.create_task_group() as group:
             while tunnel := await forwards.accept(guest._link, wire.Accept(wire.EGRESS), None):
                 group.start_soon(self._gateway.serve, tunnel)
+        self._serving = None  # The guest has no listener, until a later `join`.

@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,8 +21,8 @@ from vsock_rpc.client.tasks import helpers, in_thread
 from ..errors import SandboxError
 from ..home import records, snapshots
 from ..home.folders import Folder
-from ..home.records import Run
-from ..orders import DONE, READY, ChangeRules, Order, Orders, Save
+from ..home.records import Rule, Run
+from ..orders import DONE, READY, ChangeRules, Expire, Extend, Order, Orders, Save
 from ..vmm.choice import DRIVERS
 from . import console, gate
 from .lifespan import Lifespan
@@ -128,10 +128,11 @@ class Supervisor:
                 forked = bool(self._saved and self._saved.forked)
                 named = forked or not self._saved  # A resumed guest keeps the name that it had.
                 if self._egress:
-                    await self._egress.tell(guest)
-                    self._egress.start()
+                    try:
+                        await self._egress.join(guest)
+                    except OSError as error:  # A full disk or a taken port must not cost the guest.
+                        console.add(folder, f"the gateway is not set up: {error}")
                 await guest.configure(
-                    ca=self._egress.ca if self._egress else None,
                     hostname=folder.hostname if named else None,
                     harness_env=orders.harness_env,
                     forked=forked,
@@ -172,11 +173,16 @@ class Supervisor:
         with suppress(anyio.IncompleteRead, anyio.DelimiterNotFound, anyio.BrokenResourceError):
             async with stream:
                 line = await BufferedByteReceiveStream(stream).receive_until(b"\n", _MAX_ORDER)
-                async with self._turn:
+                try:
+                    order: Order = msgspec.json.decode(line, type=Order)
+                except msgspec.DecodeError:
+                    await stream.send(b"it was started by an older keelvm")
+                    return
+                # More time must not wait behind a snapshot, until the time is up.
+                async with nullcontext() if isinstance(order, Extend | Expire) else self._turn:
                     try:
-                        order: Order = msgspec.json.decode(line, type=Order)
                         await self._carry_out(order)
-                    except (*_FAILURES, ImportError, msgspec.DecodeError) as error:
+                    except (*_FAILURES, ImportError) as error:
                         await stream.send(str(error).encode(errors="replace"))
                         return
                     try:
@@ -212,15 +218,23 @@ class Supervisor:
     async def _change_rules(self, order: ChangeRules) -> None:
         from ..egress import rules
 
-        allow = rules.changed(self._orders.config.allow, order.add, order.remove)
-        config, egress = structs.replace(self._orders.config, allow=allow), self._make_egress()
-        records.save(self._folder.config_file, config, durable=True)
-        self._orders.config = config
-        egress.set_rules(allow)  # First, so that a guest cannot keep a name by not answering.
-        async with gate.past() as guest:
-            await egress.tell(guest)
-            await guest.configure(ca=egress.ca)
-        egress.start()
+        def adopt(allow: list[Rule]) -> None:
+            config = structs.replace(self._orders.config, allow=allow)
+            records.save(self._folder.config_file, config, durable=True)
+            self._orders.config = config
+            if self._orders.online:
+                self._make_egress().set_rules(allow)
+
+        before = self._orders.config.allow
+        # Our side first, so that a guest cannot keep a name by not answering.
+        adopt(rules.changed(before, order.add, order.remove))
+        if self._egress:
+            try:
+                async with gate.past() as guest:
+                    await self._egress.join(guest)
+            except _FAILURES:
+                adopt(rules.changed(before, [], order.remove))
+                raise
 
     async def _stop(self) -> None:
         with anyio.move_on_after(STOP_TIMEOUT), suppress(vsock_rpc.GuestError):

@@ -16,7 +16,7 @@ from tests.support import dial, eventually, sh
 
 AGENT_PORT, SSH_PORT = 5001, 5002
 CIPHERS = ("aes128-gcm@openssh.com", "chacha20-poly1305@openssh.com", "aes128-ctr")
-PIECE = 1 << 20
+PIECES = (64 << 10, 1 << 20, 4 << 20)
 # ssh is handed the connected socket, so no relay stands between it and the device.
 PASS_SOCKET = """
 import socket, sys
@@ -55,7 +55,7 @@ class GuestAgent:
     def __init__(self, box):
         box.spawn(f"exec qemu-ga -m vsock-listen -p 3:{AGENT_PORT} -t /run", detach=True)
         self.socket = eventually(lambda: vsock(box.address, AGENT_PORT))
-        self.lines = self.socket.makefile("rb", PIECE)
+        self.lines = self.socket.makefile("rb", 1 << 20)
 
     def call(self, name, **arguments):
         request = {"execute": f"guest-{name}", "arguments": arguments}
@@ -69,18 +69,25 @@ class GuestAgent:
             time.sleep(pause)
         assert status["exitcode"] == 0
 
-    def download(self, path, target):
+    def tune(self, trial):
+        """Find the sizes of piece that suit it best."""
+        self.writes = min(PIECES, key=lambda n: timed(lambda: self.upload(trial, "/trial", n)))
+        self.reads = min(PIECES, key=lambda n: timed(lambda: self.download("/trial", trial, n)))
+
+    def download(self, path, target, piece_size=None):
         handle = self.call("file-open", path=path)
         with open(target, "wb") as file:
-            while (piece := self.call("file-read", handle=handle, count=PIECE))["count"]:
+            while (piece := self.call("file-read", handle=handle, count=piece_size or self.reads))[
+                "count"
+            ]:
                 file.write(base64.b64decode(piece["buf-b64"]))
         self.call("file-close", handle=handle)
 
-    def upload(self, source, path):
+    def upload(self, source, path, piece_size=None):
         """It has no fsync, so it is spared that."""
         handle = self.call("file-open", path=path, mode="w")
         with open(source, "rb") as file:
-            while piece := file.read(PIECE):
+            while piece := file.read(piece_size or self.writes):
                 self.call(
                     "file-write", handle=handle, **{"buf-b64": base64.b64encode(piece).decode()}
                 )

@@ -23,15 +23,15 @@ class Report:
         self.figures = {}
         self.targets = []
 
-    def race(self, title, contenders, rounds=3, prepare=lambda: None, once=()):
+    def race(self, title, contenders, rounds=3, prepare=lambda: None, slow=()):
         """Each returns its seconds. They take turns, so a drift in the machine falls on all.
 
-        Those in `once` take minutes, and run only in the middle round.
+        Those that are `slow` run in every other round.
         """
         samples = {name: [] for name in contenders}
         for number in range(rounds):
             for name, work in contenders.items():
-                if name not in once or number == rounds // 2:
+                if name not in slow or not number % 2:
                     prepare()
                     samples[name].append(work())
         return self.add(title, "s", samples)

@@ -35,10 +35,14 @@ def files(report, scratch):
     with calls.start() as box:
         box.files.upload(source, "/big")
         agent, floor = peers.GuestAgent(box), floors.Copier(box, SIZE)
+        agent.tune(make_file(scratch / "trial", 4 << 20))
 
         def prepare():
             assert not copy.exists() or filecmp.cmp(source, copy, shallow=False)
             copy.unlink(missing_ok=True)
+            if box.files.exists("/copy"):
+                assert box.files.stat("/copy").size == SIZE
+                assert box.files.read("/copy", offset=SIZE - (1 << 20)) == noise(1 << 20)
             sh(box, "rm -f /copy; sync")
 
         outward = {
@@ -53,7 +57,7 @@ def files(report, scratch):
         }
         for way, contenders, least in (("out", outward, 10), ("in", inward, 5)):
             title = f"256 MiB file {way}"
-            seconds = report.race(title, contenders, 5, prepare, once=[AGENT])
+            seconds = report.race(title, contenders, 5, prepare, slow=[AGENT])
             for peer, bound in {AGENT: least, FLOOR: 0.8}.items():
                 ratio = seconds[peer] / seconds["keelvm"]
                 report.target(f"{title}, against {peer}", ratio, least=bound, chart=True)
@@ -73,7 +77,7 @@ def output(report, scratch):
             "keelvm": clocked(cat),
             openssh: clocked(lambda: ssh.run("cat /big")),
         }
-        seconds = report.race("256 MiB of a job's stdout", contenders, 5, once=[openssh])
+        seconds = report.race("256 MiB of a job's stdout", contenders, 5, slow=[openssh])
         for name, peer, least in (("ssh", openssh, 1), (FLOOR, FLOOR, 0.8)):
             ratio = seconds[peer] / seconds["keelvm"]
             report.target(f"256 MiB of stdout, against {name}", ratio, least=least, chart=True)

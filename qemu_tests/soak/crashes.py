@@ -93,6 +93,7 @@ class Disk:
             try:
                 eventually(lambda: self.written or any(writer.done() for writer in writers))
                 time.sleep(self.rng.random())
+                assert not [writer.exception() for writer in writers if writer.done()]
             finally:
                 os.kill(pid, signal.SIGKILL)
                 eventually(lambda: describe(self.name).state == "stopped")
@@ -134,7 +135,8 @@ def interrupt(words, delay, victim=None, env=None):
         try:
             process.wait(delay)
         except subprocess.TimeoutExpired:
-            os.kill(victim or -process.pid, signal.SIGKILL)
+            with suppress(ProcessLookupError):
+                os.kill((victim and victim()) or -process.pid, signal.SIGKILL)
             process.wait(240)
             return True
     return False
@@ -168,6 +170,11 @@ def killed_builds(rng, scratch, rounds):
             shutil.rmtree(entry)
 
 
+def living_supervisor():
+    folder = Folder.named("saved")
+    return folder.in_use() and folder.supervisor()
+
+
 def killed_saves(rng, scratch, rounds):
     """The command or the supervisor dies during a snapshot, a pause or a resume."""
     cases = [("snapshot", False), ("snapshot", True), ("pause", True), ("resume", True)]
@@ -176,7 +183,7 @@ def killed_saves(rng, scratch, rounds):
         box = start("saved", exist_ok=True)
         box.files.write("/mark", str(number))
         words = [action, "saved"] if action != "snapshot" else [action, "create", "saved", "cut"]
-        victim = processes_of("saved")[0] if supervisor and action != "resume" else None
+        victim = living_supervisor if supervisor else None
         if action == "resume":
             box.pause()
         box.close()
@@ -195,7 +202,9 @@ def killed_saves(rng, scratch, rounds):
 
 def interruptions(seed, scratch, rounds):
     rng = random.Random(seed)
-    return {
+    counts = {
         "builds killed": sum(killed_builds(rng, scratch, rounds)),
         "saves and resumes killed": sum(killed_saves(rng, scratch, rounds)),
     }
+    assert rounds == 1 or all(counts.values())
+    return counts

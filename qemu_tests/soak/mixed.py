@@ -17,6 +17,7 @@ from qemu_tests.support import busybox_image_file, processes_of
 from tests.support import Cutter, eventually, noise, service_status
 
 CLIENTS = 50
+MAX_GROWTH = 1.1
 PATTERN = noise(1 << 18)
 
 
@@ -138,7 +139,7 @@ def mixed(seed, scratch, steps):
                 guest.files.write("/pattern", PATTERN)
                 counts["PID 1's kB, idle"] = service_status(guest, "VmRSS") >> 10
             if steps > 2 * HISTORY:
-                counts["PID 1's kB, with a full history"] = with_a_plain_history(box)
+                counts["PID 1's kB, with a full history"] = rested = with_a_plain_history(box)
             before = held(box)
             with Cutter(box.address, scratch / "cutter", budget, seed) as cutter:
                 anyio.run(everyone, cutter.address)
@@ -148,9 +149,11 @@ def mixed(seed, scratch, steps):
             with vsock_rpc.connect(box.address) as guest:
                 assert sorted(guest.files.read_text("/soak/ran").split()) == sorted(started)
             counts["connections cut"] = cutter.cuts
+            assert cutter.cuts
             if steps > 2 * HISTORY:
                 time.sleep(KEEP_SECONDS)  # Results are kept for so long, for retries.
-                counts["PID 1's kB, the same afterwards"] = with_a_plain_history(box)
+                counts["PID 1's kB, the same afterwards"] = now = with_a_plain_history(box)
+                assert now < rested * MAX_GROWTH, dict(counts)
         finally:
             box.remove()
     return counts

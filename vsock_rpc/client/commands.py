@@ -1,7 +1,6 @@
 """Starting jobs: `spawn`, and `run` on top of it."""
 
 import codecs
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
@@ -25,6 +24,7 @@ Text = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Callback = Callable[[Any], object]
 
 _OVERTIME = 6  # In patiences.
+_TICKS = 10
 
 
 class JobOptions(TypedDict, total=False):
@@ -112,16 +112,14 @@ async def finish(
     timeout: float | None,
 ) -> Result:
     """Feed the job and read it to the end. If that is interrupted, the job is killed."""
-    # The guest enforces the timeout, but is not trusted to.
-    limit = None if timeout is None else timeout + _OVERTIME * job._link.patience
+    in_callback = anyio.Lock(fast_acquire=True)
     try:
         async with helpers() as group:
             if source:
                 group.start_soon(_feed, job, source)
-            with anyio.move_on_after(limit) as backstop:
-                await _deliver(job, callbacks, backstop)
-        if backstop.cancelled_caught:
-            raise GuestLost(f"the guest has not ended job {job.id} at its timeout")
+            if timeout is not None:
+                group.start_soon(_backstop, job, timeout, in_callback)
+            await _deliver(job, callbacks, in_callback)
     except BaseException as error:
         job._output.exchange.close()
         if not isinstance(error, GuestLost):
@@ -130,6 +128,16 @@ async def finish(
             job._output.on_end()
         raise
     return await job.wait()
+
+
+async def _backstop(job: AsyncJob, timeout: float, in_callback: anyio.Lock) -> None:
+    """The guest enforces the timeout, but is not trusted to. Pauses of ours do not count."""
+    await anyio.sleep(timeout)
+    ticks = 0
+    while ticks < _OVERTIME * _TICKS:
+        await anyio.sleep(job._link.patience / _TICKS)
+        ticks += not (in_callback.locked() or job._link.is_excused())
+    raise GuestLost(f"the guest has not ended job {job.id} at its timeout")
 
 
 async def _feed(job: AsyncJob, source: Source) -> None:
@@ -142,7 +150,7 @@ async def _feed(job: AsyncJob, source: Source) -> None:
 
 
 async def _deliver(
-    job: AsyncJob, callbacks: Mapping[str, Callback | None], backstop: anyio.CancelScope
+    job: AsyncJob, callbacks: Mapping[str, Callback | None], in_callback: anyio.Lock
 ) -> None:
     decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in callbacks}
 
@@ -150,9 +158,8 @@ async def _deliver(
         if callback := callbacks[stream]:
             value = decoders[stream].decode(data, final) if job._text else data
             if value:
-                left, backstop.deadline = backstop.deadline - anyio.current_time(), math.inf
-                await call_back(callback, value)
-                backstop.deadline = anyio.current_time() + left
+                async with in_callback:
+                    await call_back(callback, value)
 
     async for chunk in job.chunks():
         await deliver(chunk.stream, chunk.data)

@@ -81,19 +81,12 @@ class Exchange:
         The caller must account for all of them before it calls again, because a resumed
         request is made from its state. `prompt` is sent first, on a connection that lives.
         """
-        losses, waited, delay = self._link.losses, 0.0, 0.005
-        with self._link.pending(), anyio.move_on_after(self._limit):
-            while True:
-                began = anyio.current_time()
-                try:
-                    return await self._attempt(prompt, most, losses)
-                except Cut as cut:
-                    self.close()
-                    if anyio.current_time() - began > 1:  # It had worked, so this is a new fault.
-                        waited, delay = 0.0, 0.005
-                    self._give_up_if_lost(cut, losses, waited)
-                await anyio.sleep(delay)
-                waited, delay = waited + delay, min(delay * 2, _MAX_DELAY)
+        losses = self._link.losses
+        with self._link.pending():
+            # Twice, since our own process may have been stopped for all of the first.
+            for limit in (self._limit, self._link.patience):
+                with anyio.move_on_after(limit):
+                    return await self._persist(prompt, most, losses)
         self.close()
         raise GuestLost(f"{self._link.address} has kept a call waiting for {self._limit:g} s")
 
@@ -107,6 +100,20 @@ class Exchange:
             self._finalizer.detach()
             self._lane.give_back(self._connection, reusable=reusable)
             self._connection = None
+
+    async def _persist(self, prompt: bytes, most: int, losses: int) -> list[Frame]:
+        waited, delay = 0.0, 0.005
+        while True:
+            began = anyio.current_time()
+            try:
+                return await self._attempt(prompt, most, losses)
+            except Cut as cut:
+                self.close()
+                if anyio.current_time() - began > 1:  # It had worked, so this is a new fault.
+                    waited, delay = 0.0, 0.005
+                self._give_up_if_lost(cut, losses, waited)
+            await anyio.sleep(delay)
+            waited, delay = waited + delay, min(delay * 2, _MAX_DELAY)
 
     async def _attempt(self, prompt: bytes, most: int, losses: int) -> list[Frame]:
         try:

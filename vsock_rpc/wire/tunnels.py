@@ -40,6 +40,7 @@ class Egress(Call, tag="egress"):
 
     names: list[str] = []
     env: dict[bytes, bytes] = {}
+    ca: bytes = b""  # PEM.
 
 
 def matches(pattern: str, name: str) -> bool:

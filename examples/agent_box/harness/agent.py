@@ -4,8 +4,10 @@ import json
 import os
 import socket
 import subprocess
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -60,9 +62,11 @@ def ask(messages: list[Json], say: Callable[[str], object]) -> list[Json]:
 
 def use(call: Json, say: Callable[[str], object]) -> Json:
     say(f"\n$ {(command := call['input'].get('command', ''))}\n")
-    words = ["timeout", "600", "bash", "-c", f"exec 2>&1; {command}"]
-    done = subprocess.run(words, cwd=Path.home(), stdin=subprocess.DEVNULL, capture_output=True)
-    say(output := done.stdout[-20_000:].decode(errors="replace"))
+    with tempfile.TemporaryFile() as log:  # A pipe would be held open by `server &`.
+        words = ["timeout", "600", "bash", "-c", command]
+        done = subprocess.run(words, cwd=Path.home(), stdout=log, stderr=log)
+        log.seek(max(0, log.tell() - 20_000))
+        say(output := log.read(20_000).decode(errors="replace"))
     result = {"content": output or "(no output)", "is_error": bool(done.returncode)}
     return {"type": "tool_result", "tool_use_id": call["id"], **result}
 
@@ -86,7 +90,8 @@ def stay_awake(done: threading.Event) -> None:
 
 def serve(client: socket.socket) -> None:
     def say(text: str) -> None:
-        client.sendall(text.encode())
+        with suppress(OSError):  # The work goes on if the client has left.
+            client.sendall(text.encode())
 
     if message := client.makefile(encoding="utf-8").read():  # The check for readiness sends none.
         threading.Thread(target=stay_awake, args=[done := threading.Event()]).start()
