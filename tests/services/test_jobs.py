@@ -65,7 +65,7 @@ def test_a_daemon_may_write_on_after_its_command_has_ended(guest, work):
     guest.files.write(f"{work}/go", b"")
     eventually(lambda: guest.files.exists(f"{work}/done"))
     eventually(lambda: not guest.attach(result.job).info().pids)
-    assert b"".join(chunk.data for chunk in guest.logs(result.job)).endswith(b"\n500000\n")
+    eventually(lambda: b"".join(c.data for c in guest.logs(result.job)).endswith(b"\n500000\n"))
 
 
 def test_a_timeout_is_a_result_with_the_output_so_far(guest):
