@@ -10,6 +10,7 @@ from initd import identity
 from initd.boot import guard, settings
 from initd.machine import Machine
 from initd.system import SystemService
+from tests.support import Raw
 from vsock_rpc.wire.system import Configure
 
 
@@ -48,10 +49,17 @@ def test_init_does_nothing_when_the_guard_says_no(monkeypatch):
     [Configure(clock_ns=1), Configure(entropy=b"x"), Configure(hostname="x"), Configure(hosts={})],
 )
 async def test_a_plain_service_sets_no_clock_entropy_or_name(monkeypatch, call):
-    for name in ("set_clock", "reseed", "set_names"):
+    for name in ("set_clock", "reseed"):
         monkeypatch.setattr(identity, name, lambda *args: pytest.fail("it acted"))
     with pytest.raises(vsock_rpc.Unsupported):
-        await SystemService(Machine(), None, None, None).configure(call, None)
+        await SystemService(Machine(), None, None, None, None).configure(call, None)
+
+
+def test_a_plain_service_takes_no_ca_and_has_no_gateway(guest):
+    with pytest.raises(vsock_rpc.Unsupported):
+        guest.configure(ca="")
+    with Raw(guest.address) as raw:
+        assert raw.call(method="egress", names=["\n"])[1]["code"] == "unsupported"
 
 
 def test_a_plain_service_has_no_default_address():

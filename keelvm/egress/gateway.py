@@ -106,6 +106,8 @@ class _Connection:
         async def serve(channel: Stream) -> None:
             with closing(channel), suppress(Broken), channel.wanted:
                 await self._exchange(channel)
+                with anyio.move_on_after(_LINGER):  # Some clients take any reset for a failure.
+                    await channel.drain()
 
         await Http2(stream, lambda channel: group.start_soon(serve, channel)).run()
 

@@ -141,7 +141,7 @@ class Stream:
         self._body = bytearray()
         self._unacknowledged = 0
         self._trailers: Headers = []
-        self._end_due = self._sent_end = False
+        self._has_ended = self._end_due = self._sent_end = False
         self._failure: str | None = None
         self._changed = _Signal()
         self.wanted = anyio.CancelScope()  # Cancelled once the stream has failed.
@@ -156,7 +156,7 @@ class Stream:
         elif isinstance(event, events.TrailersReceived):
             self._trailers = messages.end_to_end(event.headers)
         elif isinstance(event, events.StreamEnded):
-            self._end_due = True
+            self._has_ended = self._end_due = True
         elif isinstance(event, events.StreamReset):
             self.fail("reset the stream")
         self._changed.send()
@@ -195,6 +195,10 @@ class Stream:
                 else:
                     self._h2.end_stream(self._number)
         self._connection.flush()
+
+    async def drain(self) -> None:
+        while not self._has_ended:
+            await self.receive()
 
     def close(self) -> None:
         del self._connection.streams[self._number]
