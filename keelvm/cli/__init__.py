@@ -19,18 +19,15 @@ from .output import say
 
 _OWN_FAILURE = 125
 _MODULES = {
-    "building": ("build",),
-    "device": ("vsock-device",),
-    "doctor": ("doctor",),
-    "egress": ("egress",),
-    "jobs": ("exec", "shell", "ps", "logs", "attach", "kill"),
-    "sandboxes": (
-        *("run", "start", "extend", "stop", "rm"),
-        *("ls", "inspect", "console", "export", "prune"),
-    ),
-    "serve": ("serve",),
-    "snapshots": ("snapshot", "pause", "resume"),
-    "transfers": ("cp", "forward"),
+    "building": "build",
+    "device": "vsock-device",
+    "doctor": "doctor",
+    "egress": "egress",
+    "jobs": "exec shell ps logs attach kill",
+    "sandboxes": "run start extend stop rm ls inspect console export prune",
+    "serve": "serve",
+    "snapshots": "snapshot pause resume",
+    "transfers": "cp forward",
 }
 
 
@@ -38,11 +35,11 @@ class _Commands(click.Group):
     """Only the module of the command that is asked for is imported."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(name for names in _MODULES.values() for name in names)
+        return sorted(name for names in _MODULES.values() for name in names.split())
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         for module, names in _MODULES.items():
-            if cmd_name in names:
+            if cmd_name in names.split():
                 found = vars(import_module(f".{module}", __name__)).values()
                 return next(c for c in found if isinstance(c, click.Command) and c.name == cmd_name)
         return None
