@@ -1,5 +1,6 @@
 """Accepting connections and dispatching their calls."""
 
+import gc
 import socket
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
@@ -87,6 +88,7 @@ class Server:
             self._open -= 1
             connection.close()
             if not self._open:
+                gc.collect()  # A failed call leaves cycles, which hold its buffers.
                 linux.return_free_memory()
 
     async def _answer(self, body: bytes, connection: Connection) -> bytes:

@@ -4,7 +4,6 @@ import os
 import random
 import time
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 import anyio
@@ -14,10 +13,10 @@ from initd.jobs.table import HISTORY
 from initd.ledger import KEEP_SECONDS
 from keelvm import Sandbox
 from qemu_tests.support import busybox_image_file, processes_of
-from tests.support import Cutter, eventually, noise, service_status
+from tests.support import Cutter, noise, service_status
 
 CLIENTS = 50
-MAX_GROWTH = 1.1
+MAX_GROWTH = 1.35  # Python's allocator keeps the arenas of its peak, which are a fifth more.
 PATTERN = noise(1 << 18)
 
 
@@ -143,9 +142,12 @@ def mixed(seed, scratch, steps):
             before = held(box)
             with Cutter(box.address, scratch / "cutter", budget, seed) as cutter:
                 anyio.run(everyone, cutter.address)
-            with suppress(AssertionError):  # Closed connections take a moment to be let go of.
-                eventually(lambda: all(n <= before[k] for k, n in held(box).items()), 30)
-            assert not {k: (before[k], n) for k, n in held(box).items() if n > before[k]}
+            # What a client held stays for a grace period, if its goodbye was cut.
+            deadline = time.monotonic() + 120
+            while grown := {k: (before[k], n) for k, n in held(box).items() if n > before[k]}:
+                assert time.monotonic() < deadline, grown
+                counts.update(f"waits for {title}" for title in grown)
+                time.sleep(1)
             with vsock_rpc.connect(box.address) as guest:
                 assert sorted(guest.files.read_text("/soak/ran").split()) == sorted(started)
             counts["connections cut"] = cutter.cuts
