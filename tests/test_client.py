@@ -16,9 +16,11 @@ import pytest
 
 import vsock_rpc
 from initd.jobs.table import HISTORY
-from tests.support import Cutter, Raw, eventually, plain_service, seq, sh
-from vsock_rpc.client import link
+from tests.support import Cutter, Raw, eventually, fake_guest, plain_service, seq, sh
+from vsock_rpc.client import lanes, link
 from vsock_rpc.client.tasks import in_thread
+from vsock_rpc.wire import frames, jobs
+from vsock_rpc.wire.frames import Kind
 
 both_loops = pytest.mark.parametrize("backend", ["asyncio", "trio"])
 
@@ -122,6 +124,26 @@ def test_calls_that_need_each_other_do_not_deadlock_a_small_pool(address, work, 
             return guest.run(["sh", "-c", barrier, str(n)], workdir=work, input=seq(200000)).stdout
 
         assert all(output == seq(200000) for output in pool.map(run, range(6)))
+
+
+def test_a_full_pool_does_not_send_a_busy_guest_its_calls_again(sockets, monkeypatch):
+    monkeypatch.setattr(link, "STREAM_CONNECTIONS", 2)
+    monkeypatch.setattr(lanes, "_TURN", 0.02)
+    started = []
+
+    def slowly(call):
+        if call["method"] != "start":
+            yield frames.encode(Kind.REPLY, {})
+            return
+        started.append(call["id"])
+        time.sleep(0.2 if started.count(call["id"]) == 1 else 0)
+        end = jobs.Finished(jobs.Outcome(jobs.EXITED, 0, 0.0))
+        yield frames.encode(Kind.EVENT, jobs.Progress(pid=1)) + frames.encode(Kind.REPLY, end)
+
+    with fake_guest(sockets / "s", slowly) as address, vsock_rpc.connect(address) as guest:
+        with ThreadPoolExecutor(6) as pool:
+            assert [r.exit_code for r in pool.map(guest.run, [["true"]] * 6)] == [0] * 6
+    assert len(started) == 6
 
 
 def test_jobs_past_the_limit_are_refused_until_one_is_read_or_dropped(sockets):

@@ -37,6 +37,7 @@ class Connection:
         self._reader = FrameReader()
         self._unread: Frame | None = None
         self.greeted = False
+        self.can_yield = False  # Its call waits for a job or a reader, and not for the guest.
         self.last_used = anyio.current_time()
 
     @property

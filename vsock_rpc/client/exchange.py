@@ -38,7 +38,10 @@ def plain(call: Call) -> Request:
 
 
 class Exchange:
-    """`waits` is for a call that depends on a job or a peer, and so may take any time."""
+    """`waits` is for a call that depends on a job or a peer, and so may take any time.
+
+    With `starts`, its first frame does not.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,10 @@ class Exchange:
         boot: str | None = None,
         *,
         waits: bool = False,
+        starts: bool = False,
     ) -> None:
+        self._waits = waits
+        self._starts = starts
         self._limit = None if waits else STALL * link.patience
         self._link = link
         self._lane = lane
@@ -143,6 +149,7 @@ class Exchange:
         if self.boot not in (None, connection.hello.boot):
             raise GuestRebooted(f"the guest at {self._link.address} has rebooted")
         self.boot = connection.hello.boot
+        connection.can_yield = self._waits and not self._starts
         now = anyio.current_time()
         parts = self._request(0.0 if self._first_sent is None else now - self._first_sent)
         self._first_sent = now if self._first_sent is None else self._first_sent
@@ -150,6 +157,7 @@ class Exchange:
 
     async def _collect(self, connection: Connection, most: int) -> list[Frame]:
         batch = [await connection.receive()]
+        connection.can_yield, self._starts = True, False
         while batch[-1][0] not in (Kind.REPLY, Kind.ERROR):
             if len(batch) == most or not (frame := connection.receive_nowait()):
                 return batch

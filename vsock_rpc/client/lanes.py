@@ -34,7 +34,7 @@ class Lane:
             connection.close()
         else:
             connection = self._new()
-        connection.last_used = anyio.current_time()
+        connection.last_used, connection.can_yield = anyio.current_time(), False
         self._busy.add(connection)
         return connection
 
@@ -53,10 +53,14 @@ class Lane:
         self.idle.clear()
 
     def _make_room(self) -> bool:
-        """Taking turns means that calls which wait for each other cannot deadlock the pool."""
+        """Taking turns means that calls which wait for each other cannot deadlock the pool.
+
+        A call that a busy guest has yet to reach stays: sending it again would add to the load.
+        """
         self._busy = {connection for connection in self._busy if not connection.closed}
-        if len(self._busy) >= self._size and self._resumable:
-            quietest = min(self._busy, key=lambda connection: connection.last_used)
+        waiting = [connection for connection in self._busy if connection.can_yield]
+        if len(self._busy) >= self._size and self._resumable and waiting:
+            quietest = min(waiting, key=lambda connection: connection.last_used)
             if anyio.current_time() - quietest.last_used >= _TURN:
                 self.give_back(quietest, reusable=False)
         return len(self._busy) < self._size
