@@ -91,7 +91,7 @@ def test_busy_loops_leave_room_for_others_and_a_cpu_limit_holds(guest, address):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("count", [50, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [50, pytest.param(2000, marks=pytest.mark.huge)])
 def test_jobs_leave_nothing_behind(address, guest, count):
     def measure():
         guest.ping()

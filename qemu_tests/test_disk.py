@@ -25,7 +25,7 @@ def vda(name):
     return Path(describe(name).folder, "vda.ext4")
 
 
-@pytest.mark.slow
+@pytest.mark.huge
 def test_each_acknowledged_write_outlives_a_kill_of_the_vmm(busybox_image, tuned):
     name, rounds, acknowledged = "crashed", 5, {}
     for round_ in range(rounds + 1):

@@ -102,6 +102,7 @@ def test_a_stuck_disk_blocks_neither_pings_nor_other_files(guest, work):
     sh(guest, "umount m", workdir=work)
 
 
+@pytest.mark.slow
 def test_a_ping_does_not_wait_for_a_256_mib_copy(guest, work):
     block, digest = noise(1 << 20), hashlib.sha256()
     before = service_status(guest, "VmRSS")
@@ -128,7 +129,7 @@ def test_a_ping_does_not_wait_for_a_256_mib_copy(guest, work):
     guest.files.remove(f"{work}/big")
 
 
-@pytest.mark.slow
+@pytest.mark.huge
 def test_a_large_folder_is_listed_without_a_spike_in_memory(guest, work):
     script = "import os\nfor n in range(100000): os.mknod(str(n))"
     sh(guest, f"mount -t tmpfs -o nr_inodes=0 many {work}")

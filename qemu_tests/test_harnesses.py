@@ -142,7 +142,7 @@ ready = { port = 3000 }
 """
 
 
-@pytest.mark.slow
+@pytest.mark.huge
 def test_a_324_mb_node_runtime_is_swapped_from_v1_to_v2_over_one_disk(tmp_path, tuned):
     def fetch(into):
         options = ["--mode=chrootless", "--skip=check/chrootless", "--variant=extract"]

@@ -26,10 +26,16 @@ def stops(name, reason):
     assert is_clean(name)
 
 
-def test_each_limit_ends_in_a_clean_shutdown_and_none_is_shortened(busybox_image, tmp_path):
+@pytest.mark.slow
+def test_each_limit_ends_in_a_clean_shutdown_and_none_is_shortened(busybox_image, tuned, tmp_path):
     busy = make_harness(tmp_path, "busy", "/opt/busy", {}, BUSY)
     box = Sandbox.start(
-        "timed", image=busybox_image, harnesses=[busy], lifetime=15, idle_timeout=900
+        "timed",
+        kernel="tuned",
+        image=busybox_image,
+        harnesses=[busy],
+        lifetime=15,
+        idle_timeout=900,
     )
     box.spawn(["sh", "-c", "trap 'echo told > /end; exit' TERM; sleep 999 & wait"], detach=True)
     first = describe("timed").ends_at

@@ -21,7 +21,7 @@ def test_the_first_commands():
 
 
 def test_the_python():
-    assert run(sys.executable, "-c", PYTHON).startswith("0 b'42\\n'\nbin\n")
+    assert run(sys.executable, "-c", PYTHON).startswith("0 b'42\\n'\napp\nbin\n")
 
 
 def test_the_named_sandbox():

@@ -243,6 +243,8 @@ def scripted(server, way_out, protocol, script):
 
     def serve():
         with context.wrap_socket(listener.accept()[0], server_side=True) as sock:
+            # Or a close with input unread would discard an answer that has not left yet.
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             script(sock)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:

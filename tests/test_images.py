@@ -211,7 +211,7 @@ def test_a_package_name_cannot_be_an_option_or_a_command(tmp_path):
             making.build(Recipe(packages=[name]), tmp_path / "image")
 
 
-@pytest.mark.slow
+@pytest.mark.huge
 def test_a_1_gb_image_shows_progress_and_keeps_memory_flat(tmp_path):
     piece = noise(64 << 20)
     pieces = (entry(f"f{number}", b"%d" % number + piece) for number in range(16))
