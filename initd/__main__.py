@@ -1,6 +1,7 @@
 """The plain service. It serves the same calls as PID 1, and leaves the machine alone."""
 
 import argparse
+import gc
 import os
 import resource
 import socket
@@ -22,6 +23,7 @@ def main() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 16384)), hard))
     linux.become_subreaper()
+    gc.freeze()  # Or each collection that the server asks for would walk all of the imports.
     scheme, _, place = options.listen.partition(":")
     with ExitStack() as stack:
         try:

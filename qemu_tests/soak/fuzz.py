@@ -1,6 +1,7 @@
 """Coverage-guided fuzzing of our parsers. Usage: python -m qemu_tests.soak.fuzz TARGET [FLAGS]"""
 
 import asyncio
+import gc
 import os
 import shutil
 import struct
@@ -230,4 +231,5 @@ if __name__ == "__main__":
     for index, seed in enumerate(seeds(target)):
         Path(f"corpus/{index}").write_bytes(seed)
     atheris.Setup([sys.argv[0], "corpus", *sys.argv[2:]], atheris.instrument_func(target))
+    gc.freeze()  # As the server's own programs do, since it collects after each connection.
     atheris.Fuzz()
