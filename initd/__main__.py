@@ -9,8 +9,9 @@ from contextlib import ExitStack
 
 import trio
 
-from . import linux, listening
+from .linux import syscalls
 from .machine import Machine
+from .rpc import listening
 from .services import serve
 
 
@@ -22,7 +23,7 @@ def main() -> None:
     options = parser.parse_args()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 16384)), hard))
-    linux.become_subreaper()
+    syscalls.become_subreaper()
     gc.freeze()  # Or each collection that the server asks for would walk all of the imports.
     scheme, _, place = options.listen.partition(":")
     with ExitStack() as stack:

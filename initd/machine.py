@@ -8,8 +8,8 @@ from msgspec import Struct, field
 
 from harness_loader.manifest import Manifest
 
-from .fds import read_file
 from .jobs.groups import Group, ProcessGroup
+from .linux.fds import read_file
 
 
 def new_boot_id() -> str:

@@ -7,22 +7,22 @@ import trio
 
 from vsock_rpc.wire.system import Idle
 
-from . import linux
-from .activity import Activity
 from .files.service import FileService
-from .harnesses import HarnessService
 from .jobs import launch
 from .jobs.children import Children
 from .jobs.service import JobService
 from .jobs.table import JobTable
-from .ledger import Ledger
+from .linux import syscalls
 from .machine import Machine
 from .network.service import NetworkService
-from .owners import Owners
-from .server import Handlers, Server
-from .system import SystemService
+from .network.tunnels import TunnelService
+from .rpc.activity import Activity
+from .rpc.ledger import Ledger
+from .rpc.owners import Owners
+from .rpc.server import Handlers, Server
+from .system.harnesses import HarnessService
+from .system.service import SystemService
 from .tasks import Tasks
-from .tunnels import TunnelService
 
 # How long a shutdown waits for what a KILL should have ended.
 _KILL_WAIT = 5.0
@@ -33,7 +33,7 @@ _SI_KERNEL = 0x80
 
 async def serve(machine: Machine, listener: socket.socket) -> None:
     """Serve until told to stop, then end all jobs."""
-    linux.reuse_large_buffers()
+    syscalls.reuse_large_buffers()
     async with trio.open_nursery() as nursery:
         tasks, ledger, children = Tasks(nursery), Ledger(), Children()
         activity = Activity()

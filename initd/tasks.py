@@ -26,7 +26,7 @@ class Tasks:
 
 
 @asynccontextmanager
-async def helpers() -> AsyncIterator[trio.Nursery]:
+async def helper_tasks() -> AsyncIterator[trio.Nursery]:
     """A nursery that ends with its body, and raises the first error as itself."""
     try:
         async with trio.open_nursery() as nursery:

@@ -14,15 +14,18 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
+    from .blocking import Sandbox
     from .egress.log import EgressRecord
     from .listing import SandboxInfo, SnapshotInfo
-    from .sandbox import AsyncSandbox, Sandbox
+    from .sandbox import AsyncSandbox
 else:
 
     def __getattr__(name):
         # A supervisor has no use for these, and each start waits for its imports.
         if name in __all__:
-            return getattr(import_module(".sandbox", __name__), name)
+            return getattr(
+                import_module(".blocking" if name == "Sandbox" else ".sandbox", __name__), name
+            )
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -14,8 +14,7 @@ import anyio
 import msgspec
 from msgspec import structs
 
-from vsock_rpc.client.address import Address
-from vsock_rpc.client.tasks import in_thread
+from vsock_rpc.internal import Address, in_thread
 
 from . import home
 from .errors import BootError, NotRunning, SandboxError

@@ -8,16 +8,19 @@ from typing import NamedTuple, TypeVar
 
 import anyio
 
-from keelvm_build import drivers, ext4, initramfs, kernel, tools
+from keelvm_build import ext4, initramfs
+from keelvm_build.host import tools
 from keelvm_build.images import making
-from vsock_rpc.client.tasks import helpers
+from keelvm_build.kernels import drivers, kernel
+from vsock_rpc.internal import helper_tasks
 
-from . import nic, resolving
+from . import resolving
+from .config import nic
+from .config.options import VmOptions
 from .errors import SandboxError
 from .home import records, store
 from .home.folders import Folder
 from .home.records import Config
-from .options import VmOptions
 from .vmm import choice
 from .vmm.machine import INITRAMFS, KERNEL, ROOT_DISK, Machine
 
@@ -59,7 +62,7 @@ async def plan(options: VmOptions, saved: Config | None) -> Plan:
         files.update(await aside(partial(_boot_files, config.kernel)))
         done.set()
 
-    async with helpers() as group:
+    async with helper_tasks() as group:
         group.start_soon(build)
         if config.image == "":
             config.image = await aside(lambda: store.add(making.default_image()))

@@ -7,15 +7,17 @@ from pathlib import Path
 from msgspec import structs
 
 from harness_loader import manifest
-from keelvm_build import disks, ext4, kernel, rootfs
+from keelvm_build import disks, ext4, rootfs
 from keelvm_build.images import containers, making
-from vsock_rpc.wire.units import format_size
+from keelvm_build.kernels import kernel
+from vsock_rpc.internal import format_size
 
-from .egress import control, rules, secrets
+from .config import rules
+from .config.options import MIB, File, VmOptions, check
+from .egress import control, secrets
 from .errors import SandboxError
 from .home import store
 from .home.records import Config
-from .options import MIB, File, VmOptions, check
 
 MAX_HARNESSES = 12  # Firecracker has 17 devices in all.
 

@@ -1,4 +1,4 @@
-"""`Sandbox` and `AsyncSandbox`: a guest, and the VM around it."""
+"""`AsyncSandbox`: a guest, and the VM around it."""
 
 import builtins
 import logging
@@ -12,24 +12,20 @@ from typing import Any, Self, TypeVar, Unpack
 import anyio
 
 from harness_loader.manifest import HarnessError
-from keelvm_build import cache
-from keelvm_build.tools import BuildError
-from vsock_rpc import AsyncGuest, Guest, InvalidArgument
-from vsock_rpc.client import portal, transfers
-from vsock_rpc.client.blocking import blocking
-from vsock_rpc.client.tasks import Opening, helpers, in_thread
-from vsock_rpc.wire.base import Empty
-from vsock_rpc.wire.system import Ping
+from keelvm_build.host.files import atomic_write
+from keelvm_build.host.tools import BuildError
+from vsock_rpc import AsyncGuest, InvalidArgument, internal
+from vsock_rpc.internal import Opening, helper_tasks, in_thread
 
 from . import lifecycle, listing
-from . import options as vm_options
+from .config import options as vm_options
+from .config.options import Duration, File, VmOptions
 from .egress import log as egress_log
 from .egress.log import EgressRecord
 from .errors import AlreadyRunning, NotRunning, SandboxError
 from .home import folders, snapshots
 from .home.folders import Folder
 from .listing import SandboxInfo, SnapshotInfo
-from .options import Duration, File, VmOptions
 from .orders import Extend
 
 T = TypeVar("T")
@@ -48,7 +44,7 @@ class AsyncSandbox(AsyncGuest):
         self._folder = folder
         self._supervisor = supervisor  # Set if this object booted the VM.
         self._secrets: Mapping[str, str] = {}  # For a resume or a fork.
-        self._link.is_excused = folder.is_saving
+        internal.tolerate_silence(self, folder.is_saving)
 
     @classmethod
     def start(
@@ -148,7 +144,7 @@ class AsyncSandbox(AsyncGuest):
         try:
             with _explained(), snapshots.draft() as draft:
                 await lifecycle.save(self._folder, draft)
-                async with helpers(), anyio.create_task_group() as group:
+                async with helper_tasks(), anyio.create_task_group() as group:
                     for _ in range(count):
                         group.start_soon(start, draft)
         except BaseException:
@@ -178,7 +174,7 @@ class AsyncSandbox(AsyncGuest):
             with _explained(), suppress(AlreadyRunning):
                 supervisor = await _boot(self._folder, options, **how)
                 self._supervisor = self._supervisor and supervisor
-        await self._link.call(Ping(self._link.owner), Empty)  # Our foreground jobs stay ours.
+        await internal.keep_jobs(self)
 
     async def extend(
         self, lifetime: Duration | None = None, *, idle_timeout: Duration | None = None
@@ -210,14 +206,14 @@ class AsyncSandbox(AsyncGuest):
 
     async def export(self, path: File) -> None:
         """Write the whole root as a tar. A stopped sandbox is booted for it, without services."""
-        with _explained(), cache.output(Path(path)) as draft:
+        with _explained(), atomic_write(Path(path)) as draft:
             booted = None
             if not await lifecycle.wait_until_ready(self._folder):
                 if self._folder.paused.exists() or not self._folder.config():
                     raise NotRunning(self._folder.why_not_running())
                 booted = await _boot(self._folder, {}, configure=False)
             try:
-                await transfers.export(self._link, draft)
+                await internal.export(self, draft)
             finally:
                 if booted:
                     with anyio.CancelScope(shield=True):
@@ -248,7 +244,7 @@ class AsyncSandbox(AsyncGuest):
             # No one will read a throwaway disk again, so it need not be left clean.
             await lifecycle.stop(self._folder, force=force or self._folder.unnamed, only=only)
         finally:
-            await self._link.close(leave=False)
+            await internal.disconnect(self)
         if self._folder.unnamed:
             await anyio.to_thread.run_sync(self._folder.remove)
 
@@ -258,54 +254,6 @@ class AsyncSandbox(AsyncGuest):
             snapshots.remove(self._folder.paused)
         finally:
             os.close(lock)
-
-
-class Sandbox(Guest):
-    """Made by `start` or `connect`. Leaving `with` stops the VM only if this object booted it."""
-
-    def __init__(self, inner: AsyncSandbox) -> None:
-        super().__init__(inner)
-        self.name = inner.name
-
-    @classmethod
-    def start(
-        cls, name: str | None = None, *, exist_ok: bool = False, **options: Unpack[VmOptions]
-    ) -> Self:
-        """Boot a sandbox, and return when it is ready. See `AsyncSandbox.start`."""
-        return cls(portal.call(partial(AsyncSandbox.start, name, exist_ok=exist_ok, **options)))
-
-    @classmethod
-    def connect(cls, name: str, *, stopped_ok: bool = False) -> Self:
-        """Join a running sandbox. With `stopped_ok`, also one to resume, export or remove."""
-        return cls(portal.call(partial(AsyncSandbox.connect, name, stopped_ok=stopped_ok)))
-
-    @staticmethod
-    def list() -> builtins.list[SandboxInfo]:
-        return portal.call(AsyncSandbox.list)
-
-    @staticmethod
-    def list_snapshots() -> builtins.list[SnapshotInfo]:
-        return portal.call(AsyncSandbox.list_snapshots)
-
-    @staticmethod
-    def remove_snapshot(name: str) -> None:
-        """Sandboxes that were started from it are not affected."""
-        portal.call(partial(AsyncSandbox.remove_snapshot, name))
-
-    def fork(self, count: int = 1) -> builtins.list[Self]:
-        """Start throwaway copies of this sandbox as it is now: all of them, or none."""
-        return [type(self)(inner) for inner in portal.call(partial(self._inner.fork, count))]
-
-    snapshot = blocking(AsyncSandbox.snapshot)
-    pause = blocking(AsyncSandbox.pause)
-    resume = blocking(AsyncSandbox.resume)
-    extend = blocking(AsyncSandbox.extend)
-    allow = blocking(AsyncSandbox.allow)
-    deny = blocking(AsyncSandbox.deny)
-    egress_log = blocking(AsyncSandbox.egress_log)
-    export = blocking(AsyncSandbox.export)
-    stop = blocking(AsyncSandbox.stop)
-    remove = blocking(AsyncSandbox.remove)
 
 
 async def _boot(folder: Folder, options: VmOptions, source: Path | None = None, **how: Any) -> int:

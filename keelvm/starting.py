@@ -16,17 +16,17 @@ import anyio
 from msgspec import structs
 
 from harness_loader.image import is_variable
-from keelvm_build import cache, disks
-from vsock_rpc.client.commands import encode_env
-from vsock_rpc.client.tasks import in_thread
+from keelvm_build import disks
+from keelvm_build.host.files import stamp
+from vsock_rpc.internal import encode_env, in_thread
 
 from . import lifecycle, planning, resolving
+from .config.options import HarnessEnv, VmOptions
 from .egress import secrets
 from .errors import BootError, CannotRestore, SandboxError, cannot_restore
 from .home import records, snapshots, warm
 from .home.folders import Folder
 from .home.records import Config, Saved
-from .options import HarnessEnv, VmOptions
 from .orders import Orders
 from .planning import Plan, aside
 from .vmm import choice
@@ -171,7 +171,7 @@ def _hardware_changes(old: Config, new: Config) -> list[str]:
 
 async def _warmed(plan: Plan) -> Path:
     config = plan.config
-    root_disk = None if config.has_image else cache.stamp(Path(config.source or ""))
+    root_disk = None if config.has_image else stamp(Path(config.source or ""))
     path = warm.path_for(records.FORMAT, plan.machine, plan.files, config.disk_size, root_disk)
     if not warm.is_sound(path):
         async with _turn(path.with_name(f".{path.name[:2]}.lock")):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from keelvm import Sandbox
-from keelvm_build import kernel
+from keelvm_build.kernels import kernel
 from qemu_tests.support import busybox_image_file, make_harness
 from tests.fixtures import cutter, guest, shaky, sockets  # noqa: F401
 from tests.support import Raw

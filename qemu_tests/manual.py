@@ -8,7 +8,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from keelvm_build import tools
+from keelvm_build.host import tools
 from qemu_tests.support import make_busybox_root
 
 DOCS = Path(__file__).parent.with_name("docs")

@@ -6,9 +6,10 @@ import time
 from pathlib import Path
 
 from keelvm import Sandbox
-from keelvm_build import cache, debian, disks, ext4, kernel
+from keelvm_build import cache, debian, disks, ext4
 from keelvm_build.images import making
 from keelvm_build.images.making import Recipe
+from keelvm_build.kernels import kernel
 from tests.images import unpack_packages
 
 

@@ -13,7 +13,8 @@ import pytest
 
 import vsock_rpc
 from keelvm import Sandbox, SandboxError
-from keelvm_build import ext4, tools
+from keelvm_build import ext4
+from keelvm_build.host import tools
 from qemu_tests import manual
 from qemu_tests.support import describe, make_busybox_root, make_harness
 from tests import images

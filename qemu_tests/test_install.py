@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from keelvm_build import debian, ext4, kernel, runtime
+from keelvm_build import debian, ext4, runtime
 from keelvm_build.images import making
+from keelvm_build.kernels import kernel
 from tests import images
 from tests.images import entry
 

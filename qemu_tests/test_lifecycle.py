@@ -13,7 +13,7 @@ import trio
 
 import vsock_rpc
 from keelvm import AlreadyRunning, AsyncSandbox, NotRunning, Sandbox
-from keelvm_build import tools
+from keelvm_build.host import tools
 from qemu_tests.support import alive, describe, make_harness, processes_of, sandbox_folders
 from tests.support import KEELVM, Cutter, eventually, keelvm, sh
 

@@ -13,7 +13,8 @@ import pytest
 
 from keelvm import Sandbox
 from keelvm.vmm import accel, firecracker
-from keelvm_build import cache, debian, initramfs, kernel, runtime
+from keelvm_build import cache, debian, initramfs, runtime
+from keelvm_build.kernels import kernel
 from qemu_tests import manual
 from qemu_tests.support import busybox_image_file, debian_image_file, kernel_modules, make_harness
 

@@ -11,7 +11,7 @@ import time
 from contextlib import contextmanager, suppress
 
 import vsock_rpc
-from vsock_rpc.client.address import Address
+from vsock_rpc.client.transport.address import Address
 from vsock_rpc.wire import frames
 from vsock_rpc.wire.frames import FrameReader, Kind
 

@@ -5,9 +5,9 @@ import random
 import pytest
 import trio
 
-from initd import ledger
 from initd.jobs import output
 from initd.jobs.output import Log, Pool
+from initd.rpc import ledger
 from vsock_rpc import Conflict
 from vsock_rpc.wire.files import Mkdir
 from vsock_rpc.wire.frames import Kind

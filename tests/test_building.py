@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from keelvm_build import cache, disks, runtime, tools
+from keelvm_build import cache, disks, runtime
+from keelvm_build.host import tools
 from tests.support import keelvm
 
 ROOT = Path(__file__).parent.parent
@@ -65,7 +66,9 @@ def test_the_wheel_holds_the_builder(tmp_path):
     command = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {"keelvm_build/guest-requirements.txt", "initd/linux.py"} <= set(wheel.namelist())
+        assert {"keelvm_build/guest-requirements.txt", "initd/linux/syscalls.py"} <= set(
+            wheel.namelist()
+        )
 
 
 def test_the_same_folder_builds_to_the_same_harness(tmp_path):

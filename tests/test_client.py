@@ -17,8 +17,9 @@ import pytest
 import vsock_rpc
 from initd.jobs.table import HISTORY
 from tests.support import Cutter, Raw, eventually, fake_guest, plain_service, seq, sh
-from vsock_rpc.client import lanes, link
 from vsock_rpc.client.tasks import in_thread
+from vsock_rpc.client.transport import link
+from vsock_rpc.client.transport.address import Address
 from vsock_rpc.wire import frames, jobs
 from vsock_rpc.wire.frames import Kind
 
@@ -128,7 +129,7 @@ def test_calls_that_need_each_other_do_not_deadlock_a_small_pool(address, work, 
 
 def test_a_full_pool_does_not_send_a_busy_guest_its_calls_again(sockets, monkeypatch):
     monkeypatch.setattr(link, "STREAM_CONNECTIONS", 2)
-    monkeypatch.setattr(lanes, "_TURN", 0.02)
+    monkeypatch.setattr("vsock_rpc.client.transport.pool._TURN", 0.02)
     started = []
 
     def slowly(call):
@@ -233,11 +234,11 @@ def test_a_connection_that_is_never_greeted_is_dialled_again(sockets):
 @pytest.mark.parametrize("text", ["", "/a/path", "tcp:host", "unix:", "vsock:x", "vsock:2"])
 def test_a_bad_address_is_refused_before_any_socket_is_made(text):
     with pytest.raises(vsock_rpc.InvalidArgument):
-        vsock_rpc.client.address.Address.parse(text)
+        Address.parse(text)
 
 
 def test_a_vsock_address_means_port_2024():
-    with vsock_rpc.client.address.Address.parse("vsock:7").endpoint() as endpoint:
+    with Address.parse("vsock:7").endpoint() as endpoint:
         assert endpoint == (7, 2024)
 
 

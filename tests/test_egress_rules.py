@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from initd.network import resolver
-from keelvm import SandboxError, nic
-from keelvm.egress import rules, secrets
+from keelvm import SandboxError
+from keelvm.config import nic, rules
+from keelvm.egress import secrets
 from keelvm.home.records import Rule
 
 INWARD = """

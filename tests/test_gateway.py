@@ -20,12 +20,13 @@ from anyio.from_thread import start_blocking_portal
 from websockets.sync.client import connect
 
 import vsock_rpc
-from keelvm.egress import log, rules, secrets
+from keelvm.config import rules
+from keelvm.egress import log, secrets
 from keelvm.egress.authority import Authority
 from keelvm.egress.gateway import Gateway
 from tests.support import eventually, noise
 from tests.upstream import NAMES, upstream
-from vsock_rpc.client import forwards
+from vsock_rpc.client.tunnels import forwards
 from vsock_rpc.wire.tunnels import Accept, Listen, Listening
 
 API, OTHER, WILD = NAMES

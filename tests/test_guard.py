@@ -6,10 +6,10 @@ import sys
 import pytest
 
 import vsock_rpc
-from initd import identity
 from initd.boot import guard, settings
 from initd.machine import Machine
-from initd.system import SystemService
+from initd.system import identity
+from initd.system.service import SystemService
 from tests.support import Raw
 from vsock_rpc.wire.system import Configure
 
@@ -38,7 +38,7 @@ def test_init_does_nothing_when_the_guard_says_no(monkeypatch):
     for name in ("_boot", "_kill_everything"):
         monkeypatch.setattr(init, name, lambda *args, name=name: acted.append(name))
     monkeypatch.setattr(init, "Root", None)
-    monkeypatch.setattr(init, "linux", None)
+    monkeypatch.setattr(init, "syscalls", None)
     with pytest.raises(SystemExit, match="not PID 1"):
         init.main()
     assert acted == []

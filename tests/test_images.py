@@ -8,10 +8,12 @@ import tarfile
 
 import pytest
 
-from keelvm_build import ext4, kernel, rootfs, tools
+from keelvm_build import ext4, rootfs
+from keelvm_build.host import tools
+from keelvm_build.host.tools import BuildError
 from keelvm_build.images import containers, making
 from keelvm_build.images.making import Recipe
-from keelvm_build.tools import BuildError
+from keelvm_build.kernels import kernel
 from tests import images
 from tests.images import entry, hardlink, oci_layout, symlink, tool, write_tar
 from tests.support import KEELVM, keelvm, noise
@@ -220,7 +222,7 @@ def test_a_1_gb_image_shows_progress_and_keeps_memory_flat(tmp_path):
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    quick = "import keelvm_build.progress as p, keelvm.cli as c; p._INTERVAL = 0.1; c.main()"
+    quick = "import keelvm_build.host.progress as p, keelvm.cli as c; p._INTERVAL = 0.1; c.main()"
     command = [sys.executable, "-c", quick, "build", "image", "tar", "-o", "image"]
     done = subprocess.run(
         [sys.executable, "-c", script, *command], cwd=tmp_path, capture_output=True

@@ -7,8 +7,8 @@ import shlex
 
 import pytest
 
-from keelvm import Sandbox, SandboxError, pruning
-from keelvm.home import snapshots, store
+from keelvm import Sandbox, SandboxError
+from keelvm.home import prune, snapshots, store
 from keelvm.home.folders import Folder
 from keelvm.vmm import qemu
 from keelvm_build import cache
@@ -98,7 +98,7 @@ def test_a_newer_format_is_refused_and_stops_a_prune(tmp_path):
     for attempt in (
         lambda: Sandbox.start("future"),
         lambda: Sandbox.start(snapshot="future"),
-        pruning.prune,
+        prune.remove_unused,
     ):
         with pytest.raises(SandboxError, match="format 2, from a newer keelvm"):
             attempt()

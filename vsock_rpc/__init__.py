@@ -20,18 +20,18 @@ from .wire.jobs import JobInfo
 from .wire.system import Info
 
 if TYPE_CHECKING:
-    from .client.blocking import Files, Guest, Job, connect
-    from .client.files import AsyncFiles
+    from .client.blocking.classes import Files, Guest, Job, connect
+    from .client.files.calls import AsyncFiles
+    from .client.files.listings import FileEvent, FileInfo
     from .client.guest import AsyncGuest, connect_async
-    from .client.jobs import AsyncJob
-    from .client.listings import FileEvent, FileInfo
-    from .client.results import Chunk, CommandFailed, Result, ServiceFailed
+    from .client.jobs.handle import AsyncJob
+    from .client.jobs.results import Chunk, CommandFailed, Result, ServiceFailed
 else:
 
     def __getattr__(name):
         # The guest imports `vsock_rpc.wire`, and must not get the client with it.
         if name in __all__:
-            for module in ("blocking", "files", "results"):
+            for module in ("blocking.classes", "files.calls", "jobs.results"):
                 if value := getattr(import_module(f".client.{module}", __name__), name, None):
                     return value
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

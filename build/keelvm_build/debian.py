@@ -5,8 +5,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import cache, tools
-from .tools import Argument
+from . import cache
+from .host import tools
+from .host.tools import Argument
 
 SUITE = "trixie"
 

@@ -6,8 +6,9 @@ from typing import IO
 
 from harness_loader import image, manifest
 
-from . import cache, tools
-from .tools import BuildError
+from .host import tools
+from .host.files import atomic_write
+from .host.tools import BuildError
 
 _SQUASHFS = ["-noappend", "-quiet", "-no-progress", "-exit-on-error", "-comp", "lz4"]
 _SQUASHFS += ["-mkfs-time", "0", "-root-mode", "755", "-root-uid", "0", "-root-gid", "0"]
@@ -30,7 +31,7 @@ def harness(folder: Path, target: Path) -> manifest.Manifest:
         raise BuildError(f"{target} is inside {folder}, so each build would pack the one before")
     # Fixed owners and times, so that the same content builds to the same bytes.
     options = ["-all-root", "-all-time", "0", "-no-xattrs", *_SQUASHFS]
-    with cache.output(target) as draft:
+    with atomic_write(target) as draft:
         tools.run(["mksquashfs", folder.resolve(), draft, *options])
     return spec
 

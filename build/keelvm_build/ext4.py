@@ -5,8 +5,9 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
-from . import cache, tools
-from .tools import BuildError
+from .host import tools
+from .host.files import atomic_write
+from .host.tools import BuildError
 
 LABEL = "keelvm"
 
@@ -42,7 +43,7 @@ def space(path: Path) -> Space | None:
 
 
 def create(target: Path, size: int) -> None:
-    with cache.output(target) as draft:
+    with atomic_write(target) as draft:
         draft.touch()
         os.truncate(draft, size)
         tools.run(["mke2fs", *MKE2FS, draft])

@@ -6,10 +6,12 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import cache, ext4, runtime, tools
+from . import cache, ext4, runtime
+from .host import tools
+from .host.files import atomic_write
+from .host.tools import BuildError
 from .images import archives, making, tree
 from .images.making import Recipe
-from .tools import BuildError
 
 INIT = "/sbin/keelvm-init"
 
@@ -30,7 +32,7 @@ exec "$@"
 
 
 def build(recipe: Recipe, target: Path, size: int | None = None) -> None:
-    with cache.output(target) as draft, cache.scratch() as scratch:
+    with atomic_write(target) as draft, cache.scratch() as scratch:
         source = Path(recipe.source) if recipe.source else None
         if not source or not (space := ext4.space(source)):
             with making.open_tree(recipe, target) as root:

@@ -7,7 +7,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import cache, debian, tools
+from . import cache, debian
+from .host import tools
 
 NAME = "keelvm"
 FOLDER = f"/{NAME}"  # In the initramfs, and in a baked root.
@@ -45,7 +46,7 @@ _ROOTS_PATHS = {
 
 def folder() -> Path:
     sources = [path for package in _package_folders() for path in sorted(package.rglob("*.py"))]
-    ours = [path for path in sources if path.parent.name != "client"]
+    ours = [path for path in sources if "client" not in path.parts[-3:-1]]
     recipe: list[str | Path] = [toolkit().name, *(path.name for path in ours), *ours]
     return cache.entry("runtime", [*recipe, *sorted(_SCRIPTS.glob("*.*"))], _assemble) / NAME
 

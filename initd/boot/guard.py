@@ -3,7 +3,7 @@
 import os
 import re
 
-from .. import linux
+from ..linux import syscalls
 
 
 def arguments(pid: int) -> dict[str, str] | None:
@@ -29,7 +29,7 @@ def _command_line() -> str:
     try:
         fd = os.open("/proc/cmdline", os.O_RDONLY)
     except FileNotFoundError:
-        proc = linux.open_detached("proc")  # Nothing may be mounted before the guard has passed.
+        proc = syscalls.open_detached("proc")  # Nothing may be mounted before the guard has passed.
         fd = os.open("cmdline", os.O_RDONLY, dir_fd=proc)
         os.close(proc)
     with open(fd, "rb") as file:

@@ -19,13 +19,16 @@ from harness_loader import disks as harness_disks
 from harness_loader.manifest import HarnessError
 from vsock_rpc.wire.base import PORT
 
-from .. import accounts, activity, console, identity, linux, listening
-from ..fds import write_setting
+from .. import console
 from ..jobs.children import NAME, Children
 from ..jobs.groups import Cgroups
+from ..linux import accounts, syscalls
+from ..linux.fds import write_setting
 from ..machine import Machine, memory
 from ..network import etc
+from ..rpc import activity, listening
 from ..services import serve
+from ..system import identity
 from . import guard, mounts, seal, settings, systemd
 from .root import Root
 from .settings import RUNTIME, BootError
@@ -63,7 +66,7 @@ def main(began: float = 0.0) -> NoReturn:
         console.say("stopped")
     while True:
         # On x86 Firecracker, powering off leaves the VMM running. A restart ends both VMMs.
-        linux.reboot(linux.RB_AUTOBOOT)
+        syscalls.reboot(syscalls.RB_AUTOBOOT)
 
 
 def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
@@ -115,7 +118,7 @@ def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
 def _prepare_process() -> None:
     # Python's own handler would raise KeyboardInterrupt. PID 1 never gets a default action.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    linux.reboot(linux.RB_DISABLE_CAD)
+    syscalls.reboot(syscalls.RB_DISABLE_CAD)
     write_setting("/proc/self/comm", NAME.decode())
     os.umask(0o022)
     resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
@@ -134,7 +137,7 @@ def _load_modules(*, with_nic: bool) -> None:
         with open(path, "rb", buffering=0) as file:
             try:
                 if with_nic or not name.startswith("nic-"):
-                    linux.load_module(file.fileno())
+                    syscalls.load_module(file.fileno())
             except FileExistsError:
                 pass
             except OSError as error:

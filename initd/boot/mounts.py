@@ -3,8 +3,8 @@
 import os
 from contextlib import suppress
 
-from .. import linux
-from ..linux import MS_BIND, MS_MOVE, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_REMOUNT
+from ..linux import syscalls
+from ..linux.syscalls import MS_BIND, MS_MOVE, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_REMOUNT
 
 INERT = MS_NOSUID | MS_NODEV | MS_NOEXEC
 
@@ -31,7 +31,7 @@ class Stage:
     """A place for our own mounts. Once the root has moved on top of it, no job can get there."""
 
     def __init__(self, path: str) -> None:
-        linux.mount("tmpfs", path, "tmpfs", INERT, "mode=700")
+        syscalls.mount("tmpfs", path, "tmpfs", INERT, "mode=700")
         self._fd = os.open(path, os.O_RDONLY)
 
     def folder(self, name: str) -> str:
@@ -55,17 +55,17 @@ def mount_late() -> None:
 
 def mount_cgroups(target: str) -> str:
     # Without nsdelegate, a job could raise its own limits from a namespace.
-    linux.mount("cgroup2", target, "cgroup2", INERT, "nsdelegate")
+    syscalls.mount("cgroup2", target, "cgroup2", INERT, "nsdelegate")
     return target
 
 
 def bind(source: str, target: str, flags: int = 0) -> None:
-    linux.mount(source, target, flags=MS_BIND | flags)
+    syscalls.mount(source, target, flags=MS_BIND | flags)
 
 
 def restrict(target: str, flags: int) -> None:
     """Set the flags of this one mount, and not of its filesystem."""
-    linux.mount("", target, flags=MS_REMOUNT | MS_BIND | flags)
+    syscalls.mount("", target, flags=MS_REMOUNT | MS_BIND | flags)
 
 
 def switch_to(root: str) -> None:
@@ -73,8 +73,8 @@ def switch_to(root: str) -> None:
     os.chdir(root)
     for target, *_ in _EARLY:
         os.makedirs("." + target, exist_ok=True)
-        linux.mount(target, "." + target, flags=MS_MOVE)
-    linux.mount(".", "/", flags=MS_MOVE)
+        syscalls.mount(target, "." + target, flags=MS_MOVE)
+    syscalls.mount(".", "/", flags=MS_MOVE)
     os.chroot(".")
     os.chdir("/")
 
@@ -82,4 +82,4 @@ def switch_to(root: str) -> None:
 def _mount_table(table: tuple[tuple[str, str, int, str], ...]) -> None:
     for target, kind, flags, options in table:
         os.makedirs(target, exist_ok=True)
-        linux.mount(kind, target, kind, flags, options)
+        syscalls.mount(kind, target, kind, flags, options)

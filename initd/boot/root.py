@@ -12,9 +12,10 @@ from harness_loader import disks as harness_disks
 from harness_loader import image
 from harness_loader.disks import Harness
 
-from .. import console, linux
-from ..fds import read_file
-from ..linux import MS_NOATIME, MS_NODEV, MS_RDONLY, MS_REMOUNT
+from .. import console
+from ..linux import syscalls
+from ..linux.fds import read_file
+from ..linux.syscalls import MS_NOATIME, MS_NODEV, MS_RDONLY, MS_REMOUNT
 from . import disks, mounts
 from .disks import Disk
 from .mounts import Stage
@@ -47,7 +48,7 @@ class Root:
     def assemble(self, settings: Settings, stage: Stage) -> Layout:
         """All disks are checked before the persistent one is touched."""
         found = disks.scan()
-        baked = linux.filesystem_magic(top := os.open("/", os.O_RDONLY)) not in _IN_MEMORY
+        baked = syscalls.filesystem_magic(top := os.open("/", os.O_RDONLY)) not in _IN_MEMORY
         os.close(top)
         persistent = disks.find_mounted(found) if baked else disks.find_root(found, settings.root)
         folders = {
@@ -62,7 +63,7 @@ class Root:
         if baked:
             if persistent.damaged:
                 console.say(f"{persistent.device} needs e2fsck, which only an initramfs can run")
-            linux.mount("", "/", flags=MS_REMOUNT | MS_NOATIME, options=_EXT4)
+            syscalls.mount("", "/", flags=MS_REMOUNT | MS_NOATIME, options=_EXT4)
             mounts.bind("/", path := stage.folder("root"))
         else:
             _mend(persistent)
@@ -83,7 +84,7 @@ class Root:
 def _mount(disk: Disk, stage: Stage, flags: int, options: str = "") -> str:
     folder = stage.folder(os.path.basename(disk.device))
     try:
-        linux.mount(disk.device, folder, disk.kind, flags, options)
+        syscalls.mount(disk.device, folder, disk.kind, flags, options)
     except OSError as error:
         cause = _cause(error, errno.EINVAL, "it is damaged, or has a feature that the kernel lacks")
         raise BootError(f"cannot mount the {disk.kind} on {disk.device}: {cause}") from None
@@ -125,7 +126,7 @@ def _overlay(lower: str, persistent: str, stage: Stage) -> str:
     layers = f"lowerdir={lower},upperdir={persistent}/upper,workdir={persistent}/work"
     target = stage.folder("root")
     try:
-        linux.mount("overlay", target, "overlay", MS_NOATIME, f"{layers},{_OVERLAY}")
+        syscalls.mount("overlay", target, "overlay", MS_NOATIME, f"{layers},{_OVERLAY}")
     except OSError as error:
         cause = _cause(error, errno.ESTALE, "it was made on another image")
         raise BootError(f"cannot lay the persistent disk over the image: {cause}") from None

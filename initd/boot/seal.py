@@ -9,9 +9,9 @@ import stat
 from collections.abc import Iterable
 from contextlib import suppress
 
-from .. import linux, views
-from ..fds import read_file, write_setting
-from ..linux import MS_NOATIME, MS_NODEV, MS_NOSUID, MS_NOSYMFOLLOW, MS_RDONLY, MS_REC
+from ..linux import mount_views, syscalls
+from ..linux.fds import read_file, write_setting
+from ..linux.syscalls import MS_NOATIME, MS_NODEV, MS_NOSUID, MS_NOSYMFOLLOW, MS_RDONLY, MS_REC
 from . import mounts
 from .mounts import INERT, Stage
 from .root import Layout
@@ -60,15 +60,15 @@ def close(stage: Stage, mount_points: Iterable[str]) -> None:
     _pin(stage, mount_points)
     mounts.bind("/", ours := stage.folder("view"), MS_REC)
     mounts.restrict(f"{ours}/proc", MS_RDONLY | MS_NOSYMFOLLOW | INERT)
-    views.enter(ours)
+    mount_views.enter(ours)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # To be taken with its sender.
     # No process's one group equals all three of ours, which prlimit and ptrace ask for.
     os.setresgid(0, 0, _NO_GROUP)
     for number in range(int(read_file("/proc/sys/kernel/cap_last_cap")) + 1):
         if number not in _FOR_JOBS.values():
-            linux.drop_from_bounding_set(number)
-    linux.keep_capabilities(_FOR_US.values())
+            syscalls.drop_from_bounding_set(number)
+    syscalls.keep_capabilities(_FOR_US.values())
 
 
 def _strand_kernel_helpers(stage: Stage) -> None:
@@ -77,15 +77,15 @@ def _strand_kernel_helpers(stage: Stage) -> None:
     root = os.open("/", os.O_RDONLY)
     os.chdir(stage.folder("empty"))
     os.chroot(".")
-    linux.unshare(linux.CLONE_FS)
-    views.change_root(root)
+    syscalls.unshare(syscalls.CLONE_FS)
+    mount_views.change_root(root)
     os.close(root)
 
 
 def _replace_devices() -> None:
     present = {name: os.stat(path) for name in _DEVICES if os.path.exists(path := f"/dev/{name}")}
-    linux.detach("/dev")
-    linux.mount("tmpfs", "/dev", "tmpfs", MS_NOSUID, "mode=755")
+    syscalls.detach("/dev")
+    syscalls.mount("tmpfs", "/dev", "tmpfs", MS_NOSUID, "mode=755")
     os.mkdir("/dev/net")
     for name, status in present.items():
         os.mknod(f"/dev/{name}", stat.S_IFCHR, status.st_rdev)

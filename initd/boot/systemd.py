@@ -13,9 +13,10 @@ from typing import NoReturn
 
 from vsock_rpc.disk import staging
 
-from .. import console, linux, nesting
-from ..fds import write_setting
+from .. import console
 from ..jobs.children import Children
+from ..linux import pid_namespace, syscalls
+from ..linux.fds import write_setting
 from . import mounts
 from .settings import BootError
 
@@ -43,11 +44,11 @@ def start(cgroup: int) -> int:
     ours = os.open("/proc/self/ns/pid", os.O_RDONLY)
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices:
         notices.bind(_NOTIFY)
-        linux.unshare(linux.CLONE_NEWPID)
+        syscalls.unshare(syscalls.CLONE_NEWPID)
         if not (pid := os.fork()):
             _become(program, cgroup)
-        linux.set_pid_namespace(ours)
-        nesting.enter(os.open(f"{pid}/ns/pid", os.O_RDONLY, dir_fd=proc), ours, proc)
+        syscalls.set_pid_namespace(ours)
+        pid_namespace.enter(os.open(f"{pid}/ns/pid", os.O_RDONLY, dir_fd=proc), ours, proc)
         _wait_for_start(notices, pidfd := os.pidfd_open(pid))
     os.unlink(_NOTIFY)
     return pidfd
@@ -67,8 +68,8 @@ def stop(pidfd: int) -> None:
 def _become(program: str, cgroup: int) -> NoReturn:
     try:
         write_setting("cgroup.procs", 0, dir_fd=cgroup)
-        linux.unshare(linux.CLONE_NEWCGROUP)
-        linux.mount("proc", "/proc", "proc", mounts.INERT)
+        syscalls.unshare(syscalls.CLONE_NEWCGROUP)
+        syscalls.mount("proc", "/proc", "proc", mounts.INERT)
         mounts.mount_cgroups("/sys/fs/cgroup")
         os.setsid()
         os.execve(program, [program], {"container": "keelvm", "NOTIFY_SOCKET": _NOTIFY})

@@ -11,9 +11,9 @@ from vsock_rpc.disk.walk import walk
 from vsock_rpc.wire import files as wire
 from vsock_rpc.wire.errors import os_error
 
-from .. import accounts
-from ..accounts import Account
-from . import trees
+from ..linux import accounts
+from ..linux.accounts import Account
+from .transfers import trees
 
 
 def mkdir(call: wire.Mkdir, account: Account) -> None:

@@ -12,8 +12,8 @@ from vsock_rpc.wire.errors import Conflict, InvalidArgument
 from vsock_rpc.wire.files import Glob, List, Listing, Status, Statuses
 from vsock_rpc.wire.frames import Kind
 
-from ..accounts import Account
-from .downloads import Batches
+from ..linux.accounts import Account
+from .transfers.downloads import Batches
 from .workers import check_cancelled
 
 _BATCH = 400  # Even with the longest paths and link targets, these fit one frame.

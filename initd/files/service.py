@@ -9,19 +9,20 @@ import trio
 
 from vsock_rpc.wire import files as wire
 
-from .. import fds, linux
-from ..accounts import Account
-from ..connection import Connection
-from ..ledger import Ledger
-from ..owners import Owners
-from ..server import Handler, Handlers
-from . import changes, export, listing, trees
-from .downloads import Batches, send_batches
-from .reading import read_batches
-from .uploads import Sink, Uploads
+from ..linux import fds, syscalls
+from ..linux.accounts import Account
+from ..rpc.connection import Connection
+from ..rpc.ledger import Ledger
+from ..rpc.owners import Owners
+from ..rpc.server import Handler, Handlers
+from . import changes, listing
+from .transfers import export, trees
+from .transfers.downloads import Batches, send_batches
+from .transfers.reading import read_batches
+from .transfers.uploads import Sink, Uploads
+from .transfers.writing import FileSink
 from .watching import Watcher
 from .workers import Workers
-from .writing import FileSink
 
 
 class FileService:
@@ -62,7 +63,7 @@ class FileService:
         await send_batches(self._workers, connection, "0:0", start)
 
     async def watch(self, call: wire.Watch, connection: Connection) -> None:
-        fd = linux.inotify_init()
+        fd = syscalls.inotify_init()
         try:
             watcher = await self._workers.run_as(
                 call.user,

@@ -17,8 +17,8 @@ from vsock_rpc.wire.errors import LimitExceeded
 from vsock_rpc.wire.files import Event, Events
 from vsock_rpc.wire.frames import Kind
 
-from .. import linux
-from .downloads import Batches
+from ..linux import syscalls
+from .transfers.downloads import Batches
 
 _MODIFY, _ATTRIB, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
 _DELETE_SELF, _MOVE_SELF, _UNMOUNT, _OVERFLOW, _IGNORED = 0x400, 0x800, 0x2000, 0x4000, 0x8000
@@ -44,7 +44,7 @@ class Watcher:
         self._fd = fd
         self._top = top.rstrip(b"/") or b"/"
         self._recursive = recursive
-        self._top_watch = linux.inotify_add_watch(fd, top, _MASK)
+        self._top_watch = syscalls.inotify_add_watch(fd, top, _MASK)
         self._paths = {self._top_watch: self._top}
         # Folders that had moved on by the time we came to watch them. Their move is yet to come.
         self._elusive: set[bytes] = set()
@@ -146,7 +146,7 @@ class Watcher:
 
     def _add(self, folder: bytes) -> None:
         try:
-            self._paths[linux.inotify_add_watch(self._fd, folder, _MASK | _DONT_FOLLOW)] = folder
+            self._paths[syscalls.inotify_add_watch(self._fd, folder, _MASK | _DONT_FOLLOW)] = folder
         except (FileNotFoundError, NotADirectoryError):
             self._elusive.add(folder)
         except PermissionError:
@@ -165,7 +165,7 @@ class Watcher:
         for watch in [watch for watch, path in self._paths.items() if _within(path, folder)]:
             del self._paths[watch]
             with suppress(OSError):
-                linux.inotify_rm_watch(self._fd, watch)
+                syscalls.inotify_rm_watch(self._fd, watch)
 
 
 def _within(path: bytes, folder: bytes) -> bool:

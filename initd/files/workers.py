@@ -5,8 +5,8 @@ from typing import TypeVar
 
 import trio
 
-from .. import accounts
-from ..accounts import Account
+from ..linux import accounts
+from ..linux.accounts import Account
 
 T = TypeVar("T")
 

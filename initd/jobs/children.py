@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import trio
 
-from .. import nesting
+from ..linux import pid_namespace
 
 NAME = b"keelvm-init"  # PID 1's, which a child has until its exec.
 
@@ -78,5 +78,5 @@ class Children:
 def _wake_if_unborn(pid: int) -> None:
     """A child that is stopped before its exec would hold its spawning thread for ever."""
     with suppress(OSError):
-        if nesting.read_of(pid, "comm") == NAME + b"\n":
+        if pid_namespace.read_of(pid, "comm") == NAME + b"\n":
             os.kill(pid, signal.SIGCONT)

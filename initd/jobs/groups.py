@@ -14,7 +14,7 @@ import trio
 from vsock_rpc.wire.errors import Unsupported
 from vsock_rpc.wire.jobs import Command
 
-from ..fds import read_file, write_setting
+from ..linux.fds import read_file, write_setting
 from .children import Exit
 
 _CONTROLLERS = "+cpu +memory +pids"

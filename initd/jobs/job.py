@@ -11,8 +11,8 @@ import trio
 from vsock_rpc.wire import jobs as wire
 from vsock_rpc.wire.jobs import Command, JobInfo, Outcome
 
-from .. import nesting
-from ..intake import Intake
+from ..linux import pid_namespace
+from ..rpc.resumable import Intake
 from ..tasks import Tasks
 from . import launch
 from .children import Child, Children, Exit
@@ -57,7 +57,7 @@ class Job:
         def spawn() -> int:
             self.stdio = Stdio(command)
             pid, account = launch.launch(command, env, self.stdio, self._group)
-            self.pid = nesting.as_jobs_know(pid)
+            self.pid = pid_namespace.as_jobs_know(pid)
             self._user = account.name.decode(errors="replace")
             return pid
 
@@ -139,7 +139,9 @@ class Job:
             tty=self._tty,
             stdin=self.stdio.takes_input,
             output=self.log.end,
-            pids=[] if self.gone.is_set() else list(map(nesting.as_jobs_know, self._group.pids())),
+            pids=[]
+            if self.gone.is_set()
+            else list(map(pid_namespace.as_jobs_know, self._group.pids())),
             outcome=self.outcome,
             service=self.service,
         )

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from vsock_rpc.wire.errors import InvalidArgument, LimitExceeded, os_error
 from vsock_rpc.wire.jobs import Command
 
-from .. import accounts, linux, nesting, views
-from ..accounts import Account
+from ..linux import accounts, mount_views, pid_namespace, syscalls
+from ..linux.accounts import Account
 from .groups import Group
 from .stdio import Stdio
 
@@ -53,8 +53,8 @@ def launch(command: Command, shared_env: Env, stdio: Stdio, group: Group) -> tup
     account = accounts.lookup(command.user)
     env = {**_login_env(account, command), **shared_env, **command.env}
     with (
-        views.as_jobs_see_it(),
-        nesting.for_children(),
+        mount_views.as_jobs_see_it(),
+        pid_namespace.for_children(),
         stdio.open(account) as streams,
         group.create(command) as cgroup,
     ):
@@ -65,7 +65,7 @@ def launch(command: Command, shared_env: Env, stdio: Stdio, group: Group) -> tup
             search = env[b"PATH"].split(b":")
             argv = command.argv or [_shell(search, workdir), b"-c", command.shell or b""]
             program = _find(argv[0], search, workdir)
-            pid = linux.posix_spawn(program, argv, _pairs(env), workdir, streams, cgroup)
+            pid = syscalls.posix_spawn(program, argv, _pairs(env), workdir, streams, cgroup)
         return pid, account
 
 

@@ -8,9 +8,9 @@ from vsock_rpc.wire.base import Offset
 from vsock_rpc.wire.errors import InvalidArgument
 from vsock_rpc.wire.jobs import Finished, JobInfo, JobList, Progress
 
-from ..connection import Connection, stream_data
-from ..owners import Owners
-from ..server import Handlers
+from ..rpc.connection import Connection, stream_data
+from ..rpc.owners import Owners
+from ..rpc.server import Handlers
 from .job import Job
 from .output import Log
 from .table import JobTable

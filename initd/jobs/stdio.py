@@ -15,8 +15,8 @@ from vsock_rpc.wire.errors import InvalidArgument, os_error
 from vsock_rpc.wire.frames import Kind
 from vsock_rpc.wire.jobs import Command
 
-from .. import fds
-from ..accounts import Account
+from ..linux import fds
+from ..linux.accounts import Account
 
 _IUTF8 = 0o40000
 _PIPE_SIZE = 64 << 10

@@ -7,8 +7,8 @@ import trio
 from vsock_rpc.wire.errors import Conflict, GuestError, LimitExceeded, NoSuchJob
 from vsock_rpc.wire.jobs import Start
 
-from ..activity import Activity
-from ..ledger import Ledger, fingerprint
+from ..rpc.activity import Activity
+from ..rpc.ledger import Ledger, fingerprint
 from ..tasks import Tasks
 from . import launch
 from .children import Children

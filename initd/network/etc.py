@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from .. import console
-from ..fds import read_file
+from ..linux.fds import read_file
 
 _OURS = b" # keelvm"
 _BUNDLES = (

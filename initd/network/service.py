@@ -10,15 +10,15 @@ import trio
 from vsock_rpc.wire import tunnels as wire
 from vsock_rpc.wire.errors import Unsupported
 
-from .. import identity
-from ..connection import Connection
 from ..jobs.launch import check_env
 from ..jobs.table import JobTable
 from ..machine import Machine
-from ..server import Handlers
+from ..rpc.connection import Connection
+from ..rpc.server import Handlers
+from ..system import identity
 from ..tasks import Tasks
-from ..tunnels import TunnelService
 from . import etc, resolver
+from .tunnels import TunnelService
 
 ADDRESS = "127.0.0.2"  # The guest's own servers keep 127.0.0.1.
 

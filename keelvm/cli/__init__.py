@@ -11,7 +11,7 @@ from importlib import import_module
 import click
 
 from harness_loader.manifest import HarnessError
-from keelvm_build.tools import BuildError
+from keelvm_build.host.tools import BuildError
 from vsock_rpc import GuestError
 
 from ..errors import SandboxError
@@ -40,7 +40,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         for module, names in _MODULES.items():
             if cmd_name in names.split():
-                found = vars(import_module(f".{module}", __name__)).values()
+                found = vars(import_module(f".commands.{module}", __name__)).values()
                 return next(c for c in found if isinstance(c, click.Command) and c.name == cmd_name)
         return None
 

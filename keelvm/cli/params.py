@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from vsock_rpc.wire.units import parse_duration, parse_size
+from vsock_rpc.internal import parse_duration, parse_size
 
 from .envfile import read_env_file
 

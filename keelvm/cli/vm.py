@@ -8,13 +8,14 @@ import click
 from msgspec import Struct, structs
 
 from harness_loader import toml
-from keelvm_build import kernel
 from keelvm_build.images import containers
+from keelvm_build.kernels import kernel
 
-from .. import options as vm_options
-from ..egress import rules, secrets
+from ..config import options as vm_options
+from ..config import rules
+from ..config.options import CHOICES, VmOptions
+from ..egress import secrets
 from ..errors import SandboxError
-from ..options import CHOICES, VmOptions
 from . import params
 from .params import FILE, F
 

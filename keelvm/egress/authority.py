@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from keelvm_build import cache
+from keelvm_build.host.files import atomic_write
 
 from ..errors import SandboxError
 
@@ -26,7 +26,7 @@ class Authority:
     def __init__(self, path: Path) -> None:
         """The file holds the key and the certificate. It is made if it is not there."""
         if not path.exists():
-            with cache.output(path) as draft:
+            with atomic_write(path) as draft:
                 draft.touch(0o600)
                 draft.write_bytes(_new_authority())
         try:

@@ -8,11 +8,11 @@ from importlib.util import find_spec
 from msgspec import structs
 
 from .. import lifecycle
+from ..config import rules
 from ..errors import AlreadyRunning, NoSuchSandbox, SandboxError
 from ..home import records
 from ..home.folders import Folder
 from ..orders import ChangeRules
-from . import rules
 
 
 def require_extra() -> None:

@@ -5,10 +5,10 @@ from contextlib import suppress
 
 import anyio
 
-from vsock_rpc.client.tasks import helpers
+from vsock_rpc.internal import helper_tasks
 
-from .http1 import Http1
-from .messages import Broken, Channel, End, Response
+from .http.http1 import Http1
+from .http.messages import Broken, Channel, End, Response
 from .secrets import Swap
 
 
@@ -16,7 +16,7 @@ async def carry(
     guest: Channel, upstream: Channel, swap: Swap, on_answer: Callable[[int], None]
 ) -> None:
     """Both ways at once. If the guest gives up, so do we, and the upstream stops its work."""
-    async with helpers() as group:
+    async with helper_tasks() as group:
         group.start_soon(_upward, guest, upstream)
         while True:
             head = await upstream.receive()
@@ -78,7 +78,7 @@ async def _splice(guest: Http1, upstream: Http1, swap: Swap) -> None:
         over.set()
 
     over = anyio.Event()
-    async with helpers() as group:
+    async with helper_tasks() as group:
         group.start_soon(copy, guest, upstream, bytes)
         group.start_soon(copy, upstream, guest, swap.hide_in_stream)
         await over.wait()

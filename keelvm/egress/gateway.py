@@ -11,18 +11,18 @@ from pathlib import Path
 import anyio
 from anyio.abc import TaskGroup
 
-from vsock_rpc.client.tasks import helpers
-from vsock_rpc.client.tunnels import AsyncTunnel
+from vsock_rpc.internal import AsyncTunnel, helper_tasks
 
+from ..config import rules
 from ..home.records import Rule
-from . import authority, exchange, log, rules
+from . import authority, exchange, log
 from .authority import Authority
-from .http1 import Http1
-from .http2 import Http2, Stream
+from .http.http1 import Http1
+from .http.http2 import Http2, Stream
+from .http.messages import CLOSED, Broken, Channel, Refusal, Request
+from .http.streams import Secure
 from .log import EgressRecord
-from .messages import CLOSED, Broken, Channel, Refusal, Request
 from .secrets import Swap
-from .streams import Secure
 from .upstream import Upstream
 
 MAX_REQUESTS = 512
@@ -81,7 +81,7 @@ class _Connection:
         except Broken as error:
             self._note_no_request(error)
             return
-        async with helpers() as group:
+        async with helper_tasks() as group:
             with closing(Upstream(group, self.name or _NO_NAME)) as self._upstream:
                 await (self._http2(stream, group) if stream.speaks_h2 else self._http1(stream))
         # A close with a body still coming would be a reset, which could overtake our answer.

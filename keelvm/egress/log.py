@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from .. import logfiles
+from ..home import logfiles
 
 _LIMIT = 8 << 20
 

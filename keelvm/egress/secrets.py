@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from ..config import rules
 from ..errors import SandboxError
-from . import rules
-from .messages import Headers
+from .http.messages import Headers
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 _VALUE = re.compile(r"[ -~]{1,16384}")

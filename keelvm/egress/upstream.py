@@ -10,14 +10,14 @@ from functools import lru_cache
 import anyio
 from anyio.abc import TaskGroup
 
-from vsock_rpc.client.sockets import Socket
+from vsock_rpc.internal import Socket
 
+from ..config import rules
 from ..home.records import Rule
-from . import rules
-from .http1 import Http1
-from .http2 import Http2
-from .messages import Broken, Channel, Refusal, Request
-from .streams import Secure
+from .http.http1 import Http1
+from .http.http2 import Http2
+from .http.messages import Broken, Channel, Refusal, Request
+from .http.streams import Secure
 
 _DIAL_TIMEOUT = 30
 _ADDRESS_TIMEOUT = 4  # For each but the last, so that one dead address does not cost the rest.

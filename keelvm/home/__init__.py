@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from keelvm_build.cache import xdg_folder
+from keelvm_build.host.files import xdg_folder
 
 from ..errors import SandboxError
 

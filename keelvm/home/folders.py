@@ -8,11 +8,10 @@ import struct
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from keelvm_build import cache
+from keelvm_build.host import locks
 
-from .. import logfiles
 from ..errors import AlreadyRunning, NoSuchSandbox
-from . import area, check_name, records
+from . import area, check_name, logfiles, records
 from .records import Config, Run
 
 GATE = "v.sock"
@@ -146,4 +145,4 @@ def _is_locked(path: Path) -> bool:
 
 
 def _changing() -> AbstractContextManager[None]:
-    return cache.locked(area("sandboxes") / ".lock")
+    return locks.locked(area("sandboxes") / ".lock")

@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from keelvm_build import cache
+from keelvm_build.host.files import sync
 
 from ..errors import SandboxError
 from ..vmm.machine import Machine
@@ -106,7 +106,7 @@ def save(path: Path, record: object, *, durable: bool = False) -> None:
     draft = path.with_suffix(f".draft{os.getpid()}")
     draft.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
     if durable:
-        cache.sync(draft)
+        sync(draft)
     draft.replace(path)
     if durable:
-        cache.sync(path.parent)
+        sync(path.parent)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from msgspec import structs
 
-from keelvm_build import cache, tools
+from keelvm_build.host import locks, tools
+from keelvm_build.host.files import atomic_remove, sync
 
 from ..errors import NoSuchSnapshot, SandboxError, cannot_restore
 from ..vmm.machine import MEMORY, ROOT_DISK, STATE
@@ -55,27 +56,27 @@ def check_whole(path: Path, saved: Saved, title: str) -> None:
 
 def draft() -> AbstractContextManager[Path]:
     """An empty folder, which goes at the end of the block unless it has been published."""
-    return cache.held_folder(area("snapshots"), _DRAFT)
+    return locks.held_folder(area("snapshots"), _DRAFT)
 
 
 def publish(draft: Path, target: Path) -> None:
     for path in (*draft.iterdir(), draft):
-        cache.sync(path)
+        sync(path)
     try:
         draft.rename(target)
     except OSError as error:
         if error.errno == errno.ENOTEMPTY:
             raise _taken(target.name) from None
         raise
-    cache.sync(target.parent)
+    sync(target.parent)
 
 
 def remove(path: Path) -> None:
-    cache.throw_away(path, area("snapshots"), _DRAFT)
+    atomic_remove(path, area("snapshots"), _DRAFT)
 
 
 def drop_drafts() -> None:
-    cache.drop_unheld(area("snapshots"), _DRAFT)
+    locks.drop_unheld(area("snapshots"), _DRAFT)
 
 
 def copy_disks(source: Path, saved: Saved, target: Path) -> None:

@@ -8,7 +8,8 @@ from collections.abc import Container
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from keelvm_build import cache
+from keelvm_build.host import locks
+from keelvm_build.host.files import stamp, sync
 
 from . import area
 
@@ -19,7 +20,7 @@ def add(source: Path) -> str:
     # A note of each source file saves reading a large image again at every start.
     note = store / _note_name(source)
     if not note.exists():
-        with cache.locked(store / ".lock"):
+        with locks.locked(store / ".lock"):
             if not note.exists():
                 digest = _copy(source, store)
                 note.unlink(missing_ok=True)
@@ -47,11 +48,11 @@ def has(source: Path) -> bool:
 
 def shared() -> AbstractContextManager[None]:
     """Held by a start, from adding its files until its folder links to them."""
-    return cache.locked(area("store") / ".users", fcntl.LOCK_SH)
+    return locks.locked(area("store") / ".users", fcntl.LOCK_SH)
 
 
 def exclusive() -> AbstractContextManager[None]:
-    return cache.locked(area("store") / ".users")
+    return locks.locked(area("store") / ".users")
 
 
 def keep_only(named: Container[str | None]) -> None:
@@ -66,7 +67,7 @@ def keep_only(named: Container[str | None]) -> None:
 
 
 def _note_name(source: Path) -> str:
-    return f".from-{cache.stamp(source)}"
+    return f".from-{stamp(source)}"
 
 
 def _copy(source: Path, store: Path) -> str:
@@ -79,6 +80,6 @@ def _copy(source: Path, store: Path) -> str:
         draft.unlink()
     else:
         draft.chmod(0o444)
-        cache.sync(draft)
+        sync(draft)
         draft.rename(store / digest)
     return digest

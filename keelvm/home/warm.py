@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from keelvm_build import cache
+from keelvm_build.host import locks
 
 from . import area, snapshots
 
@@ -34,7 +34,7 @@ def publish(draft: Path, path: Path) -> None:
     (draft / _STAMPS).write_bytes(_stamps(draft))
     discard(path)
     snapshots.publish(draft, path)
-    with cache.locked(area("warm") / ".lock"):
+    with locks.locked(area("warm") / ".lock"):
         total = snapshots.space_used(path)
         for other in sorted(set(every()) - {path}, key=os.path.getmtime, reverse=True):
             total += snapshots.space_used(other)

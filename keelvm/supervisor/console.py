@@ -5,7 +5,7 @@ import subprocess
 
 import anyio
 
-from .. import logfiles
+from ..home import logfiles
 from ..home.folders import Folder
 from ..text import printable
 

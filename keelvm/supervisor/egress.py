@@ -4,11 +4,8 @@ import sys
 
 import anyio
 
-from vsock_rpc import AsyncGuest
-from vsock_rpc.client import forwards
-from vsock_rpc.client.tasks import Background
-from vsock_rpc.wire import tunnels as wire
-from vsock_rpc.wire.base import Empty
+from vsock_rpc import AsyncGuest, internal
+from vsock_rpc.internal import Background
 
 from ..egress import secrets
 from ..egress.authority import Authority
@@ -33,7 +30,7 @@ class Egress:
 
     async def join(self, guest: AsyncGuest) -> None:
         names = [rule.name for rule in self._gateway.rules]
-        await guest._link.call(wire.Egress(names, self._env, self._gateway.ca.certificate), Empty)
+        await internal.set_egress(guest, names, self._env, self._gateway.ca.certificate)
         self.start()
 
     def start(self) -> None:
@@ -47,6 +44,6 @@ class Egress:
 
     async def _serve(self) -> None:
         async with gate.quietly() as guest, anyio.create_task_group() as group:
-            while tunnel := await forwards.accept(guest._link, wire.Accept(wire.EGRESS), None):
+            while tunnel := await internal.accept_egress(guest):
                 group.start_soon(self._gateway.serve, tunnel)
         self._serving = None  # The guest has no listener, until a later `join`.

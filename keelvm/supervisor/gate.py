@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 import anyio
 
 import vsock_rpc
+from vsock_rpc import internal
 
 from ..home.folders import GATE
 from ..vmm.machine import SOCKET
@@ -30,9 +31,7 @@ async def past() -> AsyncIterator[vsock_rpc.AsyncGuest]:
 
 def quietly() -> vsock_rpc.AsyncGuest:
     """For a call that waits for as long as the guest runs."""
-    guest = vsock_rpc.AsyncGuest(PRIVATE)
-    guest._link.pinging = False
-    return guest
+    return internal.without_pings(PRIVATE)
 
 
 def open_up() -> None:

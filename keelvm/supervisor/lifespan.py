@@ -7,10 +7,7 @@ from contextlib import suppress
 
 import anyio
 
-from vsock_rpc import GuestError
-from vsock_rpc.client.exchange import Exchange, plain
-from vsock_rpc.wire.base import Empty
-from vsock_rpc.wire.system import Idle
+from vsock_rpc import GuestError, internal
 
 from ..home.records import Config
 from ..orders import Expire, Extend
@@ -59,9 +56,8 @@ class Lifespan:
 
 async def _idle_for(seconds: float) -> None:
     async with gate.quietly() as guest:
-        link = guest._link
         while True:
             with suppress(GuestError, OSError):  # As during a snapshot.
-                await Exchange(link, link.streams, plain(Idle(seconds)), waits=True).result(Empty)
+                await internal.wait_until_idle(guest, seconds)
                 return
             await anyio.sleep(_RETRY)

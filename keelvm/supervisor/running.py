@@ -15,8 +15,8 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from msgspec import structs
 
 import vsock_rpc
-from keelvm_build.tools import BuildError
-from vsock_rpc.client.tasks import helpers, in_thread
+from keelvm_build.host.tools import BuildError
+from vsock_rpc.internal import helper_tasks, in_thread
 
 from ..errors import SandboxError
 from ..home import records, snapshots
@@ -58,7 +58,7 @@ class Supervisor:
         self._note()
 
     async def supervise(self) -> None:
-        async with helpers() as group:
+        async with helper_tasks() as group:
             group.start_soon(self._boot_then_stop)
             if self._orders.owner_fd is not None:
                 group.start_soon(self._die_with, self._orders.owner_fd)
@@ -97,7 +97,7 @@ class Supervisor:
             end("")
 
         ending = anyio.Event()
-        async with helpers() as group:
+        async with helper_tasks() as group:
             group.start_soon(control.serve, self._answer)
             group.start_soon(on_signal)
             if self._orders.online and self._orders.configure:
@@ -216,7 +216,7 @@ class Supervisor:
                 self._egress.start()
 
     async def _change_rules(self, order: ChangeRules) -> None:
-        from ..egress import rules
+        from ..config import rules
 
         def adopt(allow: list[Rule]) -> None:
             config = structs.replace(self._orders.config, allow=allow)

@@ -6,9 +6,8 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from vsock_rpc.client.tasks import in_thread
-from vsock_rpc.wire.base import Empty
-from vsock_rpc.wire.system import Sync
+from vsock_rpc import internal
+from vsock_rpc.internal import in_thread
 
 from ..home import records, snapshots
 from ..home.folders import Folder
@@ -62,7 +61,7 @@ class Saver:
     async def _frozen(self, *, for_good: bool = False) -> AsyncIterator[None]:
         """Whatever fails, the guest goes on."""
         async with gate.past() as guest:
-            await guest._link.call(Sync(), Empty)  # So that the disk alone is whole, too.
+            await internal.sync(guest)  # So that the disk alone is whole, too.
         stays = False
         with gate.closed():
             try:

@@ -8,7 +8,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from keelvm_build import tools
+from keelvm_build.host import tools
 
 QEMU = "qemu-system-x86_64"
 

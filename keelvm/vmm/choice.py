@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from keelvm_build import cache, tools
+from keelvm_build.host import tools
+from keelvm_build.host.files import stamp
 
 from ..errors import SandboxError, cannot_restore
 from . import accel, firecracker
@@ -64,7 +65,7 @@ def check_restorable(saved: Machine, vmm: str, asked: str, title: str) -> None:
 
 
 def version(program: str) -> str:
-    if (key := cache.stamp(Path(program))) not in _versions:
+    if (key := stamp(Path(program))) not in _versions:
         banner = tools.run([program, "--version"]).decode(errors="replace")
         if not (found := re.search(r"\d+\.\d+\.\d+", banner)):
             raise SandboxError(f"{program} --version gives no version: {banner[:80]!r}")

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import anyio
 
-from keelvm_build import tools
-from vsock_rpc.client.tasks import in_thread
+from keelvm_build.host import tools
+from vsock_rpc.internal import in_thread
 
 from ..errors import SandboxError
 from .machine import (

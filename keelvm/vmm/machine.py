@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from keelvm_build import tools
+from keelvm_build.host import tools
 
 from ..errors import SandboxError
 

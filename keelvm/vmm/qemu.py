@@ -11,8 +11,8 @@ from pathlib import Path
 
 import anyio
 
-from keelvm_build import tools
-from vsock_rpc.client.tasks import Background, in_thread
+from keelvm_build.host import tools
+from vsock_rpc.internal import Background, in_thread
 
 from .accel import QEMU
 from .machine import (

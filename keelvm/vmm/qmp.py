@@ -6,7 +6,7 @@ from typing import Any
 
 import anyio
 
-from vsock_rpc.client.sockets import Socket
+from vsock_rpc.internal import Socket
 
 from .machine import VmmError
 

@@ -9,7 +9,8 @@ import sys
 import time
 from pathlib import Path
 
-from keelvm_build import cache, tools
+from keelvm_build import cache
+from keelvm_build.host import tools
 from qemu_tests.benchmarks.report import timed
 from qemu_tests.support import debian_image_file
 from tests.support import dial, eventually, sh

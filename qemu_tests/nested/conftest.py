@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from keelvm_build import tools
+from keelvm_build.host import tools
 
 
 @pytest.fixture

@@ -16,7 +16,8 @@ from pathlib import Path
 import vsock_rpc
 from keelvm import Sandbox
 from keelvm.home.folders import Folder
-from keelvm_build import cache, disks, runtime, tools
+from keelvm_build import cache, disks, runtime
+from keelvm_build.host import tools
 from qemu_tests.benchmarks.report import timed
 from qemu_tests.support import busybox_image_file, describe, make_busybox_root, processes_of
 from tests.support import KEELVM, eventually, keelvm, noise

@@ -15,16 +15,16 @@ import trio
 
 with atheris.instrument_imports(include=["vsock_rpc", "initd", "keelvm.vmm.vhost", "keelvm"]):
     import vsock_rpc.client.guest
-    from initd import connection as guest_end
-    from initd.activity import Activity
     from initd.jobs import launch
-    from initd.ledger import Ledger
     from initd.machine import Machine
     from initd.network import resolver
-    from initd.server import Server
+    from initd.rpc import connection as guest_end
+    from initd.rpc.activity import Activity
+    from initd.rpc.ledger import Ledger
+    from initd.rpc.server import Server
     from keelvm.vmm.vhost.rings import DeviceError
     from tests import driver
-    from vsock_rpc.client import connection as host_end
+    from vsock_rpc.client.transport import connection as host_end
     from vsock_rpc.disk.unpack import Destination, Unpacker
     from vsock_rpc.wire import base, files, frames, jobs
 

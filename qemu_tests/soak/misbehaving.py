@@ -9,7 +9,8 @@ from unittest import mock
 
 import vsock_rpc
 from tests.support import fake_guest
-from vsock_rpc.client import exchange, files
+from vsock_rpc.client.files import calls
+from vsock_rpc.client.transport import retries
 from vsock_rpc.wire import frames
 from vsock_rpc.wire.files import Entry
 from vsock_rpc.wire.frames import MAX_BODY, Kind
@@ -92,7 +93,7 @@ def misbehaving(seed, scratch, step):
     """The limits are lowered, so that each is reached in a moment."""
     counts, peak = Counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     cases = [(call, fault) for call in CALLS for fault in FAULTS][seed % step :: step]
-    with mock.patch.object(exchange, "STALL", 5), mock.patch.object(files, "MAX_READ", 32 << 20):
+    with mock.patch.object(retries, "STALL", 5), mock.patch.object(calls, "MAX_READ", 32 << 20):
         for call, fault in cases:
             try:
                 counts[how_it_ends(CALLS[call], FAULTS[fault], scratch)] += 1

@@ -10,7 +10,7 @@ import anyio
 
 import vsock_rpc
 from initd.jobs.table import HISTORY
-from initd.ledger import KEEP_SECONDS
+from initd.rpc.ledger import KEEP_SECONDS
 from keelvm import Sandbox
 from qemu_tests.support import busybox_image_file, processes_of
 from tests.support import Cutter, noise, service_status

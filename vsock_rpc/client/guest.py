@@ -14,20 +14,21 @@ from ..wire.frames import Kind
 from ..wire.harnesses import ListServices, ServiceInfo, ServiceList
 from ..wire.jobs import JobInfo, JobList
 from ..wire.system import Info
-from . import commands, forwards, tunnels
-from .address import Address
-from .commands import Callback, JobOptions, Text
-from .exchange import Exchange, plain
-from .files import AsyncFiles
-from .forwards import AsyncForward
-from .jobs import AsyncJob
-from .link import Link, new_id
-from .output import Chunks
-from .results import MAX_OUTPUT, Chunk, CommandFailed, Result, ServiceFailed
+from .files.calls import AsyncFiles
+from .jobs import commands
+from .jobs.commands import Callback, JobOptions, Text
+from .jobs.handle import AsyncJob
+from .jobs.output import Chunks
+from .jobs.results import MAX_OUTPUT, Chunk, CommandFailed, Result, ServiceFailed
 from .sources import Content, Source
 from .streams import AsyncStream
 from .tasks import Opening
-from .tunnels import AsyncTunnel
+from .transport.address import Address
+from .transport.link import Link, new_id
+from .transport.retries import Exchange, plain
+from .tunnels import forwards, tunnel
+from .tunnels.forwards import AsyncForward
+from .tunnels.tunnel import AsyncTunnel
 
 PATIENCE = 20.0
 # Just under the guest's limit on jobs, so that further runs queue here and are not refused.
@@ -140,7 +141,7 @@ class AsyncGuest:
 
     def open_tunnel(self, target: int | Text) -> Opening[AsyncTunnel]:
         """A stream to a TCP port on the guest's loopback, or to a Unix socket's path."""
-        return Opening(tunnels.open_to(self._link, target))
+        return Opening(tunnel.open_to(self._link, target))
 
     def forward(
         self, target: int | Text, port: int = 0, *, host: str = "127.0.0.1"

@@ -45,7 +45,7 @@ class Background:
 
 
 @asynccontextmanager
-async def helpers() -> AsyncIterator[TaskGroup]:
+async def helper_tasks() -> AsyncIterator[TaskGroup]:
     """A task group that ends with its body, and raises the first error as itself."""
     try:
         async with anyio.create_task_group() as group:

@@ -46,6 +46,6 @@ STAND_INS = {
 DEFERRED = {
     "initd.boot.init": [
         *("ast", "idna", "ipaddress", "shutil", "token", "tokenize", "tomllib", "traceback"),
-        *("initd.files.export", "initd.boot.systemd"),
+        *("initd.files.transfers.export", "initd.boot.systemd"),
     ],
 }

@@ -11,9 +11,10 @@ from pathlib import Path
 from tarfile import TarFile, TarInfo
 from typing import IO, cast
 
-from .. import cache, tools
-from ..progress import Progress
-from ..tools import BuildError
+from .. import cache
+from ..host import tools
+from ..host.progress import Progress
+from ..host.tools import BuildError
 from .tree import MAX_ENTRIES, XATTR, Node, Tree, steps
 
 _WHITEOUT = ".wh."

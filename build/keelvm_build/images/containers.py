@@ -10,8 +10,10 @@ from msgspec import Struct
 
 from harness_loader.image import Defaults
 
-from .. import cache, tools
-from ..tools import Argument, BuildError
+from .. import cache
+from ..host import tools
+from ..host.files import atomic_write
+from ..host.tools import Argument, BuildError
 from . import archives
 from .tree import Tree
 
@@ -71,7 +73,7 @@ def pin(reference: str) -> str:
         cache.log.warning("cannot ask for %s, so taking it as last seen: %s", reference, error)
         return note.read_text()
     note.parent.mkdir(parents=True, exist_ok=True)
-    with cache.output(note) as draft:
+    with atomic_write(note) as draft:
         draft.write_text(pinned := f"{parts['name']}@sha256:{digest}")
     return pinned
 

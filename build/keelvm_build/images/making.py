@@ -13,7 +13,8 @@ from harness_loader import image
 from harness_loader.image import Defaults
 
 from .. import cache, debian, disks
-from ..tools import BuildError
+from ..host.files import atomic_write
+from ..host.tools import BuildError
 from . import archives, containers, packages
 from .tree import Tree, file, steps
 
@@ -35,7 +36,7 @@ class Recipe(NamedTuple):
 
 def build(recipe: Recipe, target: Path) -> None:
     with (
-        cache.output(target) as draft,
+        atomic_write(target) as draft,
         open_tree(recipe, target) as tree,
         disks.squashing(draft) as pipe,
     ):

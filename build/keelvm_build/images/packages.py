@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import cache, debian
-from ..tools import BuildError
+from ..host.tools import BuildError
 
 _PACKAGES = "bash,ca-certificates,coreutils,curl,git,less,mount,netbase,passwd,procps,python3,sudo"
 _SET_UP = """set -e

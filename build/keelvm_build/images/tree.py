@@ -11,8 +11,8 @@ from tarfile import TarInfo
 from typing import IO
 
 from ..cache import log
-from ..progress import Progress
-from ..tools import BuildError
+from ..host.progress import Progress
+from ..host.tools import BuildError
 
 MAX_ENTRIES = 4_000_000
 

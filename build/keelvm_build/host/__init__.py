@@ -1,0 +1,1 @@
+"""What the builder and `keelvm` both need of the host: programs, locks and files."""

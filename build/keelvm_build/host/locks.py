@@ -1,0 +1,44 @@
+"""File locks, and temporary folders that a lock marks as being in use."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+
+@contextmanager
+def locked(path: Path, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
+    """`path` is a folder, or a file that is made if need be."""
+    fd = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(fd, mode)
+        yield
+    finally:
+        fcntl.flock(fd, fcntl.LOCK_UN)  # A fork of this process may hold a copy of `fd`.
+        os.close(fd)
+
+
+@contextmanager
+def held_folder(parent: Path, prefix: str) -> Iterator[Path]:
+    """A temporary folder. One that a killed process left is removed by the next."""
+    parent.mkdir(parents=True, exist_ok=True)
+    drop_unheld(parent, prefix)
+    with ExitStack() as stack:
+        with locked(parent):  # From making the folder until holding it.
+            path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+            stack.callback(os.close, fd := os.open(path, os.O_RDONLY))
+            stack.callback(shutil.rmtree, path, ignore_errors=True)
+            fcntl.flock(fd, fcntl.LOCK_EX)
+        yield path
+
+
+def drop_unheld(parent: Path, prefix: str) -> None:
+    for path in parent.glob(prefix + "*"):
+        with suppress(BlockingIOError, FileNotFoundError, PermissionError), ExitStack() as stack:
+            stack.callback(os.close, fd := os.open(path, os.O_RDONLY))
+            with locked(parent):
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Debian's kernel, the tuned one, and a user's own."""

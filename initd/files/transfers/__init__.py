@@ -1,0 +1,1 @@
+"""File content on its way to or from the host."""

@@ -1,0 +1,43 @@
+"""Sending what blocking code produces, a batch of frames at a time."""
+
+from collections.abc import Callable, Generator
+
+import trio
+
+from ...linux.accounts import Account
+from ...rpc.connection import Connection, Parts
+from ..workers import Workers
+
+Batches = Generator[list[bytes], None, None]
+
+_BATCHES_PER_TURN = 32  # Then the thread goes to whoever has been waiting for one.
+
+
+async def send_batches(
+    workers: Workers, connection: Connection, user: str | None, start: Callable[[Account], Batches]
+) -> None:
+    batches: Batches | None = None
+    unsent: Parts = []
+
+    def turn(account: Account) -> bool:
+        nonlocal batches
+        batches = batches or start(account)
+        for _ in range(_BATCHES_PER_TURN):
+            if (batch := next(batches, None)) is None:
+                return False
+            unsent.extend(batch)
+            connection.send_in_thread(unsent)
+            if unsent:
+                break
+        return True
+
+    more = True
+    try:
+        while more:
+            more = await workers.run_as(user, turn)
+            await connection.send(*unsent)
+            unsent.clear()
+    finally:
+        if batches and more:
+            with trio.CancelScope(shield=True):
+                await workers.run(batches.close)

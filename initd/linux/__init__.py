@@ -1,0 +1,1 @@
+"""Thin layers over the kernel: system calls, descriptors, accounts and namespaces."""

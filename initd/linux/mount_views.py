@@ -1,0 +1,51 @@
+"""Under the seal, PID 1 sees the jobs' files through mounts of its own.
+
+There /proc is read-only and its links lead nowhere, so no path that a job has prepared can take
+one of our threads to our own program or descriptors.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from vsock_rpc.disk import staging
+from vsock_rpc.wire.errors import os_error
+
+from . import syscalls
+
+_ST_NOSYMFOLLOW = 0x2000
+
+_roots: list[int] = []  # The jobs', then ours.
+
+
+def enter(ours: str) -> None:
+    staging.own_process = os.open("/proc/self", os.O_PATH)
+    _roots.extend(os.open(path, os.O_RDONLY) for path in ("/", ours))
+    change_root(_roots[1])
+
+
+@contextmanager
+def as_jobs_see_it() -> Iterator[None]:
+    """For this thread alone, so that its child inherits the jobs' mounts."""
+    if not _roots:
+        yield
+        return
+    syscalls.unshare(syscalls.CLONE_FS)
+    try:
+        change_root(_roots[0])
+        yield
+    finally:
+        change_root(_roots[1])
+
+
+def refuse_memory(fd: int, path: bytes) -> None:
+    """The kernel lets any thread open its own process's `mem`, under many names."""
+    if os.fstatvfs(fd).f_flag & _ST_NOSYMFOLLOW and not os.fstat(fd).st_mode & stat.S_IROTH:
+        raise os_error(errno.EACCES, "open", path)
+
+
+def change_root(fd: int) -> None:
+    os.fchdir(fd)
+    os.chroot(".")

@@ -1,0 +1,148 @@
+"""One connection from the host, as frames."""
+
+import select
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
+
+import trio
+
+from vsock_rpc.wire import frames
+from vsock_rpc.wire.base import Offset
+from vsock_rpc.wire.errors import ProtocolError
+from vsock_rpc.wire.frames import Frame, FrameReader, Kind
+
+from ..tasks import helper_tasks
+
+# A receive asks for no more than it is likely to get. A large buffer that is cut down to size
+# afterwards leaves holes in the heap, and PID 1 would grow.
+_SMALL_RECEIVE = 4 << 10
+_LARGE_RECEIVE = 256 << 10
+# A worker thread moves bulk data itself, which saves a trip through the loop for each piece.
+# It waits only this long for the host, so that a slow one cannot tie the thread up.
+_THREAD_PATIENCE_MS = 50
+
+Parts = list[bytes | memoryview]
+
+
+class Disconnected(Exception):
+    """Not an `OSError`, so that it is never mistaken for the failure of a call's own work."""
+
+
+def stream_data(frame: Frame) -> bytes | None:
+    """A piece of the host's stream, or None for its end."""
+    kind, body = frame
+    if kind not in (Kind.DATA, Kind.END):
+        raise ProtocolError(f"{kind.name} frame inside a stream")
+    return body if kind is Kind.DATA else None
+
+
+class Connection:
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        self._socket = sock
+        self._reader = FrameReader()
+        self._low_water = 1
+        self._mid_frame = False
+        self.owners: set[str] = set()  # Those whose presence this connection proves.
+        self.on_close = ExitStack()
+        self.on_traffic: Callable[[], None] | None = None
+
+    def close(self) -> None:
+        self.on_close.close()
+        trio.lowlevel.notify_closing(self._socket)
+        self._socket.close()
+
+    def check_alive(self) -> None:
+        """For a call that is stuck with input unread, and so would not see the end of it."""
+        if self._poll(select.POLLRDHUP, 0):
+            raise Disconnected
+
+    async def receive(self) -> Frame:
+        while (frame := self._next()) is None:
+            # Always waiting first gives other connections their turn during a bulk transfer.
+            await self.wait_readable()
+            self._receive_some()
+        return frame
+
+    def receive_in_thread(self) -> Frame | None:
+        """None if the host is slow. Then call `wait_readable`, from the loop."""
+        while (frame := self._next()) is None and self._poll(select.POLLIN, _THREAD_PATIENCE_MS):
+            self._receive_some()
+        return frame
+
+    async def wait_readable(self) -> None:
+        await trio.lowlevel.wait_readable(self._socket)
+
+    async def send(self, *parts: bytes | memoryview) -> None:
+        if self._mid_frame:  # A send was cancelled, so anything more would be misread.
+            raise Disconnected
+        pending = list(parts)
+        while not self._send_some(pending):
+            self._mid_frame = True
+            await trio.lowlevel.wait_writable(self._socket)
+            self._mid_frame = False
+
+    def send_in_thread(self, pending: Parts) -> None:
+        """If the host is slow, some of `pending` is left. Then `send` that, from the loop."""
+        while not self._send_some(pending) and self._poll(select.POLLOUT, _THREAD_PATIENCE_MS):
+            pass
+
+    async def send_event(self, event: object) -> None:
+        await self.send(frames.encode(Kind.EVENT, event))
+
+    @asynccontextmanager
+    async def watched(self, on_ack: Callable[[int], None] | None = None) -> AsyncIterator[None]:
+        """Read on while the body waits, so that a lost host ends it with `Disconnected`."""
+
+        async def read() -> None:
+            while True:
+                kind, body = await self.receive()
+                if kind is not Kind.ACK:
+                    raise ProtocolError(f"{kind.name} frame during a call")
+                if on_ack:
+                    on_ack(frames.decode(body, Offset).offset)
+
+        async with helper_tasks() as nursery:
+            nursery.start_soon(read)
+            yield
+
+    def _next(self) -> Frame | None:
+        if (frame := self._reader.next()) is None:
+            # Or vsock would wake us for each packet of 4 KiB.
+            low_water = min(self._reader.promised, _LARGE_RECEIVE) or 1
+            if low_water != self._low_water:
+                self._low_water = low_water
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, low_water)
+        return frame
+
+    def _receive_some(self) -> None:
+        try:
+            data = self._socket.recv(max(self._low_water, _SMALL_RECEIVE))
+        except BlockingIOError:
+            return
+        except OSError as error:
+            raise Disconnected from error
+        if not data:
+            raise Disconnected
+        self._reader.feed(data)
+        if self.on_traffic:
+            self.on_traffic()
+
+    def _send_some(self, pending: Parts) -> bool:
+        """Whether it has all gone."""
+        if self.on_traffic:
+            self.on_traffic()
+        try:
+            while pending:
+                frames.consume(pending, self._socket.sendmsg(pending[:512]))
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            raise Disconnected from error
+        return True
+
+    def _poll(self, events: int, milliseconds: int) -> bool:
+        poll = select.poll()
+        poll.register(self._socket, events)
+        return bool(poll.poll(milliseconds))

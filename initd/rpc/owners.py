@@ -1,0 +1,55 @@
+"""Who is still there. An owner is present while a connection that has named it is open."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from ..tasks import Tasks
+from .connection import Connection
+
+
+class Owners:
+    def __init__(self, tasks: Tasks, grace: float) -> None:
+        self._tasks = tasks
+        self._grace = grace
+        self._connections: Counter[str] = Counter()
+        self._countdowns: dict[str, trio.CancelScope] = {}
+        self.cleanups: list[Callable[[str], Awaitable[None]]] = []
+
+    def vouch(self, owner: str | None, connection: Connection) -> None:
+        if owner is None or owner in connection.owners:
+            return
+        connection.owners.add(owner)
+        connection.on_close.callback(self._disconnected, owner)
+        self._connections[owner] += 1
+        if countdown := self._countdowns.pop(owner, None):
+            countdown.cancel()
+
+    def is_present(self, owner: str) -> bool:
+        return owner in self._connections
+
+    async def dismiss(self, owner: str) -> None:
+        """End all that the owner holds."""
+        for cleanup in self.cleanups:
+            await cleanup(owner)
+
+    async def dismiss_absent(self) -> None:
+        for owner, countdown in list(self._countdowns.items()):
+            countdown.cancel()
+            self._countdowns.pop(owner, None)
+            await self.dismiss(owner)
+
+    def _disconnected(self, owner: str) -> None:
+        self._connections[owner] -= 1
+        if not self._connections[owner]:
+            del self._connections[owner]
+            self._countdowns[owner] = countdown = trio.CancelScope()
+            self._tasks.start(self._count_down, owner, countdown)
+
+    async def _count_down(self, owner: str, countdown: trio.CancelScope) -> None:
+        with countdown:
+            await trio.sleep(self._grace)
+        if not countdown.cancel_called:
+            del self._countdowns[owner]
+            await self.dismiss(owner)

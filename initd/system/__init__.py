@@ -1,0 +1,1 @@
+"""The calls about the guest as a whole, and its harness services."""

@@ -1,0 +1,129 @@
+"""The calls about the guest as a whole."""
+
+import os
+import re
+
+import trio
+
+from vsock_rpc.disk.staging import in_own_process
+from vsock_rpc.wire import system as wire
+from vsock_rpc.wire.errors import Unsupported
+from vsock_rpc.wire.system import Info, Mount, Usage
+
+from .. import machine
+from ..jobs.launch import check_env
+from ..jobs.table import JobTable
+from ..linux.fds import read_file
+from ..machine import Machine
+from ..network.service import NetworkService
+from ..rpc.connection import Connection
+from ..rpc.owners import Owners
+from ..rpc.server import Handlers
+from . import identity
+from .harnesses import HarnessService
+
+
+class SystemService:
+    def __init__(
+        self,
+        host: Machine,
+        jobs: JobTable,
+        owners: Owners,
+        harnesses: HarnessService,
+        network: NetworkService,
+    ) -> None:
+        self._harnesses = harnesses
+        self._machine = host
+        self._jobs = jobs
+        self._owners = owners
+        self._network = network
+        self.stopping = trio.Event()
+        self.stop_grace = wire.Shutdown().grace
+
+    def handlers(self) -> Handlers:
+        return {
+            wire.Ping: self.ping,
+            wire.Leave: self.leave,
+            wire.GetInfo: self.info,
+            wire.Configure: self.configure,
+            wire.Sync: self.sync,
+            wire.Shutdown: self.shutdown,
+        }
+
+    async def ping(self, call: wire.Ping, connection: Connection) -> None:
+        self._owners.vouch(call.owner, connection)
+        self._jobs.release(call.owner, call.release)
+
+    async def leave(self, call: wire.Leave, connection: Connection) -> None:
+        await self._owners.dismiss(call.owner)
+
+    async def info(self, call: wire.GetInfo, connection: Connection) -> Info:
+        return await trio.to_thread.run_sync(_describe, self._machine)
+
+    async def configure(self, call: wire.Configure, connection: Connection) -> None:
+        names = call.hostname is not None or call.hosts is not None
+        own = names or call.entropy or call.clock_ns is not None or call.ca is not None
+        if own and not self._machine.is_init:
+            raise Unsupported("a plain service sets only the environment of its jobs")
+        check_env(call.env or {})
+        self._harnesses.check_env(call.harness_env)
+        identity.check_names(call.hostname, call.hosts or {})
+        if call.clock_ns is not None:
+            identity.set_clock(call.clock_ns)
+        if call.entropy:
+            identity.reseed(call.entropy)
+        if call.forked:
+            await self._become_a_copy()
+        if call.env is not None:
+            self._jobs.env["configured"] = call.env
+        if names:
+            await self._network.set_names(call.hostname, call.hosts)
+        if call.ca is not None:
+            await self._network.trust(call.ca)
+        self._harnesses.set_env(call.harness_env)
+        self._harnesses.start()
+        self._machine.mark("configured")
+
+    async def sync(self, call: wire.Sync, connection: Connection) -> None:
+        if self._machine.is_init:
+            await trio.to_thread.run_sync(os.sync)
+
+    async def _become_a_copy(self) -> None:
+        """The clients of the original will never come here, and their retries do not apply."""
+        self._machine.boot = machine.new_boot_id()
+        await self._jobs.detach_all()
+        await self._owners.dismiss_absent()
+
+    async def shutdown(self, call: wire.Shutdown, connection: Connection) -> None:
+        self.stop_grace = call.grace
+        self.stopping.set()
+
+
+def _describe(host: Machine) -> Info:
+    disk = os.statvfs("/")
+    mounts, proc = in_own_process("mounts")
+    user, nice, system, _, _, irq, softirq = map(int, read_file("/proc/stat").split(None, 8)[1:8])
+    return Info(
+        boot=host.boot,
+        capabilities=host.capabilities,
+        hostname=os.fsencode(os.uname().nodename).decode(errors="replace"),
+        kernel=os.uname().release,
+        pid=os.getpid(),
+        uptime=machine.uptime(),
+        cpus=len(os.sched_getaffinity(0)),
+        cpu_time=(user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK"),
+        load=os.getloadavg(),
+        memory=Usage(*machine.memory()),
+        disk=Usage(disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize),
+        mounts=[_mount(line) for line in read_file(mounts, dir_fd=proc).splitlines()],
+        harnesses={spec.name: spec.mount_point for spec in host.harnesses},
+        timeline=dict(host.timeline),
+    )
+
+
+def _mount(line: bytes) -> Mount:
+    source, path, kind, options = (
+        re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), field)
+        for field in line.split(b" ")[:4]
+    )
+    return Mount(path, source, kind.decode(errors="replace"), b"ro" in options.split(b","))

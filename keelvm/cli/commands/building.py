@@ -1,0 +1,133 @@
+"""`keelvm build`. What goes into a boot prints its kernel arguments on standard output."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from harness_loader.image import Defaults
+from keelvm_build import disks, initramfs, rootfs
+from keelvm_build.host.files import atomic_write
+from keelvm_build.host.tools import BuildError
+from keelvm_build.images import making
+from keelvm_build.images.making import Recipe
+from keelvm_build.kernels import drivers, kernel
+from vsock_rpc.internal import format_size
+
+from ...vmm import firecracker
+from .. import params
+from ..output import say, show
+from ..params import FILE, F
+
+_COMMON = f"quiet {' '.join(firecracker.ARGUMENTS)} keelvm.init"  # These suit QEMU too.
+_BAKED = f"{_COMMON} root=/dev/vda rw devtmpfs.mount=1 init={rootfs.INIT}"
+_WITH_INITRAMFS = f"{_COMMON} keelvm.root=/dev/vda"
+
+
+def _recipe_options(function: F) -> F:
+    return params.together(
+        click.option("--from", "source", metavar="SOURCE", help="[default: Debian 13]"),
+        click.option("-p", "--packages", multiple=True, metavar="NAME,...", help="Debian's."),
+        click.option("--setup", type=FILE, metavar="SCRIPT", help="Run in Debian's root."),
+        click.option("-e", "--env", multiple=True, metavar="NAME[=VALUE]", help="For all jobs."),
+        click.option("-u", "--user", metavar="USER[:GROUP]", help="Jobs' default."),
+        click.option("-w", "--workdir", metavar="DIR", help="Jobs' default."),
+        params.output_option,
+    )(function)
+
+
+@click.group()
+def build() -> None:
+    """Build images, disks and kernels."""
+
+
+@build.command()
+@click.argument("given", required=False, metavar="[SOURCE]")
+@_recipe_options
+def image(given: str | None, source: str | None, output: Path, **options: Any) -> None:
+    """Make an image for --image.
+
+    SOURCE is a folder, a root tar, a `docker save` or OCI archive, or a registry's reference.
+    """
+    if given is not None and source is not None:
+        raise click.UsageError("give SOURCE or --from, not both")
+    making.build(_recipe(source if given is None else given, **options), output)
+    _wrote(output)
+
+
+@build.command("rootfs")
+@_recipe_options
+@params.size_option("--size", "Of the sparse file.  [default: the content and 2G]")
+@click.option("--kernel", "choice", metavar="FILE", help="Check that this kernel can boot it.")
+def rootfs_(output: Path, size: int | None, choice: str | None, **options: Any) -> None:
+    """Make an ext4 root with keelvm as its init, for a VM that you start yourself.
+
+    SOURCE is an ext4, or anything that `build image` takes.
+    """
+    if choice is not None:
+        if (found := kernel.find(choice)).modules:
+            raise BuildError("Debian's kernel has its drivers as modules, so it needs an initramfs")
+        drivers.require(choice, found.missing, drivers.ALWAYS)
+        drivers.check_for_any_use(choice, found.missing)
+    rootfs.build(_recipe(**options), output, size)
+    _wrote(output, _BAKED)
+
+
+@build.command("initramfs")
+@click.option("--kernel", "choice", default=kernel.DEBIAN, metavar="debian|tuned|FILE")
+@params.output_option
+def initramfs_(choice: str, output: Path) -> None:
+    """Make an initramfs with keelvm, and the modules that the kernel needs."""
+    with atomic_write(output) as draft:
+        found = kernel.Kernel(Path()) if choice == kernel.TUNED else kernel.find(choice)
+        drivers.require(choice, found.missing, drivers.FOR_INITRAMFS)
+        drivers.check_for_any_use(choice, found.missing)
+        shutil.copyfile(initramfs.initramfs(found.modules), draft)
+    _wrote(output, _WITH_INITRAMFS)
+
+
+@build.command("kernel")
+@click.option("--tuned", is_flag=True, help="Compile one with no modules, in place of Debian's.")
+@params.output_option
+def kernel_(tuned: bool, output: Path) -> None:
+    """Write a kernel that both Firecracker and QEMU boot."""
+    with atomic_write(output) as draft:
+        shutil.copyfile(kernel.find(kernel.TUNED if tuned else kernel.DEBIAN).elf, draft)
+    if not tuned:
+        say("this kernel needs the modules in `keelvm build initramfs`")
+    _wrote(output, _BAKED if tuned else _WITH_INITRAMFS)
+
+
+@build.command()
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@params.output_option
+def harness(folder: Path, output: Path) -> None:
+    """Pack FOLDER, which holds a harness.toml, as a read-only disk."""
+    spec = disks.harness(folder, output)
+    size = format_size(output.stat().st_size)
+    say(f"wrote {output} ({size}): harness {spec.name!r}, which mounts at {spec.mount_point}")
+
+
+def _recipe(
+    source: str | None,
+    packages: Sequence[str],
+    setup: Path | None,
+    env: Sequence[str],
+    user: str | None,
+    workdir: str | None,
+) -> Recipe:
+    try:
+        defaults = Defaults(params.environment((), env), user, workdir)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    names = tuple(name for names in packages for name in names.replace(",", " ").split())
+    return Recipe(source, names, setup, defaults)
+
+
+def _wrote(output: Path, arguments: str | None = None) -> None:
+    size = format_size(output.stat().st_size)
+    say(f"wrote {output} ({size})" + ("; the kernel arguments are:" if arguments else ""))
+    if arguments:
+        show(arguments)

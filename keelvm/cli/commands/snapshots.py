@@ -1,0 +1,67 @@
+"""The commands that save a running sandbox."""
+
+from collections.abc import Sequence
+
+import click
+
+from vsock_rpc.internal import format_size
+
+from ...blocking import Sandbox
+from ...home import snapshots
+from .. import params
+from ..output import moment, say, show_json, show_table
+
+
+@click.group()
+def snapshot() -> None:
+    """Save sandboxes, to start copies with `keelvm start NAME --from SNAPSHOT`."""
+
+
+@snapshot.command()
+@click.argument("name")
+@click.argument("snapshot")
+def create(name: str, snapshot: str) -> None:
+    """Save a sandbox's memory and disk. It goes on running."""
+    with Sandbox.connect(name) as box:
+        box.snapshot(snapshot)
+    say(f"saved {snapshot} ({format_size(snapshots.space_used(snapshots.path_of(snapshot)))})")
+
+
+@snapshot.command()
+@params.json_option
+def ls(as_json: bool) -> None:
+    """List snapshots."""
+    found = Sandbox.list_snapshots()
+    if as_json:
+        show_json(found)
+        return
+    rows = [
+        (s.name, s.sandbox, moment(s.created), format_size(s.size), f"{s.vmm} {s.vmm_version}")
+        for s in found
+    ]
+    show_table(("NAME", "SANDBOX", "CREATED", "SIZE", "VMM"), rows)
+
+
+@snapshot.command()
+@click.argument("names", nargs=-1, required=True, metavar="SNAPSHOT...")
+def rm(names: Sequence[str]) -> None:
+    """Delete a snapshot. Its copies are not affected."""
+    for path in {snapshots.existing(name) for name in names}:
+        snapshots.remove(path)
+
+
+@click.command()
+@click.argument("name")
+def pause(name: str) -> None:
+    """Move a sandbox's memory to disk. Its jobs go on when it is resumed."""
+    with Sandbox.connect(name, stopped_ok=True) as box:
+        box.pause()
+
+
+@click.command()
+@click.argument("name")
+@click.option("--cold", is_flag=True, help="Boot the disk, without the saved memory.")
+def resume(name: str, cold: bool) -> None:
+    """Go on with a paused sandbox."""
+    with Sandbox.connect(name, stopped_ok=True) as box:
+        box.resume(cold=cold)

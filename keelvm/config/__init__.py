@@ -1,0 +1,1 @@
+"""A VM's options: their declarations, their checks and their stored form."""

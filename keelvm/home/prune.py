@@ -1,0 +1,51 @@
+"""Removing what no sandbox and no snapshot uses."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from keelvm_build import cache
+
+from .. import home
+from . import folders, snapshots, store, warm
+
+# Made from a user's own image or kernel, so a newer one does not replace an older one.
+_USERS_OWN = ("pulled_image", "copy_of_your_kernel")
+
+
+def remove_unused() -> int:
+    """Returns the bytes freed. A record that cannot be read stops it before anything goes."""
+    with store.exclusive():
+        before = _space_used()
+        folders.sweep()
+        configs = [folder.config() for folder in folders.every()]
+        configs += [snapshots.read(path).config for path in snapshots.every()]
+        snapshots.drop_drafts()
+        for path in warm.every():
+            warm.discard(path)
+        store.keep_only({digest for config in configs if config for digest in config.digests()})
+        _prune_cache()
+        return max(0, before - _space_used())
+
+
+def _prune_cache() -> None:
+    """Of each part, the one last used stays."""
+    cache.drop_scratch()
+    for name, entries in cache.entries().items():
+        if name in _USERS_OWN:
+            unused = [path for path in entries if not any(map(store.has, path.iterdir()))]
+        else:
+            unused = sorted(entries, key=os.path.getmtime)[:-1]
+        for path in unused:
+            cache.discard(path)
+
+
+def _space_used() -> int:
+    blocks = {}
+    for top in (cache.folder(), *map(home.area, ("store", "warm"))):
+        for folder, _, names in os.walk(top):
+            for path in (Path(folder, name) for name in names):
+                with suppress(FileNotFoundError):
+                    status = path.lstat()
+                    blocks[status.st_dev, status.st_ino] = status.st_blocks
+    return sum(blocks.values()) * 512

@@ -1,0 +1,1 @@
+"""`keelvm serve`."""

@@ -1,0 +1,265 @@
+"""The routes that make, list and end sandboxes. Each wants the API key."""
+
+import os
+import sys
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Annotated, Any
+
+import anyio
+from msgspec import Meta, field
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from harness_loader.image import is_variable
+from vsock_rpc.internal import in_thread
+
+from ...home import records, snapshots
+from ...sandbox import AsyncSandbox
+from . import access, stored, views
+from .fleet import BASE, FORK, Fleet
+from .http import web
+from .http.errors import ApiError, translate, unsupported
+from .http.web import Json, Message
+from .session import Session
+from .stored import Template
+
+Seconds = Annotated[int, Meta(ge=0, le=365 * 86400)]
+Handler = Callable[[Request, Fleet], Awaitable[Response]]
+
+_TIMEOUT = 300
+_MAX_LABELS = 64 << 10
+
+
+class Sized(Message):
+    timeout: Seconds = _TIMEOUT
+    cpu_count: int | None = None
+    memory_mb: int | None = field(default=None, name="memoryMB")
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        given = {"cpus": self.cpu_count, "memory": self.memory_mb and self.memory_mb << 20}
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class Switch(Message):
+    enabled: bool = False
+
+
+class Create(Sized):
+    template: str = field(default=BASE, name="templateID")
+    metadata: dict[str, str] | None = None
+    env_vars: dict[str, str] | None = None
+    auto_pause: bool = False
+    auto_pause_memory: bool = True
+    auto_resume: Switch | None = None
+    internet: bool | None = field(default=None, name="allow_internet_access")
+    # Each of these is refused: to pass over a limit on the network would be worse.
+    network: Any = None
+    volume_mounts: Any = None
+    mcp: Any = None
+    iam: Any = None
+    paused_retention_seconds: Any = None
+
+
+class Connect(Sized):
+    memory: bool = True
+
+
+class Save(Message):
+    name: str | None = None
+    memory: bool = True
+
+
+class Fork(Message):
+    timeout: Seconds = _TIMEOUT
+    count: Annotated[int, Meta(ge=1, le=100)] = 1
+
+
+class Timeout(Message):
+    timeout: Seconds
+
+
+async def create(request: Request, fleet: Fleet) -> Response:
+    call = await web.body(request, Create)
+    for name in ("network", "volume_mounts", "mcp", "iam", "paused_retention_seconds"):
+        if getattr(call, name):
+            raise unsupported(f"The option {name}")
+    if call.auto_pause and not call.auto_pause_memory:
+        raise unsupported("A pause at the timeout that keeps no memory")
+    metadata, env = call.metadata or {}, call.env_vars or {}
+    if sum(map(len, [*metadata, *metadata.values()])) > _MAX_LABELS:
+        raise ApiError(400, f"A sandbox's metadata may have {_MAX_LABELS >> 10} KiB")
+    if not all(is_variable(*pair) for pair in env.items()):
+        raise ApiError(400, "An environment variable has a bad name or a NUL")
+    lease = fleet.new_lease(
+        call.template,
+        call.timeout,
+        metadata=metadata,
+        env=env,
+        auto_pause=call.auto_pause,
+        auto_resume=bool(call.auto_resume and call.auto_resume.enabled),
+        offline=call.internet is False,
+        request=request.headers.get("idempotency-key"),
+    )
+    return web.json(views.access(await fleet.create(lease, None, **call.sizes)), 201)
+
+
+async def list_sandboxes(request: Request, fleet: Fleet) -> Response:
+    found = views.matching(request, list(fleet.sessions.values()))
+    return views.page(request, found, lambda s: (s.lease.started, s.lease.id), views.detail)
+
+
+async def describe(request: Request, fleet: Fleet) -> Response:
+    return web.json(views.detail(session := _session(request, fleet)) | views.access(session))
+
+
+async def kill(request: Request, fleet: Fleet) -> Response:
+    await fleet.kill(_session(request, fleet))
+    return Response(status_code=204)
+
+
+async def connect(request: Request, fleet: Fleet) -> Response:
+    call, session = await web.body(request, Connect), _session(request, fleet)
+    resumed = await fleet.connect(session, call.timeout, cold=not call.memory, **call.sizes)
+    return web.json(
+        views.access(session), 201 if resumed or request.url.path.endswith("resume") else 200
+    )
+
+
+async def set_timeout(request: Request, fleet: Fleet) -> Response:
+    await fleet.set_timeout(_session(request, fleet), (await web.body(request, Timeout)).timeout)
+    return Response(status_code=204)
+
+
+async def pause(request: Request, fleet: Fleet) -> Response:
+    await fleet.pause(_session(request, fleet), memory=(await web.body(request, Save)).memory)
+    return Response(status_code=204)
+
+
+async def metrics(request: Request, fleet: Fleet) -> Response:
+    session, query = _session(request, fleet), request.query_params
+    if session.is_running:
+        session.metrics.append(await views.sample(session))
+    start, end = (
+        web.number(query.get("start"), "start", 0),
+        web.number(query.get("end"), "end", sys.maxsize),
+    )
+    return web.json([found for found in session.metrics if start <= found["timestampUnix"] <= end])
+
+
+async def fork(request: Request, fleet: Fleet) -> Response:
+    call, session = await web.body(request, Fork), _session(request, fleet)
+    kept = ("metadata", "env", "auto_pause", "auto_resume", "offline")
+    fields = {name: getattr(session.lease, name) for name in kept}
+    results: list[Json] = []
+
+    async def copy(source: str) -> None:
+        try:
+            made = await fleet.create(
+                fleet.new_lease(session.lease.template, call.timeout, **fields), source
+            )
+        except Exception as error:
+            failure = translate(error)
+            results.append({"error": {"code": failure.status, "message": failure.message}})
+        else:
+            made.processes.starts.update(session.processes.starts)
+            results.append({"sandbox": views.access(made)})
+
+    source = await session.box.snapshot(FORK + os.urandom(8).hex())
+    try:
+        async with anyio.create_task_group() as group:
+            for _ in range(call.count):
+                group.start_soon(copy, source)
+    finally:
+        await AsyncSandbox.remove_snapshot(source)
+    return web.json(results, 201)
+
+
+async def snapshot(request: Request, fleet: Fleet) -> Response:
+    call, session = await web.body(request, Save), _session(request, fleet)
+    if call.name and (fleet.is_image(call.name) or call.name.startswith(FORK)):
+        raise ApiError(400, f"The name {call.name!r} is taken")
+    if (
+        call.name
+        and stored.template_file(call.name).exists()
+        and snapshots.path_of(call.name).exists()
+    ):
+        newer = snapshots.path_of(await session.box.snapshot())
+        await AsyncSandbox.remove_snapshot(name := call.name)
+        await in_thread(partial(snapshots.publish, newer, snapshots.path_of(name)))
+    else:
+        name = await session.box.snapshot(call.name)
+    kept = Template(env=session.lease.env, cold=not call.memory)
+    records.save(stored.template_file(name), kept, durable=True)
+    return web.json({"snapshotID": name, "names": [name]}, 201)
+
+
+async def list_snapshots(request: Request, fleet: Fleet) -> Response:
+    query = request.query_params
+    found = [
+        info
+        for info in await AsyncSandbox.list_snapshots()
+        if stored.template_file(info.name).exists()
+        and query.get("name") in (None, info.name)
+        and query.get("sandboxID") in (None, info.sandbox.removeprefix("e2b-"))
+    ]
+    return views.page(
+        request,
+        found,
+        lambda s: (s.created, s.name),
+        lambda s: {"snapshotID": s.name, "names": [s.name]},
+    )
+
+
+async def remove_snapshot(request: Request, fleet: Fleet) -> Response:
+    """Only those that were made through the API."""
+    name = request.path_params["name"]
+    if (
+        name not in (path.name for path in snapshots.every())
+        or not stored.template_file(name).exists()
+    ):
+        raise ApiError(404, f"The snapshot {name!r} was not found")
+    await AsyncSandbox.remove_snapshot(name)
+    stored.template_file(name).unlink()
+    return Response(status_code=204)
+
+
+async def anything_else(request: Request, fleet: Fleet) -> Response:
+    raise unsupported(f"{request.method} {request.url.path[:200]}")
+
+
+_ROUTES: list[tuple[str, str, Handler]] = [
+    ("POST", "/sandboxes", create),
+    ("GET", "/sandboxes", list_sandboxes),
+    ("GET", "/sandboxes/{id}", describe),
+    ("DELETE", "/sandboxes/{id}", kill),
+    ("POST", "/sandboxes/{id}/connect", connect),
+    ("POST", "/sandboxes/{id}/resume", connect),
+    ("POST", "/sandboxes/{id}/timeout", set_timeout),
+    ("POST", "/sandboxes/{id}/pause", pause),
+    ("GET", "/sandboxes/{id}/metrics", metrics),
+    ("POST", "/sandboxes/{id}/fork", fork),
+    ("POST", "/sandboxes/{id}/snapshots", snapshot),
+    ("GET", "/snapshots", list_snapshots),
+    ("DELETE", "/templates/{name}", remove_snapshot),
+    ("GET POST PUT PATCH DELETE", "/{rest:path}", anything_else),
+]
+
+
+def routes(fleet: Fleet, key: str) -> list[Route]:
+    async def call(handler: Handler, request: Request) -> Response:
+        access.check_port(request)
+        access.check_key(request, key)
+        return await handler(request, fleet)
+
+    return [
+        Route(version + path, web.guarded(partial(call, handler)), methods=methods.split())
+        for methods, path, handler in _ROUTES
+        for version in ("/v2", "")
+    ]
+
+
+def _session(request: Request, fleet: Fleet) -> Session:
+    return fleet.get(request.path_params["id"])

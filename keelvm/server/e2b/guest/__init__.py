@@ -1,0 +1,1 @@
+"""E2B's processes, files and watches, on top of a guest's calls."""

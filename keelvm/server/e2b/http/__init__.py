@@ -1,0 +1,1 @@
+"""Reading E2B's requests, and writing its answers and errors."""

@@ -1,0 +1,76 @@
+"""Our errors, as the statuses and codes from which E2B's SDK picks its exceptions."""
+
+import errno
+import logging
+
+import msgspec
+from starlette.requests import ClientDisconnect
+
+import vsock_rpc
+
+from ....errors import BootError, NoSuchSandbox, NotRunning, SandboxError
+
+log = logging.getLogger("keelvm")
+
+_CODES = {
+    400: "invalid_argument",
+    401: "unauthenticated",
+    403: "permission_denied",
+    404: "not_found",
+    409: "already_exists",
+    413: "invalid_argument",
+    416: "out_of_range",
+    429: "resource_exhausted",
+    501: "unimplemented",
+    502: "unavailable",
+    504: "deadline_exceeded",
+}
+_BY_ERRNO = {errno.ENOENT: 404, errno.EEXIST: 409, errno.ENOSPC: 507, errno.EDQUOT: 507}
+_BY_ERRNO |= dict.fromkeys([errno.EACCES, errno.EPERM, errno.EROFS], 403)
+_BY_ERRNO |= dict.fromkeys([errno.EISDIR, errno.ENOTDIR, errno.EINVAL, errno.ELOOP], 400)
+_BY_ERRNO |= dict.fromkeys([errno.ENAMETOOLONG, errno.ENOTEMPTY], 400)
+_BY_KIND: dict[type[Exception], int] = {
+    vsock_rpc.UnknownUser: 401,
+    vsock_rpc.NoSuchJob: 404,
+    vsock_rpc.LimitExceeded: 429,
+    vsock_rpc.InvalidArgument: 400,
+    vsock_rpc.GuestError: 500,
+    msgspec.DecodeError: 400,
+    ClientDisconnect: 400,
+    NoSuchSandbox: 404,
+    NotRunning: 404,
+    BootError: 500,
+    SandboxError: 400,
+}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = _CODES.get(status, "internal")
+        self.message = message.encode(errors="backslashreplace").decode()
+
+
+def unsupported(what: str) -> ApiError:
+    return ApiError(501, f"{what} is not supported by keelvm")
+
+
+def gone(sandbox: str) -> ApiError:
+    """The SDK looks for these words."""
+    return ApiError(502, f"The sandbox {sandbox} was not found")
+
+
+def translate(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, vsock_rpc.GuestLost):
+        # Or the SDK would ask for its health, which can resume a sandbox that was just paused.
+        return gone("of this call")
+    if isinstance(error, OSError):
+        return ApiError(_BY_ERRNO.get(error.errno or 0, 500), str(error))
+    for kind, status in _BY_KIND.items():
+        if isinstance(error, kind):
+            return ApiError(status, str(error))
+    log.error("a request failed", exc_info=error)
+    return ApiError(500, f"internal error: {error!r}")

@@ -1,0 +1,144 @@
+"""Requests and responses: JSON, and the Connect protocol's calls and streams."""
+
+import struct
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import anyio
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from vsock_rpc.internal import helper_tasks
+
+from .errors import ApiError, translate, unsupported
+
+T = TypeVar("T")
+Json = dict[str, Any]
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+MAX_MESSAGE = 16 << 20
+STREAMING = "application/connect+json"
+_ENVELOPE = struct.Struct(">BI")
+_LAST = 2
+
+
+class Message(msgspec.Struct, rename="camel"):
+    pass
+
+
+def json(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(value), status, headers, "application/json")
+
+
+def guarded(endpoint: Endpoint, *, is_rpc: bool = False) -> Endpoint:
+    async def answer(request: Request) -> Response:
+        try:
+            return await endpoint(request)
+        except Exception as error:
+            failure = translate(error)
+        code = failure.code if is_rpc else failure.status
+        return json({"code": code, "message": failure.message}, failure.status)
+
+    return answer
+
+
+async def body(request: Request, kind: type[T]) -> T:
+    data = bytearray()
+    async for piece in request.stream():
+        data += piece
+        _check_size(len(data))
+    return msgspec.json.decode(data or b"{}", type=kind)
+
+
+async def messages(request: Request, kind: type[T]) -> AsyncIterator[T]:
+    data = bytearray()
+    async for piece in request.stream():
+        data += piece
+        while len(data) >= _ENVELOPE.size:
+            flags, size = _ENVELOPE.unpack_from(data)
+            _check_size(size)
+            if flags:
+                raise unsupported("Compression")
+            if len(data) < (end := _ENVELOPE.size + size):
+                break
+            yield msgspec.json.decode(data[_ENVELOPE.size : end], type=kind)
+            del data[:end]
+    if data:
+        raise ApiError(400, "The request ends inside a message")
+
+
+async def only_message(request: Request, kind: type[T]) -> T:
+    found: list[T] = []
+    async for message in messages(request, kind):
+        if found:
+            raise ApiError(400, "This call takes one message")
+        found.append(message)
+    if not found:
+        raise ApiError(400, "The request has no message")
+    return found[0]
+
+
+def number(text: str | None, title: str, default: int) -> int:
+    if text is None:
+        return default
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise ApiError(400, f"{title} must be a whole number, not {text[:40]!r}")
+    return int(text)
+
+
+def deadline(request: Request) -> float | None:
+    return number(request.headers.get("connect-timeout-ms"), "The timeout", 0) / 1000 or None
+
+
+class Stream(Response):
+    """`work` sends its messages through this, and is cancelled if the client leaves."""
+
+    def __init__(
+        self,
+        request: Request,
+        work: Callable[["Stream"], Awaitable[None]],
+        keepalive: Json | None = None,
+    ) -> None:
+        interval = number(request.headers.get("keepalive-ping-interval"), "The interval", 90)
+        self._interval, self._work, self._keepalive = max(1, interval), work, keepalive
+        self._begun = False
+
+    async def send(self, message: Json, flags: int = 0) -> None:
+        data = msgspec.json.encode(message)
+        part = {"body": _ENVELOPE.pack(flags, len(data)) + data, "more_body": not flags}
+        await self._send({"type": "http.response.body", **part})
+        self._begun = True
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def until_it_leaves() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            group.cancel_scope.cancel()
+
+        self._send, last = send, {}
+        headers = [(b"content-type", STREAMING.encode())]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        try:
+            async with helper_tasks() as group:
+                group.start_soon(until_it_leaves)
+                group.start_soon(self._keep_alive)
+                await self._work(self)
+        except Exception as error:
+            failure = translate(error)
+            last = {"error": {"code": failure.code, "message": failure.message}}
+        with suppress(OSError):
+            await self.send(last, _LAST)
+
+    async def _keep_alive(self) -> None:
+        while self._keepalive:
+            await anyio.sleep(self._interval)
+            if self._begun:
+                await self.send(self._keepalive)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_MESSAGE:
+        raise ApiError(413, f"A message may have {MAX_MESSAGE >> 20} MiB")

@@ -1,0 +1,1 @@
+"""The client for callers that have no event loop."""

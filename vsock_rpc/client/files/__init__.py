@@ -1,0 +1,1 @@
+"""The calls about the guest's files."""

@@ -1,0 +1,211 @@
+"""Streams to and from the guest's disk, which survive lost connections."""
+
+import os
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from typing import TypeVar
+
+import anyio
+from msgspec import structs
+
+from ...disk.unpack import Destination, Unpacker
+from ...wire import frames
+from ...wire.base import Call, Empty
+from ...wire.errors import GuestError, GuestLost, LimitExceeded, ProtocolError
+from ...wire.files import Abort, Export, Opened, Pack, Read, Unpack, Upload
+from ...wire.frames import Frame, Kind
+from ...wire.units import format_size
+from ..callbacks import call_back
+from ..sources import Source, data_frames
+from ..streams import AsyncStream
+from ..tasks import in_thread
+from ..transport.link import Link
+from ..transport.retries import Exchange, Request, plain
+
+T = TypeVar("T")
+Progress = Callable[[int], object]
+
+_ABORT_TIMEOUT = 5.0
+_WRITE_BATCH = 4 << 20
+_MAX_EMPTY = 1000
+
+
+async def upload(link: Link, call: Upload, source: Source, progress: Progress | None) -> None:
+    """Each part is kept until the guest has it, so that even an iterator can be resumed."""
+    boot, offset = None, 0
+    link.claims.add(call.id)
+    try:
+        while True:
+            data = await source.read(frames.MAX_BODY)
+            part = structs.replace(call, offset=offset, more=not source.ended)
+            exchange = Exchange(link, link.streams, _part_request(part, data), boot)
+            try:
+                await exchange.result(Empty)
+            finally:
+                boot = exchange.boot
+            offset += len(data)
+            if progress:
+                await call_back(progress, offset)
+            if source.ended:
+                return
+    except BaseException as error:
+        if boot and not isinstance(error, GuestLost):
+            with anyio.move_on_after(_ABORT_TIMEOUT, shield=True), suppress(GuestError):
+                await link.call(Abort(call.id), Empty, boot)
+        raise
+    finally:
+        link.claims.discard(call.id)
+
+
+def _part_request(part: Upload, data: memoryview) -> Request:
+    return lambda age: data_frames(frames.encode(Kind.CALL, structs.replace(part, age=age)), data)
+
+
+class Download(AsyncStream[T]):
+    """A call that streams. `_take` moves `call` on, so that sending it again resumes."""
+
+    def __init__(self, link: Link, call: Call, *, waits: bool = False) -> None:
+        super().__init__()
+        self._exchange = Exchange(link, link.streams, plain(call), waits=waits)
+        self._empty = 0
+        self._waiting: anyio.CancelScope | None = None
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        if self._waiting:
+            self._waiting.cancel()
+        self._exchange.close()
+
+    async def _fill(self) -> None:
+        try:
+            with anyio.CancelScope() as self._waiting:
+                for frame in await self._exchange.receive():
+                    if frame[0] is Kind.REPLY:
+                        frames.decode(frame[1], Empty)
+                        self._ended = True
+                        continue
+                    before = len(self._items)
+                    self._take(frame)
+                    self._empty = self._empty + 1 if len(self._items) <= before else 0
+                    if self._empty > _MAX_EMPTY:
+                        raise ProtocolError("the guest keeps sending frames with nothing in them")
+        except ProtocolError:
+            self._exchange.close()
+            raise
+
+    def _take(self, frame: Frame) -> None:
+        raise NotImplementedError
+
+
+class FileStream(Download[bytes]):
+    def __init__(self, link: Link, call: Read) -> None:
+        super().__init__(link, call)
+        self._call = call
+        self.opened: Opened | None = None
+
+    def _take(self, frame: Frame) -> None:
+        kind, body = frame
+        call = self._call
+        if kind is Kind.EVENT:
+            self.opened = frames.decode(body, Opened)
+            return
+        if kind is not Kind.DATA or not self.opened:
+            raise ProtocolError(f"unexpected {kind.name} frame in a file")
+        if call.length is not None:
+            if len(body) > call.length:
+                raise ProtocolError("the guest sent more of a file than was asked for")
+            call.length -= len(body)
+        call.offset += len(body)
+        call.version = self.opened.version
+        self._items.extend([body] if body else ())
+
+
+class _TreeStream(Download[bytes]):
+    def __init__(self, link: Link, call: Pack | Export) -> None:
+        super().__init__(link, call)
+        self._call = call
+
+    def _take(self, frame: Frame) -> None:
+        kind, body = frame
+        if kind is not Kind.DATA:
+            raise ProtocolError(f"unexpected {kind.name} frame in a download")
+        self._call.offset += len(body)
+        self._call.crc = zlib.crc32(body, self._call.crc)
+        self._items.extend([body] if body else ())
+
+
+async def download(
+    link: Link, call: Pack, to: Destination, progress: Progress | None, max_size: int | None
+) -> None:
+    # The guest is not trusted with set-id bits, nor to turn the destination into a symlink.
+    unpacker = Unpacker(
+        to,
+        mode_mask=0o777,
+        link_at_top=not call.follow,
+        max_size=_room(to.path) if max_size is None else max_size,
+    )
+    batch: list[bytes] = []
+    written = 0
+
+    def write(*, last: bool) -> None:
+        for piece in batch:
+            unpacker.write(piece)
+        batch.clear()
+        if last:
+            unpacker.commit()
+
+    async def flush(*, last: bool) -> int:
+        with _local_paths():
+            await in_thread(partial(write, last=last))
+        if progress:
+            await call_back(progress, call.offset)
+        return call.offset
+
+    with closing(unpacker):
+        async with _TreeStream(link, call) as stream:
+            async for piece in stream:
+                batch.append(piece)
+                if call.offset - written >= _WRITE_BATCH:
+                    written = await flush(last=False)
+        await flush(last=True)
+
+
+async def export(link: Link, path: os.PathLike[str]) -> None:
+    call, room = Export(), _room(os.fsencode(path))
+    async with await anyio.open_file(path, "wb") as file, _TreeStream(link, call) as stream:
+        async for piece in stream:
+            if call.offset > room:
+                raise LimitExceeded(
+                    f"the export is over {format_size(room)}: that would fill the disk"
+                )
+            await file.write(piece)
+
+
+async def upload_tree(
+    link: Link, call: Unpack, pieces: Iterator[bytes], progress: Progress | None
+) -> None:
+    with _local_paths():
+        await upload(link, call, Source(pieces, gather=True), progress)
+
+
+def _room(path: bytes) -> int:
+    """A guest could send for ever, and must not take the last of our disk."""
+    while True:
+        with suppress(OSError):
+            status = os.statvfs(path)
+            # Some filesystems give no figures.
+            return status.f_bavail * status.f_frsize * 9 // 10 if status.f_blocks else sys.maxsize
+        path = os.path.dirname(path)
+
+
+@contextmanager
+def _local_paths() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error.filename, bytes):
+            error.filename = os.fsdecode(error.filename)
+        raise

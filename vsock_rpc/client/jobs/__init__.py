@@ -1,0 +1,1 @@
+"""Starting jobs, reading their output and controlling them."""

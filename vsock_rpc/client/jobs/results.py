@@ -1,0 +1,83 @@
+"""What a job gives back."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ...wire.errors import GuestError
+from ...wire.harnesses import ServiceInfo
+
+MAX_OUTPUT = 16 << 20
+
+
+class Chunk(NamedTuple):
+    stream: str  # "stdout" or "stderr". A terminal's output is all "stdout".
+    data: bytes
+    missed: int = 0  # Bytes that were dropped just before this chunk.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    exit_code: int  # As a shell shows it: 128+n for a signal, and 124 for a timeout.
+    outcome: str  # "exited", "signalled", "timed_out" or "out_of_memory".
+    stdout: Any  # bytes, or str with `text=True`.
+    stderr: Any
+    signal: int | None
+    truncated: int  # Bytes left out of the middle of stdout and stderr, to fit `max_output`.
+    missed: int  # Bytes that the guest had dropped before they were read.
+    wall_time: float
+    cpu_time: float
+    peak_memory: int
+    oom_kills: int
+    job: str
+
+
+class CommandFailed(GuestError):
+    """`check=True` was given, and the exit code is not 0."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        result, tail = self.result, self.result.stderr[-500:]
+        tail = (tail if isinstance(tail, str) else tail.decode(errors="replace")).strip()
+        summary = f"job {result.job} {result.outcome.replace('_', ' ')}, code {result.exit_code}"
+        return f"{summary}: {tail}" if tail else summary
+
+
+class ServiceFailed(GuestError):
+    """A harness's command keeps failing. The guest itself is fine."""
+
+    def __init__(self, service: ServiceInfo) -> None:
+        super().__init__(service)
+        self.service = service
+
+    def __str__(self) -> str:
+        summary = f"harness {self.service.name!r} has failed: {self.service.problem}"
+        lines = self.service.last_output.decode(errors="replace").splitlines()[-15:]
+        return "\n  ".join([f"{summary}. Its last output:", *lines]) if lines else summary
+
+
+class Capture:
+    """One stream's output. Past the limit, its head and its tail."""
+
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
+        self._head = bytearray()
+        self._tail = bytearray()
+        self.dropped = 0
+
+    def add(self, data: bytes) -> None:
+        if self._limit is None:
+            self._head += data
+            return
+        room = self._limit // 2 - len(self._head)
+        self._head += data[:room]
+        self._tail += data[room:]
+        if (excess := len(self._head) + len(self._tail) - self._limit) > 0:
+            del self._tail[:excess]
+            self.dropped += excess
+
+    def value(self, *, text: bool) -> bytes | str:
+        data = b"".join((self._head, self._tail))
+        return data.decode(errors="replace") if text else data

@@ -1,0 +1,138 @@
+"""One connection to a guest, as frames."""
+
+import errno
+import select
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import anyio
+
+from ...wire import frames
+from ...wire.base import PORT, VERSION, Hello
+from ...wire.errors import Failure, ProtocolError, Unsupported, from_failure
+from ...wire.frames import Frame, FrameReader, Kind
+from .address import Address
+from .sockets import Socket
+
+_MAX_HANDSHAKE = 32
+
+
+class Cut(Exception):
+    """The connection is dead. The guest may well not be."""
+
+
+class NobodyThere(Cut):
+    """Nothing listens at the address, so the VMM is gone or has yet to start."""
+
+
+class Connection:
+    hello: Hello
+
+    def __init__(self, address: Address, on_heard: Callable[[], None]) -> None:
+        family = socket.AF_VSOCK if address.scheme == "vsock" else socket.AF_UNIX
+        self._socket = Socket(socket.socket(family))
+        self._address = address
+        self._on_heard = on_heard
+        self._reader = FrameReader()
+        self._unread: Frame | None = None
+        self.greeted = False
+        self.can_yield = False  # Its call waits for a job or a reader, and not for the guest.
+        self.last_used = anyio.current_time()
+
+    @property
+    def closed(self) -> bool:
+        return self._socket.closed
+
+    @property
+    def mid_frame(self) -> bool:
+        return not self._reader.at_boundary
+
+    def close(self) -> None:
+        """Whoever is waiting on the connection gets `Cut`."""
+        self._socket.close()
+
+    def abandon(self) -> None:
+        """Close from any thread, which is safe only when no one is waiting."""
+        self._socket.raw.close()
+
+    def is_quiet(self) -> bool:
+        """Between calls, anything to read means that the connection has ended."""
+        if self.closed or not self._reader.at_boundary:
+            return False
+        poll = select.poll()
+        poll.register(self._socket.raw, select.POLLIN)
+        return not poll.poll(0)
+
+    async def open(self) -> None:
+        await self._connect()
+        if self._address.scheme == "firecracker":
+            await self._handshake()
+        kind, body = await self.receive()
+        if kind is Kind.ERROR:
+            raise from_failure(frames.decode(body, Failure))
+        if kind is not Kind.HELLO:
+            raise ProtocolError(f"{self._address} began with a {kind.name} frame")
+        self.hello = frames.decode(body, Hello)
+        if self.hello.version != VERSION:
+            raise Unsupported(f"the guest speaks protocol {self.hello.version}, not {VERSION}")
+        self.greeted = True
+
+    async def send(self, *parts: bytes | memoryview) -> None:
+        with _as_cut():
+            await self._socket.send(*parts)
+        self.last_used = anyio.current_time()
+
+    async def receive(self) -> Frame:
+        while (frame := self.receive_nowait()) is None:
+            self._reader.feed(await self._receive_bytes())
+        return frame
+
+    def receive_nowait(self) -> Frame | None:
+        frame, self._unread = self._unread, None
+        return frame or self._reader.next()
+
+    def unread(self, frame: Frame) -> None:
+        self._unread = frame
+
+    async def wait_readable(self) -> None:
+        with _as_cut():
+            await self._socket.wait_readable()
+
+    async def _connect(self) -> None:
+        try:
+            with self._address.endpoint() as endpoint:
+                await self._socket.connect(endpoint)
+        except (PermissionError, NotADirectoryError) as error:  # Waiting would not help.
+            error.filename = self._address.target
+            raise
+        except OSError as error:
+            gone = error.errno in (errno.ENOENT, errno.ECONNREFUSED, errno.ENODEV)
+            raise (NobodyThere if gone else Cut)(error.strerror) from None
+
+    async def _handshake(self) -> None:
+        await self.send(b"CONNECT %d\n" % PORT)
+        data = b""
+        while b"\n" not in data and len(data) < _MAX_HANDSHAKE:
+            data += await self._receive_bytes()
+        line, _, rest = data.partition(b"\n")
+        if not line.startswith(b"OK ") or len(line) >= _MAX_HANDSHAKE:
+            raise ProtocolError(f"{self._address} answered CONNECT with {line[:32]!r}")
+        self._reader.feed(rest)
+
+    async def _receive_bytes(self) -> bytes:
+        with _as_cut():
+            data = await self._socket.receive()
+        if not data:
+            raise Cut("the connection was closed")
+        self.last_used = anyio.current_time()
+        self._on_heard()
+        return data
+
+
+@contextmanager
+def _as_cut() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Cut(error.strerror) from None

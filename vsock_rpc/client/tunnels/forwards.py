@@ -1,0 +1,169 @@
+"""Ports that keep listening, at either end, and open a tunnel for each connection."""
+
+import errno
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Self
+
+import anyio
+
+from ...wire.base import Empty
+from ...wire.errors import Conflict, GuestError, GuestRebooted, InvalidArgument
+from ...wire.tunnels import Accept, Listen, Listening, Unlisten
+from ..jobs.commands import Text
+from ..tasks import Background, helper_tasks
+from ..transport.link import Link, new_id
+from ..transport.retries import Exchange, plain
+from ..transport.sockets import Socket
+from .tunnel import AsyncTunnel, connect_call, establish
+
+log = logging.getLogger("vsock_rpc")
+
+_RETRY_DELAY = 0.5
+_UNLISTEN_TIMEOUT = 5.0
+
+
+class AsyncForward:
+    """It listens on `port` until it, or its client, is closed."""
+
+    def __init__(self, link: Link, port: int, serve: Callable[[], Awaitable[None]]) -> None:
+        self.port = port
+        self._link = link
+        self._task = Background(serve)
+        link.forwards.add(self._task)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Stop listening, and reset the connections that are still open."""
+        self._link.forwards.discard(self._task)
+        await self._task.stop()
+
+
+async def into_guest(link: Link, target: int | Text, host: str, port: int) -> AsyncForward:
+    call = connect_call(target)
+    family, _, _, _, address = (
+        await anyio.getaddrinfo(host, _port(port), type=socket.SOCK_STREAM)
+    )[0]
+    listener = Socket(socket.create_server(address, family=family, backlog=socket.SOMAXCONN))
+
+    async def carry(sock: Socket) -> None:
+        with sock:
+            try:
+                sock.reset_on_close(True)
+                tunnel = await establish(link, call)
+            except (OSError, GuestError) as error:
+                log.warning("cannot reach %s in the guest: %s", target, error)
+            else:
+                await _relay(sock, tunnel)
+
+    async def serve() -> None:
+        with listener:
+            async with anyio.create_task_group() as group:
+                while True:
+                    try:
+                        group.start_soon(carry, await listener.accept())
+                    except OSError:  # Out of descriptors.
+                        await anyio.sleep(_RETRY_DELAY)
+
+    return AsyncForward(link, listener.raw.getsockname()[1], serve)
+
+
+async def out_of_guest(link: Link, target: tuple[str, int], port: int) -> AsyncForward:
+    host, host_port = target
+    await anyio.getaddrinfo(host, _port(host_port), type=socket.SOCK_STREAM)  # Fail early.
+    call = Listen(link.owner, _port(port), id=new_id())
+    listening = Exchange(link, link.short, plain(call))
+    port = (await listening.result(Listening)).port
+    link.claims.add(call.id)
+
+    async def carry(tunnel: AsyncTunnel) -> None:
+        try:
+            sock = await _dial(host, host_port)
+        except OSError as error:
+            log.warning("cannot reach %s:%d for the guest: %s", host, host_port, error)
+        else:
+            with sock:
+                await _relay(sock, tunnel)
+        finally:
+            tunnel._exchange.close()
+
+    async def serve() -> None:
+        try:
+            async with anyio.create_task_group() as group:
+                while tunnel := await accept(link, Accept(call.id), listening.boot):
+                    group.start_soon(carry, tunnel)
+        finally:
+            link.claims.discard(call.id)
+            with anyio.move_on_after(_UNLISTEN_TIMEOUT, shield=True), suppress(GuestError, OSError):
+                await link.call(Unlisten(call.id), Empty, listening.boot)
+
+    return AsyncForward(link, port, serve)
+
+
+def _port(port: int) -> int:
+    if not 0 <= port <= 0xFFFF:
+        raise InvalidArgument(f"{port} is not a port: those go up to 65535")
+    return port
+
+
+async def accept(link: Link, call: Accept, boot: str | None) -> AsyncTunnel | None:
+    while True:
+        try:
+            return await establish(link, call, boot)
+        except (GuestRebooted, Conflict) as error:
+            log.warning("a guest port no longer leads to the host: %s", error)
+            return None
+        except (OSError, GuestError):  # The guest may only be paused, or short of connections.
+            await anyio.sleep(_RETRY_DELAY)
+
+
+async def _dial(host: str, port: int) -> Socket:
+    failure = OSError(errno.EHOSTUNREACH, "it has no address")
+    for family, _, _, _, address in await anyio.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+        sock = Socket(socket.socket(family))
+        try:
+            await sock.connect(address)
+            return sock
+        except BaseException as error:
+            sock.close()
+            if not isinstance(error, OSError):
+                raise
+            failure = error
+    raise failure
+
+
+async def _relay(sock: Socket, tunnel: AsyncTunnel) -> None:
+    """Until both directions have ended. If it breaks first, both peers get a reset."""
+    sent = anyio.Event()
+
+    async def inward() -> None:
+        while data := await sock.receive():
+            await tunnel.send(data)
+        await tunnel.send_eof()
+        sent.set()
+
+    try:
+        with suppress(OSError, GuestError):
+            sock.reset_on_close(True)
+            sock.raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            async with helper_tasks() as group:
+                group.start_soon(inward)
+                try:
+                    while data := await tunnel.receive():
+                        await sock.send(data)
+                except OSError:
+                    tunnel._exchange.close()  # Before `inward` can take the reset for an end.
+                    raise
+                sock.raw.shutdown(socket.SHUT_WR)
+                sock.reset_on_close(False)
+                await sent.wait()
+            await tunnel.aclose()
+    finally:
+        tunnel._exchange.close()

@@ -1,0 +1,93 @@
+"""What `keelvm` needs of this package beyond `__all__`. None of it is public."""
+
+import os
+from collections.abc import Callable, Mapping
+
+from .client.blocking.portal import call as run_blocking
+from .client.files import transfers
+from .client.guest import AsyncGuest
+from .client.jobs.commands import encode_env
+from .client.tasks import Background, Opening, helper_tasks, in_thread
+from .client.transport.address import Address
+from .client.transport.retries import Exchange, plain
+from .client.transport.sockets import Socket
+from .client.tunnels import forwards
+from .client.tunnels.tunnel import AsyncTunnel
+from .wire import system, tunnels
+from .wire.base import Empty
+from .wire.tunnels import matches
+from .wire.units import format_size, parse_duration, parse_size
+
+__all__ = [
+    "Address",
+    "AsyncTunnel",
+    "Background",
+    "Opening",
+    "Socket",
+    "accept_egress",
+    "disconnect",
+    "encode_env",
+    "export",
+    "format_size",
+    "helper_tasks",
+    "in_thread",
+    "keep_jobs",
+    "matches",
+    "parse_duration",
+    "parse_size",
+    "run_blocking",
+    "set_egress",
+    "sync",
+    "tolerate_silence",
+    "wait_until_idle",
+    "without_pings",
+]
+
+
+def without_pings(address: str) -> AsyncGuest:
+    """A client for the VMM's own parent, which needs no ping to learn that the guest has gone."""
+    guest = AsyncGuest(address)
+    guest._link.pinging = False
+    return guest
+
+
+def tolerate_silence(guest: AsyncGuest, is_frozen: Callable[[], bool]) -> None:
+    """While `is_frozen` returns True, the guest's silence does not count as its loss."""
+    guest._link.is_excused = is_frozen
+
+
+async def disconnect(guest: AsyncGuest) -> None:
+    """Close the client without telling the guest, which has stopped."""
+    await guest._link.close(leave=False)
+
+
+async def keep_jobs(guest: AsyncGuest) -> None:
+    """Tell a resumed guest that the owner of this client's foreground jobs is still there."""
+    await guest._link.call(system.Ping(guest._link.owner), Empty)
+
+
+async def sync(guest: AsyncGuest) -> None:
+    """Have the guest write all that it has buffered to its disk."""
+    await guest._link.call(system.Sync(), Empty)
+
+
+async def wait_until_idle(guest: AsyncGuest, seconds: float) -> None:
+    link = guest._link
+    await Exchange(link, link.streams, plain(system.Idle(seconds)), waits=True).result(Empty)
+
+
+async def export(guest: AsyncGuest, path: os.PathLike[str]) -> None:
+    """Write the guest's whole root to `path`, as a tar."""
+    await transfers.export(guest._link, path)
+
+
+async def set_egress(
+    guest: AsyncGuest, names: list[str], env: Mapping[bytes, bytes], ca: bytes
+) -> None:
+    """Have the guest trust `ca`, and lead its connections to `names` to the host."""
+    await guest._link.call(tunnels.Egress(names, dict(env), ca), Empty)
+
+
+async def accept_egress(guest: AsyncGuest) -> AsyncTunnel | None:
+    """The guest's next connection to the gateway, or None if `set_egress` has not been called."""
+    return await forwards.accept(guest._link, tunnels.Accept(tunnels.EGRESS), None)
