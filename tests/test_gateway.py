@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import json
-import os
 import socket
 import ssl
 import subprocess
@@ -19,15 +18,16 @@ import pytest
 from anyio.from_thread import start_blocking_portal
 from websockets.sync.client import connect
 
-import vsock_rpc
 from keelvm.config import rules
 from keelvm.egress import log, secrets
 from keelvm.egress.authority import Authority
 from keelvm.egress.gateway import Gateway
 from tests.support import eventually, noise
 from tests.upstream import NAMES, upstream
+from vsock_rpc.client.transport.address import Address
+from vsock_rpc.client.transport.link import Link, new_id
 from vsock_rpc.client.tunnels import forwards
-from vsock_rpc.wire.tunnels import Accept, Listen, Listening
+from vsock_rpc.wire.tunnels import Accept, Listen
 
 API, OTHER, WILD = NAMES
 KEY, PLACEHOLDER = "sk-the-real-key-0123456789", secrets.placeholder("KEY")
@@ -54,11 +54,16 @@ def way_out(address, tmp_path, server):
     gateway = Gateway("dev", ca, tmp_path / "log", {API: {"KEY": KEY}})
 
     async def serve(task_status):
-        async with vsock_rpc.connect_async(address) as guest, anyio.create_task_group() as group:
-            guest._link.claims.add((call := Listen(guest._link.owner, id=os.urandom(8).hex())).id)
-            task_status.started((await guest._link.call(call, Listening)).port)
-            while tunnel := await forwards.accept(guest._link, Accept(call.id), None):
-                group.start_soon(gateway.serve, tunnel)
+        link = Link(Address.parse(address), patience=20)
+        call = Listen(link.owner, id=new_id())
+        link.claims.add(call.id)
+        try:
+            async with anyio.create_task_group() as group:
+                task_status.started((await link.call(call)).port)
+                while tunnel := await forwards.accept(link, Accept(call.id), None):
+                    group.start_soon(gateway.serve, tunnel)
+        finally:
+            await link.close()
 
     def words(url, *flags):
         via = ["--noproxy", "*", "--connect-to", f"::127.0.0.1:{port}"]

@@ -9,12 +9,10 @@ from .client.guest import AsyncGuest
 from .client.jobs.commands import encode_env
 from .client.tasks import Background, Opening, helper_tasks, in_thread
 from .client.transport.address import Address
-from .client.transport.retries import Exchange, plain
 from .client.transport.sockets import Socket
 from .client.tunnels import forwards
 from .client.tunnels.tunnel import AsyncTunnel
 from .wire import system, tunnels
-from .wire.base import Empty
 from .wire.tunnels import matches
 from .wire.units import format_size, parse_duration, parse_size
 
@@ -63,17 +61,16 @@ async def disconnect(guest: AsyncGuest) -> None:
 
 async def keep_jobs(guest: AsyncGuest) -> None:
     """Tell a resumed guest that the owner of this client's foreground jobs is still there."""
-    await guest._link.call(system.Ping(guest._link.owner), Empty)
+    await guest._link.call(system.Ping(guest._link.owner))
 
 
 async def sync(guest: AsyncGuest) -> None:
     """Have the guest write all that it has buffered to its disk."""
-    await guest._link.call(system.Sync(), Empty)
+    await guest._link.call(system.Sync())
 
 
 async def wait_until_idle(guest: AsyncGuest, seconds: float) -> None:
-    link = guest._link
-    await Exchange(link, link.streams, plain(system.Idle(seconds)), waits=True).result(Empty)
+    await guest._link.call(system.Idle(seconds))
 
 
 async def export(guest: AsyncGuest, path: os.PathLike[str]) -> None:
@@ -85,7 +82,7 @@ async def set_egress(
     guest: AsyncGuest, names: list[str], env: Mapping[bytes, bytes], ca: bytes
 ) -> None:
     """Have the guest trust `ca`, and lead its connections to `names` to the host."""
-    await guest._link.call(tunnels.Egress(names, dict(env), ca), Empty)
+    await guest._link.call(tunnels.Egress(names, dict(env), ca))
 
 
 async def accept_egress(guest: AsyncGuest) -> AsyncTunnel | None:

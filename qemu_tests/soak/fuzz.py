@@ -24,6 +24,7 @@ with atheris.instrument_imports(include=["vsock_rpc", "initd", "keelvm.vmm.vhost
     from initd.rpc.server import Server
     from keelvm.vmm.vhost.rings import DeviceError
     from tests import driver
+    from vsock_rpc import internal
     from vsock_rpc.client.transport import connection as host_end
     from vsock_rpc.disk.unpack import Destination, Unpacker
     from vsock_rpc.wire import base, files, frames, jobs
@@ -138,7 +139,7 @@ def host_frames(data):
         except (vsock_rpc.GuestError, OSError, Exhausted) as error:
             str(error)
         finally:
-            await guest._link.close(leave=False)
+            await internal.disconnect(guest)
 
     host_end.Socket = Socket
     LOOP.run_until_complete(call())

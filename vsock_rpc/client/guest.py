@@ -9,10 +9,9 @@ import anyio
 
 from ..wire import frames, system
 from ..wire import jobs as wire
-from ..wire.base import Empty
 from ..wire.frames import Kind
-from ..wire.harnesses import ListServices, ServiceInfo, ServiceList
-from ..wire.jobs import JobInfo, JobList
+from ..wire.harnesses import ListServices, ServiceInfo
+from ..wire.jobs import JobInfo
 from ..wire.system import Info
 from .files.calls import AsyncFiles
 from .jobs import commands
@@ -25,7 +24,7 @@ from .streams import AsyncStream
 from .tasks import Opening
 from .transport.address import Address
 from .transport.link import Link, new_id
-from .transport.retries import Exchange, plain
+from .transport.retries import Exchange
 from .tunnels import forwards, tunnel
 from .tunnels.forwards import AsyncForward
 from .tunnels.tunnel import AsyncTunnel
@@ -125,8 +124,8 @@ class AsyncGuest:
         max_output: int | None = MAX_OUTPUT,
     ) -> AsyncJob:
         """Follow a job from the oldest output that is kept or, without `replay`, from now."""
-        exchange = Exchange(self._link, self._link.short, plain(wire.GetJob(job)))
-        info = await exchange.result(JobInfo)
+        exchange = Exchange(self._link, wire.GetJob(job))
+        info = await exchange.result()
         call = wire.Output(job, 0 if replay else info.output)
         output = Chunks(self._link, call, max_output=max_output, boot=exchange.boot)
         return AsyncJob(self._link, output, info.pid, text=text)
@@ -137,7 +136,7 @@ class AsyncGuest:
 
     async def jobs(self) -> list[JobInfo]:
         """Running jobs and recent ones, in the order that they started."""
-        return (await self._link.call(wire.ListJobs(), JobList)).jobs
+        return (await self._link.call(wire.ListJobs())).jobs
 
     def open_tunnel(self, target: int | Text) -> Opening[AsyncTunnel]:
         """A stream to a TCP port on the guest's loopback, or to a Unix socket's path."""
@@ -156,11 +155,11 @@ class AsyncGuest:
     async def ping(self) -> float:
         """The round trip, in seconds."""
         began = time.perf_counter()
-        await self._link.call(system.Ping(), Empty)
+        await self._link.call(system.Ping())
         return time.perf_counter() - began
 
     async def info(self) -> Info:
-        return await self._link.call(system.GetInfo(), Info)
+        return await self._link.call(system.GetInfo())
 
     async def configure(
         self,
@@ -195,21 +194,18 @@ class AsyncGuest:
                 call.clock_ns, call.entropy = time.time_ns(), os.urandom(64)
             return [frames.encode(Kind.CALL, call)]
 
-        exchange = Exchange(self._link, self._link.short, request)
-        await exchange.result(Empty)
+        exchange = Exchange(self._link, call, request=request)
+        await exchange.result()
         if forked:
             self._link.forget_connections()  # They were greeted with the original's boot id.
 
     async def services(self) -> list[ServiceInfo]:
         """The state of each harness that has a command."""
-        return (await self._link.call(ListServices(), ServiceList)).services
+        return (await self._link.call(ListServices())).services
 
     async def wait_for_services(self) -> list[ServiceInfo]:
         """Return once each is ready or has finished, or raise `ServiceFailed`."""
-        exchange = Exchange(
-            self._link, self._link.streams, plain(ListServices(wait=True)), waits=True
-        )
-        services = (await exchange.result(ServiceList)).services
+        services = (await self._link.call(ListServices(wait=True))).services
         for service in services:
             if service.state == "failed":
                 raise ServiceFailed(service)
@@ -217,5 +213,5 @@ class AsyncGuest:
 
     async def shutdown(self, grace: float = 5.0) -> None:
         """Ask the guest to stop, and disconnect. Jobs get `grace` seconds after their TERM."""
-        await self._link.call(system.Shutdown(grace), Empty)
+        await self._link.call(system.Shutdown(grace))
         await self._link.close(leave=False)

@@ -1,6 +1,6 @@
 """What all messages share."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from msgspec import Meta, Struct
 
@@ -16,6 +16,10 @@ class Message(Struct, omit_defaults=True):
     pass
 
 
+class Empty(Message):
+    pass
+
+
 class Hello(Message):
     version: int
     boot: str
@@ -23,6 +27,20 @@ class Hello(Message):
 
 
 class Call(Message, tag_field="method"):
+    """A request to the guest. Its class says how it is answered; none of that is sent."""
+
+    reply_type: ClassVar[type[Message]] = Empty  # What the REPLY frame holds.
+
+    @property
+    def waits(self) -> bool:
+        """Whether it may take any time, because it depends on a job, a peer or a watch."""
+        return False
+
+    @property
+    def streams(self) -> bool:
+        """Whether data or events pass, in either direction, between the call and its reply."""
+        return False
+
     @property
     def method(self) -> str:
         return str(self.__struct_config__.tag)
@@ -33,10 +51,6 @@ class Change(Call, kw_only=True):
 
     id: Id
     age: Seconds = 0.0  # Since the first attempt, so the guest can tell if it has forgotten.
-
-
-class Empty(Message):
-    pass
 
 
 class Offset(Message):

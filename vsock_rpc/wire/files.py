@@ -16,6 +16,8 @@ class Read(Call, tag="read"):
     length: Count | None = None
     version: str | None = None  # To resume: what `Opened` said.
 
+    streams = True
+
 
 class Opened(Message):
     size: Count
@@ -34,6 +36,8 @@ class Upload(Call, kw_only=True):
     more: bool = False
     user: str | None = None
     sync: bool = True
+
+    streams = True
 
 
 class Write(Upload, tag="write"):
@@ -66,22 +70,20 @@ class Pack(Call, tag="pack"):
     offset: Count = 0  # To resume: the bytes received, and their CRC-32.
     crc: Count = 0
 
+    streams = True
+
 
 class Export(Call, tag="export"):
     offset: Count = 0  # As for `Pack`.
     crc: Count = 0
+
+    streams = True
 
 
 class Unpack(Upload, tag="unpack"):
     name: bytes = b""  # The source's, for when `path` is a folder to put it in.
     into: bool = False
     parents: bool = True
-
-
-class Stat(Call, tag="stat"):
-    path: bytes
-    user: str | None = None
-    follow: bool = True
 
 
 class Status(Message):
@@ -96,11 +98,21 @@ class Status(Message):
     target: bytes | None = None
 
 
+class Stat(Call, tag="stat"):
+    path: bytes
+    user: str | None = None
+    follow: bool = True
+
+    reply_type = Status
+
+
 class Listing(Call, kw_only=True):
     path: bytes
     user: str | None = None
     skip: Count = 0  # To resume: the entries received, and the path of the last.
     last: bytes = b""
+
+    streams = True
 
 
 class List(Listing, tag="list"):
@@ -151,19 +163,24 @@ class SetAttributes(PathChange, tag="set_attributes"):
     xattrs: dict[bytes, bytes | None] = {}  # None removes one.
 
 
+class Xattrs(Message):
+    xattrs: dict[bytes, bytes]
+
+
 class GetXattrs(Call, tag="xattrs"):
     path: bytes
     user: str | None = None
 
-
-class Xattrs(Message):
-    xattrs: dict[bytes, bytes]
+    reply_type = Xattrs
 
 
 class Watch(Call, tag="watch"):
     path: bytes
     user: str | None = None
     recursive: bool = True
+
+    streams = True
+    waits = True
 
 
 class Event(Message):

@@ -3,10 +3,6 @@
 from .base import Call, Message
 
 
-class ListServices(Call, tag="services"):
-    wait: bool = False  # Until one has failed, or each is ready or has exited.
-
-
 class ServiceInfo(Message):
     name: str
     state: str  # waiting, starting, ready, restarting, exited or failed.
@@ -18,3 +14,13 @@ class ServiceInfo(Message):
 
 class ServiceList(Message):
     services: list[ServiceInfo]
+
+
+class ListServices(Call, tag="services"):
+    wait: bool = False  # Until one has failed, or each is ready or has exited.
+
+    reply_type = ServiceList
+
+    @property
+    def waits(self) -> bool:
+        return self.wait

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from .base import Call, Change, Count, Id, Message, Seconds
+from .base import Call, Change, Count, Id, Message, Offset, Seconds
 
 Cells = Annotated[int, Meta(ge=0, le=0xFFFF)]
 
@@ -28,55 +28,6 @@ class Command(Message):
     max_memory: Annotated[int, Meta(ge=1 << 20)] | None = None
     max_pids: Annotated[int, Meta(ge=1, le=1 << 22)] | None = None
     max_cpus: Annotated[float, Meta(ge=0.01, le=4096)] | None = None
-
-
-class Start(Change, tag="start"):
-    command: Command
-    owner: Id | None = None  # Without one, the job is detached.
-    follow: bool = False
-    release: list[Id] = []
-
-
-class Output(Call, tag="output"):
-    job: Id
-    offset: Count = 0
-    owner: Id | None = None
-    follow: bool = True
-
-
-class Stdin(Call, tag="stdin"):
-    job: Id
-    writer: Id
-    offset: Count = 0
-    close: bool = False
-
-
-class Signal(Change, tag="signal"):
-    job: Id
-    signal: Annotated[int, Meta(ge=1, le=64)]
-
-
-class Kill(Call, tag="kill"):
-    job: Id
-    grace: Seconds = 2.0
-
-
-class Resize(Call, tag="resize"):
-    job: Id
-    rows: Cells
-    columns: Cells
-
-
-class Detach(Call, tag="detach"):
-    job: Id
-
-
-class GetJob(Call, tag="job"):
-    job: Id
-
-
-class ListJobs(Call, tag="jobs"):
-    pass
 
 
 class Outcome(Message):
@@ -117,3 +68,77 @@ class Progress(Message):
 
 class Finished(Message):
     outcome: Outcome | None = None  # None when the job still runs and was not followed.
+
+
+class Start(Change, tag="start"):
+    command: Command
+    owner: Id | None = None  # Without one, the job is detached.
+    follow: bool = False
+    release: list[Id] = []
+
+    reply_type = Progress  # With `follow` that is an event, and the rest is as for `Output`.
+
+    @property
+    def waits(self) -> bool:
+        return self.follow
+
+    @property
+    def streams(self) -> bool:
+        return self.follow
+
+
+class Output(Call, tag="output"):
+    job: Id
+    offset: Count = 0
+    owner: Id | None = None
+    follow: bool = True
+
+    reply_type = Finished
+    streams = True
+
+    @property
+    def waits(self) -> bool:
+        return self.follow
+
+
+class Stdin(Call, tag="stdin"):
+    job: Id
+    writer: Id
+    offset: Count = 0
+    close: bool = False
+
+    reply_type = Offset
+    streams = True
+    waits = True
+
+
+class Signal(Change, tag="signal"):
+    job: Id
+    signal: Annotated[int, Meta(ge=1, le=64)]
+
+
+class Kill(Call, tag="kill"):
+    job: Id
+    grace: Seconds = 2.0
+
+    reply_type = Finished
+
+
+class Resize(Call, tag="resize"):
+    job: Id
+    rows: Cells
+    columns: Cells
+
+
+class Detach(Call, tag="detach"):
+    job: Id
+
+
+class GetJob(Call, tag="job"):
+    job: Id
+
+    reply_type = JobInfo
+
+
+class ListJobs(Call, tag="jobs"):
+    reply_type = JobList

@@ -32,13 +32,11 @@ class Idle(Call, tag="idle"):
 
     seconds: Seconds
 
+    waits = True
+
 
 class Shutdown(Call, tag="shutdown"):
     grace: Seconds = 5.0
-
-
-class GetInfo(Call, tag="info"):
-    pass
 
 
 class Usage(Message):
@@ -70,3 +68,7 @@ class Info(Message):
     mounts: list[Mount]
     harnesses: dict[str, str]  # Name to mount point.
     timeline: dict[str, float]  # Step to the kernel's uptime at its end.
+
+
+class GetInfo(Call, tag="info"):
+    reply_type = Info

@@ -17,18 +17,25 @@ class Connect(Call, tag="connect"):
     port: Port = 0
     path: bytes | None = None
 
-
-class Listen(Change, tag="listen"):
-    owner: Id
-    port: Port = 0
+    streams = True
 
 
 class Listening(Message):
     port: Port
 
 
+class Listen(Change, tag="listen"):
+    owner: Id
+    port: Port = 0
+
+    reply_type = Listening
+
+
 class Accept(Call, tag="accept"):
     listener: Id
+
+    streams = True
+    waits = True
 
 
 class Unlisten(Call, tag="unlisten"):

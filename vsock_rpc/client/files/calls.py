@@ -7,7 +7,6 @@ from typing import Any
 from ...disk.pack import pack
 from ...disk.unpack import Destination
 from ...wire import files as wire
-from ...wire.base import Empty
 from ...wire.errors import LimitExceeded
 from ...wire.units import parse_size
 from ..jobs.commands import Text
@@ -145,7 +144,7 @@ class AsyncFiles:
 
     async def stat(self, path: Text, *, follow: bool = True, user: User = None) -> FileInfo:
         call = wire.Stat(os.fsencode(path), _name(user), follow)
-        return file_info(await self._link.call(call, wire.Status))
+        return file_info(await self._link.call(call))
 
     async def exists(self, path: Text, *, follow: bool = True, user: User = None) -> bool:
         try:
@@ -218,7 +217,7 @@ class AsyncFiles:
         await self._change(wire.SetAttributes, path, user, mtime_ns=mtime_ns, atime_ns=atime_ns)
 
     async def xattrs(self, path: Text, *, user: User = None) -> dict[str, bytes]:
-        reply = await self._link.call(wire.GetXattrs(os.fsencode(path), _name(user)), wire.Xattrs)
+        reply = await self._link.call(wire.GetXattrs(os.fsencode(path), _name(user)))
         return {os.fsdecode(name): value for name, value in reply.xattrs.items()}
 
     async def set_xattr(
@@ -231,7 +230,7 @@ class AsyncFiles:
         self, kind: type[wire.PathChange], path: Text, user: User, **fields: Any
     ) -> None:
         call = kind(id=new_id(), path=os.fsencode(path), user=_name(user), **fields)
-        await self._link.call(call, Empty)
+        await self._link.call(call)
 
 
 def _patterns(exclude: Iterable[str]) -> list[bytes]:

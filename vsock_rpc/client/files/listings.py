@@ -71,7 +71,7 @@ class AsyncWatch(Download[FileEvent]):
     """Iterating ends when it is closed, or when the folder itself is removed or moved."""
 
     def __init__(self, link: Link, call: wire.Watch) -> None:
-        super().__init__(link, call, waits=True)
+        super().__init__(link, call)
         self._path = os.fsdecode(call.path)
         self._opened = False
 

@@ -23,7 +23,7 @@ from ..sources import Source, data_frames
 from ..streams import AsyncStream
 from ..tasks import in_thread
 from ..transport.link import Link
-from ..transport.retries import Exchange, Request, plain
+from ..transport.retries import Exchange, Request
 
 T = TypeVar("T")
 Progress = Callable[[int], object]
@@ -41,9 +41,9 @@ async def upload(link: Link, call: Upload, source: Source, progress: Progress | 
         while True:
             data = await source.read(frames.MAX_BODY)
             part = structs.replace(call, offset=offset, more=not source.ended)
-            exchange = Exchange(link, link.streams, _part_request(part, data), boot)
+            exchange = Exchange(link, part, boot, request=_part_request(part, data))
             try:
-                await exchange.result(Empty)
+                await exchange.result()
             finally:
                 boot = exchange.boot
             offset += len(data)
@@ -54,7 +54,7 @@ async def upload(link: Link, call: Upload, source: Source, progress: Progress | 
     except BaseException as error:
         if boot and not isinstance(error, GuestLost):
             with anyio.move_on_after(_ABORT_TIMEOUT, shield=True), suppress(GuestError):
-                await link.call(Abort(call.id), Empty, boot)
+                await link.call(Abort(call.id), boot)
         raise
     finally:
         link.claims.discard(call.id)
@@ -67,9 +67,9 @@ def _part_request(part: Upload, data: memoryview) -> Request:
 class Download(AsyncStream[T]):
     """A call that streams. `_take` moves `call` on, so that sending it again resumes."""
 
-    def __init__(self, link: Link, call: Call, *, waits: bool = False) -> None:
+    def __init__(self, link: Link, call: Call) -> None:
         super().__init__()
-        self._exchange = Exchange(link, link.streams, plain(call), waits=waits)
+        self._exchange = Exchange(link, call)
         self._empty = 0
         self._waiting: anyio.CancelScope | None = None
 

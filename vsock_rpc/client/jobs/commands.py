@@ -9,13 +9,13 @@ from typing import Any, TypedDict
 import anyio
 
 from ...wire.errors import GuestError, GuestLost, InvalidArgument, ProtocolError
-from ...wire.jobs import Command, Finished, Kill, Output, Progress, Start
+from ...wire.jobs import Command, Kill, Output, Start
 from ...wire.units import parse_size
 from ..callbacks import call_back
 from ..sources import Source
 from ..tasks import helper_tasks
 from ..transport.link import Link
-from ..transport.retries import Exchange, plain
+from ..transport.retries import Exchange
 from .handle import AsyncJob
 from .output import Chunks
 from .results import Result
@@ -75,12 +75,13 @@ async def start(link: Link, call: Start, *, text: bool, max_output: int | None) 
         raise InvalidArgument(f"max_output cannot be {max_output}")
     reading = Output(call.id, owner=call.owner)
     output = Chunks(link, reading, max_output=max_output, start=call if call.follow else None)
-    starting = output.exchange if call.follow else Exchange(link, link.short, plain(call))
+    separate = None if call.follow else Exchange(link, call)
+    starting = separate or output.exchange
 
     async def started() -> int:
-        if call.follow:
+        if not separate:
             return await output.wait_for_pid()
-        pid = (await starting.result(Progress)).pid
+        pid = (await separate.result()).pid
         if pid is None:
             raise ProtocolError("a job started with no pid")
         output.exchange.boot = starting.boot
@@ -97,7 +98,7 @@ async def start(link: Link, call: Start, *, text: bool, max_output: int | None) 
             if starting.sent and call.owner:
                 with anyio.CancelScope(shield=True), suppress(GuestError, OSError):
                     await started()
-                    await link.call(Kill(call.id), Finished, starting.boot)
+                    await link.call(Kill(call.id), starting.boot)
             output.on_end()
             raise
         except (OSError, GuestError):

@@ -4,9 +4,8 @@ import anyio
 
 from ...wire import frames
 from ...wire import jobs as wire
-from ...wire.base import Empty, Offset
 from ...wire.frames import Kind
-from ...wire.jobs import Finished, JobInfo
+from ...wire.jobs import JobInfo
 from ..sources import Content, Source, data_frames
 from ..streams import AsyncStream
 from ..transport.link import Link, new_id
@@ -49,8 +48,7 @@ class AsyncStdin:
         parts = data_frames(frames.encode(Kind.CALL, call), data)
         # If this fails, how much arrived is unknown. So is the offset, unless we start afresh.
         self._writer, self._offset = new_id(), 0
-        link = self._link
-        await Exchange(link, link.stdin, lambda age: parts, self._boot, waits=True).result(Offset)
+        await Exchange(self._link, call, self._boot, request=lambda age: parts).result()
         if not close:
             self._writer, self._offset = call.writer, call.offset + len(data)
 
@@ -106,20 +104,20 @@ class AsyncJob:
         )
 
     async def info(self) -> JobInfo:
-        return await self._link.call(wire.GetJob(self.id), JobInfo, self._boot)
+        return await self._link.call(wire.GetJob(self.id), self._boot)
 
     async def signal(self, number: int) -> None:
         """Signal the command's process group or, once it has ended, what it left running."""
-        await self._link.call(wire.Signal(self.id, int(number), id=new_id()), Empty, self._boot)
+        await self._link.call(wire.Signal(self.id, int(number), id=new_id()), self._boot)
 
     async def kill(self, grace: float = 2.0) -> None:
         """TERM the whole tree, KILL it after `grace` seconds, and return when it has gone."""
-        await self._link.call(wire.Kill(self.id, grace), Finished, self._boot)
+        await self._link.call(wire.Kill(self.id, grace), self._boot)
 
     async def detach(self) -> None:
         """Make a foreground job a detached one, which outlives this client."""
-        await self._link.call(wire.Detach(self.id), Empty, self._boot)
+        await self._link.call(wire.Detach(self.id), self._boot)
         self._link.claims.discard(self.id)
 
     async def resize(self, rows: int, columns: int) -> None:
-        await self._link.call(wire.Resize(self.id, rows, columns), Empty, self._boot)
+        await self._link.call(wire.Resize(self.id, rows, columns), self._boot)

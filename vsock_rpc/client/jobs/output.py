@@ -36,9 +36,7 @@ class Chunks(AsyncStream[Chunk]):
     ) -> None:
         super().__init__()
         self.cursor = _Cursor(call, start)
-        self.exchange = Exchange(
-            link, link.streams, self.cursor.request, boot, waits=call.follow, starts=bool(start)
-        )
+        self.exchange = Exchange(link, start or call, boot, request=self.cursor.request)
         self.captured = {name: Capture(max_output) for name in _STREAMS.values()}
         self.outcome: Outcome | None = None
         self.on_end: Callable[[], object] = lambda: None

@@ -9,14 +9,15 @@ from typing import TypeVar
 
 import anyio
 
-from ...wire.base import Call, Empty
 from ...wire.errors import GuestError, GuestLost
+from ...wire.jobs import Stdin
 from ...wire.system import Leave, Ping
+from ...wire.tunnels import Accept, Connect
 from ..tasks import Background, helper_tasks
 from .address import Address
 from .connection import Connection, Cut
 from .pool import Lane
-from .retries import Exchange, plain
+from .retries import Exchange, TypedCall
 
 T = TypeVar("T")
 
@@ -78,8 +79,16 @@ class Link:
                 await anyio.sleep(0.02)
         raise GuestLost(f"no guest at {self.address} after {timeout:g} s: {reason}")
 
-    async def call(self, call: Call, reply: type[T], boot: str | None = None) -> T:
-        return await Exchange(self, self.short, plain(call), boot).result(reply)
+    async def call(self, call: TypedCall[T], boot: str | None = None) -> T:
+        """Make a call that has one reply. With `boot`, only that boot of the guest may get it."""
+        return await Exchange(self, call, boot).result()
+
+    def lane_for(self, call: TypedCall[object]) -> Lane:
+        if isinstance(call, Stdin):
+            return self.stdin
+        if isinstance(call, Connect | Accept):
+            return self.tunnels
+        return self.streams if call.streams or call.waits else self.short
 
     def hold(self, job: str, reader: object) -> Callable[[], None]:
         """Have the guest keep a job's output until each reader has finished or been dropped.
@@ -137,7 +146,7 @@ class Link:
                 await self.forwards.pop().stop()
             if leave and (self.claims or self._releases):
                 with anyio.move_on_after(_LEAVE_TIMEOUT, shield=True), suppress(GuestError):
-                    await self.call(Leave(self.owner), Empty)
+                    await self.call(Leave(self.owner))
         finally:
             self.closed = True
             self._cut_all()
@@ -180,7 +189,7 @@ class Link:
         with suppress(GuestError, OSError), self.releases() as jobs:
             async with helper_tasks() as group:
                 group.start_soon(self._count_silence)
-                await Exchange(self, self._pings, plain(Ping(self.owner, jobs))).result(Empty)
+                await Exchange(self, Ping(self.owner, jobs), lane=self._pings).result()
 
     async def _count_silence(self) -> None:
         # In ticks, not by the clock, so that a pause of our own process is not held against it.

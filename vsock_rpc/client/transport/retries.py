@@ -2,22 +2,23 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 import anyio
 from msgspec import structs
 
 from ...wire import frames
-from ...wire.base import Call, Change
+from ...wire.base import Change
 from ...wire.errors import Failure, GuestLost, GuestRebooted, ProtocolError, from_failure
 from ...wire.frames import Frame, Kind
+from ...wire.jobs import Start
 from .connection import Connection, Cut, NobodyThere
 from .pool import Lane
 
 if TYPE_CHECKING:
     from .link import Link
 
-T = TypeVar("T")
+R_co = TypeVar("R_co", covariant=True)
 
 # Given the seconds since the first attempt, the frames that start or resume the call.
 Request = Callable[[float], Sequence[bytes | memoryview]]
@@ -27,7 +28,18 @@ _MAX_DELAY = 0.25
 STALL = 90  # In patiences: how long a guest that answers pings may keep one call waiting.
 
 
-def plain(call: Call) -> Request:
+class TypedCall(Protocol[R_co]):
+    """A wire `Call`, seen so that a type checker learns the type of its reply."""
+
+    @property
+    def reply_type(self) -> type[R_co]: ...
+    @property
+    def waits(self) -> bool: ...
+    @property
+    def streams(self) -> bool: ...
+
+
+def plain(call: TypedCall[object]) -> Request:
     """The request of a call that is simply sent again."""
 
     def request(age: float) -> list[bytes]:
@@ -37,28 +49,25 @@ def plain(call: Call) -> Request:
     return request
 
 
-class Exchange:
-    """`waits` is for a call that depends on a job or a peer, and so may take any time.
-
-    With `starts`, its first frame does not.
-    """
+class Exchange(Generic[R_co]):
+    """One call and its answer. `request` and `lane` replace those that follow from `call`."""
 
     def __init__(
         self,
         link: "Link",
-        lane: Lane,
-        request: Request,
+        call: TypedCall[R_co],
         boot: str | None = None,
         *,
-        waits: bool = False,
-        starts: bool = False,
+        request: Request | None = None,
+        lane: Lane | None = None,
     ) -> None:
-        self._waits = waits
-        self._starts = starts
-        self._limit = None if waits else STALL * link.patience
+        self._reply_type = call.reply_type
+        self._waits = call.waits
+        self._starts = isinstance(call, Start)
+        self._limit = None if call.waits else STALL * link.patience
         self._link = link
-        self._lane = lane
-        self._request = request
+        self._lane = lane or link.lane_for(call)
+        self._request = request or plain(call)
         self._connection: Connection | None = None
         self._first_sent: float | None = None
         self.boot = boot
@@ -71,7 +80,7 @@ class Exchange:
     def mid_frame(self) -> bool:
         return bool(self._connection and self._connection.mid_frame)
 
-    async def result(self, reply: type[T]) -> T:
+    async def result(self) -> R_co:
         """For a call that has a single frame for an answer."""
         try:
             kind, body = (await self.receive())[0]
@@ -79,7 +88,7 @@ class Exchange:
             self.close()
         if kind is not Kind.REPLY:
             raise ProtocolError(f"{kind.name} frame in place of a reply")
-        return frames.decode(body, reply)
+        return frames.decode(body, self._reply_type)
 
     async def receive(self, prompt: bytes = b"", most: int = 1024) -> list[Frame]:
         """The next frames, of which only the last can be the REPLY. An ERROR is raised.

@@ -9,13 +9,12 @@ from typing import Self
 
 import anyio
 
-from ...wire.base import Empty
 from ...wire.errors import Conflict, GuestError, GuestRebooted, InvalidArgument
-from ...wire.tunnels import Accept, Listen, Listening, Unlisten
+from ...wire.tunnels import Accept, Listen, Unlisten
 from ..jobs.commands import Text
 from ..tasks import Background, helper_tasks
 from ..transport.link import Link, new_id
-from ..transport.retries import Exchange, plain
+from ..transport.retries import Exchange
 from ..transport.sockets import Socket
 from .tunnel import AsyncTunnel, connect_call, establish
 
@@ -79,8 +78,8 @@ async def out_of_guest(link: Link, target: tuple[str, int], port: int) -> AsyncF
     host, host_port = target
     await anyio.getaddrinfo(host, _port(host_port), type=socket.SOCK_STREAM)  # Fail early.
     call = Listen(link.owner, _port(port), id=new_id())
-    listening = Exchange(link, link.short, plain(call))
-    port = (await listening.result(Listening)).port
+    listening = Exchange(link, call)
+    port = (await listening.result()).port
     link.claims.add(call.id)
 
     async def carry(tunnel: AsyncTunnel) -> None:
@@ -102,7 +101,7 @@ async def out_of_guest(link: Link, target: tuple[str, int], port: int) -> AsyncF
         finally:
             link.claims.discard(call.id)
             with anyio.move_on_after(_UNLISTEN_TIMEOUT, shield=True), suppress(GuestError, OSError):
-                await link.call(Unlisten(call.id), Empty, listening.boot)
+                await link.call(Unlisten(call.id), listening.boot)
 
     return AsyncForward(link, port, serve)
 

@@ -12,11 +12,11 @@ from ...wire import frames
 from ...wire.base import Call
 from ...wire.errors import Failure, InvalidArgument, ProtocolError, from_failure, os_error
 from ...wire.frames import Kind
-from ...wire.tunnels import Accept, Connect
+from ...wire.tunnels import Connect
 from ..jobs.commands import Text
 from ..transport.connection import Cut
 from ..transport.link import Link
-from ..transport.retries import Exchange, plain
+from ..transport.retries import Exchange
 
 _PIECE = 1 << 20
 _CLOSE_TIMEOUT = 1.0
@@ -25,7 +25,7 @@ _CLOSE_TIMEOUT = 1.0
 class AsyncTunnel:
     """One task may send while another receives. A break raises `ConnectionResetError`."""
 
-    def __init__(self, link: Link, exchange: Exchange) -> None:
+    def __init__(self, link: Link, exchange: Exchange[object]) -> None:
         self._link = link
         self._exchange = exchange
         self._connection = exchange.connection
@@ -112,7 +112,7 @@ async def open_to(link: Link, target: int | Text) -> AsyncTunnel:
 
 
 async def establish(link: Link, call: Call, boot: str | None = None) -> AsyncTunnel:
-    exchange = Exchange(link, link.tunnels, plain(call), boot, waits=isinstance(call, Accept))
+    exchange = Exchange(link, call, boot)
     try:
         if (await exchange.receive(most=1))[0][0] is not Kind.EVENT:
             raise ProtocolError("a tunnel did not begin with its event")
