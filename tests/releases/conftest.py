@@ -1,0 +1,1 @@
+from tests.releases.versions import release  # noqa: F401
