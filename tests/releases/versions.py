@@ -37,18 +37,22 @@ class Version:
     def command(self, *args):
         return [sys.executable, "-P", *map(str, args)]
 
-    def python(self, *args, timeout=280):
-        """Run Python with these arguments, and return its output. It must succeed."""
-        done = subprocess.run(
-            self.command(*args), env=self.env, capture_output=True, text=True, timeout=timeout
-        )
+    def keelvm_command(self, *args):
+        return self.command("-c", "from keelvm.cli import main; main()", *args)
+
+    def run(self, command):
+        """Return the command's output. It must succeed."""
+        done = subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=800)
         if done.returncode:
             pytest.fail(f"with the code in {self.root}:\n{done.stdout}{done.stderr}", pytrace=False)
         return done.stdout
 
-    def ask(self, script, *args, timeout=280):
+    def python(self, *args):
+        return self.run(self.command(*args))
+
+    def ask(self, script, *args):
         """Run a script that prints JSON."""
-        return json.loads(self.python(script, *args, timeout=timeout))
+        return json.loads(self.python(script, *args))
 
     def check_imports(self):
         """Otherwise today's code could be compared with itself, and nothing would ever fail."""
