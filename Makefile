@@ -8,7 +8,7 @@ APT := debian-archive-keyring e2fsprogs fakeroot libarchive-tools mmdebstrap pat
 # A compiler for the tuned kernel, and what makes the tests' inputs.
 APT_TESTS := bc bison chromium curl flex gcc git iproute2 libc6-dev libelf-dev strace umoci
 
-.PHONY: demo test test-slow test-huge bench soak lint setup lock
+.PHONY: demo test test-slow test-huge bench soak lint generate setup lock
 .PHONY: system-packages test-packages bench-packages
 
 demo: setup
@@ -34,6 +34,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+generate: setup
+	PYTHONPATH=build $(BIN)/python -m codegen
 
 setup: .venv/ready
 

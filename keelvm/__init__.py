@@ -14,6 +14,8 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
+    from vsock_rpc import __version__ as __version__
+
     from .blocking import Sandbox
     from .egress.log import EgressRecord
     from .listing import SandboxInfo, SnapshotInfo
@@ -21,12 +23,17 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
+        if name == "__version__":
+            return import_module("vsock_rpc").__version__
         # A supervisor has no use for these, and each start waits for its imports.
         if name in __all__:
             return getattr(
                 import_module(".blocking" if name == "Sandbox" else ".sandbox", __name__), name
             )
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__, "__version__"})
 
 
 __all__ = [

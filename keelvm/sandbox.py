@@ -36,7 +36,7 @@ log = logging.getLogger("keelvm")
 
 
 class AsyncSandbox(AsyncGuest):
-    """Made by `start` or `connect`, either of which can be awaited or used in `async with`."""
+    """Made by `start` or `connect`. Leaving `async with` stops the VM only if this booted it."""
 
     def __init__(self, folder: Folder, supervisor: int | None = None) -> None:
         super().__init__(folder.address)

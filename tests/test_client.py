@@ -116,8 +116,8 @@ def test_threads_can_share_the_blocking_client(guest):
 
 
 def test_calls_that_need_each_other_do_not_deadlock_a_small_pool(address, work, monkeypatch):
-    for lane in ("SHORT", "STREAM", "STDIN"):
-        monkeypatch.setattr(link, f"{lane}_CONNECTIONS", 2)
+    for kind in ("SHORT", "STREAM", "STDIN"):
+        monkeypatch.setattr(link, f"{kind}_CONNECTIONS", 2)
     barrier = "touch $0; until [ $(ls | wc -l) = 6 ]; do sleep 0.05; done; cat"
     with vsock_rpc.connect(address) as guest, ThreadPoolExecutor(6) as pool:
 
@@ -129,7 +129,7 @@ def test_calls_that_need_each_other_do_not_deadlock_a_small_pool(address, work, 
 
 def test_a_full_pool_does_not_send_a_busy_guest_its_calls_again(sockets, monkeypatch):
     monkeypatch.setattr(link, "STREAM_CONNECTIONS", 2)
-    monkeypatch.setattr("vsock_rpc.client.transport.pool._TURN", 0.02)
+    monkeypatch.setattr("vsock_rpc.client.transport.pool._EVICT_AFTER", 0.02)
     started = []
 
     def slowly(call):

@@ -56,7 +56,7 @@ def way_out(address, tmp_path, server):
     async def serve(task_status):
         link = Link(Address.parse(address), patience=20)
         call = Listen(link.owner, id=new_id())
-        link.claims.add(call.id)
+        link.leases.add(call.id)
         try:
             async with anyio.create_task_group() as group:
                 task_status.started((await link.call(call)).port)

@@ -16,37 +16,85 @@ from .wire.errors import (
     Unsupported,
 )
 from .wire.harnesses import ServiceInfo
-from .wire.jobs import JobInfo
-from .wire.system import Info
+from .wire.jobs import JobInfo, Outcome
+from .wire.system import Info, Mount, Usage
+
+__version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from .client.blocking.classes import Files, Guest, Job, connect
+    from .client.blocking.classes import (
+        Files,
+        Forward,
+        Guest,
+        Job,
+        Stdin,
+        Stream,
+        Tunnel,
+        Watch,
+        connect,
+    )
     from .client.files.calls import AsyncFiles
-    from .client.files.listings import FileEvent, FileInfo
+    from .client.files.listings import AsyncWatch, FileEvent, FileInfo
     from .client.guest import AsyncGuest, connect_async
-    from .client.jobs.handle import AsyncJob
+    from .client.jobs.commands import JobOptions
+    from .client.jobs.handle import AsyncJob, AsyncStdin
     from .client.jobs.results import Chunk, CommandFailed, Result, ServiceFailed
+    from .client.streams import AsyncStream
+    from .client.tasks import Opening
+    from .client.tunnels.forwards import AsyncForward
+    from .client.tunnels.tunnel import AsyncTunnel
 else:
+    # Imported on first use: the guest imports `vsock_rpc.wire`, and must not get the client too.
+    _LAZY = {
+        "blocking.classes": [
+            "Files",
+            "Forward",
+            "Guest",
+            "Job",
+            "Stdin",
+            "Stream",
+            "Tunnel",
+            "Watch",
+            "connect",
+        ],
+        "files.calls": ["AsyncFiles"],
+        "files.listings": ["AsyncWatch", "FileEvent", "FileInfo"],
+        "guest": ["AsyncGuest", "connect_async"],
+        "jobs.commands": ["JobOptions"],
+        "jobs.handle": ["AsyncJob", "AsyncStdin"],
+        "jobs.results": ["Chunk", "CommandFailed", "Result", "ServiceFailed"],
+        "streams": ["AsyncStream"],
+        "tasks": ["Opening"],
+        "tunnels.forwards": ["AsyncForward"],
+        "tunnels.tunnel": ["AsyncTunnel"],
+    }
 
     def __getattr__(name):
-        # The guest imports `vsock_rpc.wire`, and must not get the client with it.
-        if name in __all__:
-            for module in ("blocking.classes", "files.calls", "jobs.results"):
-                if value := getattr(import_module(f".client.{module}", __name__), name, None):
-                    return value
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(import_module(f".client.{module}", __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
 
 
 __all__ = [
     "AsyncFiles",
+    "AsyncForward",
     "AsyncGuest",
     "AsyncJob",
+    "AsyncStdin",
+    "AsyncStream",
+    "AsyncTunnel",
+    "AsyncWatch",
     "Chunk",
     "CommandFailed",
     "Conflict",
     "FileEvent",
     "FileInfo",
     "Files",
+    "Forward",
     "Guest",
     "GuestError",
     "GuestLost",
@@ -55,14 +103,23 @@ __all__ = [
     "InvalidArgument",
     "Job",
     "JobInfo",
+    "JobOptions",
     "LimitExceeded",
+    "Mount",
     "NoSuchJob",
+    "Opening",
+    "Outcome",
     "ProtocolError",
     "Result",
     "ServiceFailed",
     "ServiceInfo",
+    "Stdin",
+    "Stream",
+    "Tunnel",
     "UnknownUser",
     "Unsupported",
+    "Usage",
+    "Watch",
     "connect",
     "connect_async",
 ]

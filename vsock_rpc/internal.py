@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 
-from .client.blocking.portal import call as run_blocking
+from .client.blocking.portal import run_blocking
 from .client.files import transfers
 from .client.guest import AsyncGuest
 from .client.jobs.commands import encode_env
@@ -43,7 +43,7 @@ __all__ = [
 
 
 def without_pings(address: str) -> AsyncGuest:
-    """A client for the VMM's own parent, which needs no ping to learn that the guest has gone."""
+    """A client for the VMM's parent process, which needs no ping to learn that the VM ended."""
     guest = AsyncGuest(address)
     guest._link.pinging = False
     return guest
@@ -51,7 +51,7 @@ def without_pings(address: str) -> AsyncGuest:
 
 def tolerate_silence(guest: AsyncGuest, is_frozen: Callable[[], bool]) -> None:
     """While `is_frozen` returns True, the guest's silence does not count as its loss."""
-    guest._link.is_excused = is_frozen
+    guest._link.is_frozen = is_frozen
 
 
 async def disconnect(guest: AsyncGuest) -> None:
@@ -70,6 +70,7 @@ async def sync(guest: AsyncGuest) -> None:
 
 
 async def wait_until_idle(guest: AsyncGuest, seconds: float) -> None:
+    """Return once the guest has not been in use for `seconds`."""
     await guest._link.call(system.Idle(seconds))
 
 
@@ -81,7 +82,7 @@ async def export(guest: AsyncGuest, path: os.PathLike[str]) -> None:
 async def set_egress(
     guest: AsyncGuest, names: list[str], env: Mapping[bytes, bytes], ca: bytes
 ) -> None:
-    """Have the guest trust `ca`, and lead its connections to `names` to the host."""
+    """Have the guest trust `ca`, and route its connections to `names` to the host."""
     await guest._link.call(tunnels.Egress(names, dict(env), ca))
 
 

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import trio
 
@@ -143,7 +144,7 @@ def _describe(service: Service) -> wire.ServiceInfo:
     job = service.run.id if service.run else None
     return wire.ServiceInfo(
         service.spec.name,
-        service.state,
+        cast(wire.ServiceState, service.state),
         service.restarts,
         job,
         service.problem,

@@ -21,10 +21,10 @@ async def call_back(callback: Callable[..., object], *args: object) -> None:
         return
     done: Future[None] = Future()
     done.set_running_or_notify_cancel()
-    inbox.put(partial(_run_errand, done, partial(callback, *args)))
+    inbox.put(partial(_run_callback, done, partial(callback, *args)))
     await asyncio.wrap_future(done)
 
 
-def _run_errand(done: Future[None], errand: Callable[[], object]) -> None:
-    errand()  # If this raises, `call` cancels the task that waits for `done`.
+def _run_callback(done: Future[None], callback: Callable[[], object]) -> None:
+    callback()  # If this raises, the portal cancels the task that waits for `done`.
     done.set_result(None)

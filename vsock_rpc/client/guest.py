@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
-from typing import Self, Unpack
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, Self, Unpack, overload
 
 import anyio
 
@@ -13,9 +13,10 @@ from ..wire.frames import Kind
 from ..wire.harnesses import ListServices, ServiceInfo
 from ..wire.jobs import JobInfo
 from ..wire.system import Info
+from .arguments import Text
 from .files.calls import AsyncFiles
 from .jobs import commands
-from .jobs.commands import Callback, JobOptions, Text
+from .jobs.commands import Callback, JobOptions
 from .jobs.handle import AsyncJob
 from .jobs.output import Chunks
 from .jobs.results import MAX_OUTPUT, Chunk, CommandFailed, Result, ServiceFailed
@@ -37,10 +38,10 @@ _MAX_RUNS = 1000
 def connect_async(
     address: str, *, timeout: float | None = 30.0, patience: float = PATIENCE
 ) -> Opening["AsyncGuest"]:
-    """Wait up to `timeout` seconds for the guest to boot.
+    """Connect to a guest, waiting up to `timeout` seconds for it to boot.
 
-    `address` is firecracker:PATH, vsock:CID or unix:PATH. From then on, calls raise `GuestLost`
-    once the guest has been silent for `patience` seconds.
+    `address` is firecracker:PATH, vsock:CID or unix:PATH. Raises `GuestLost` if no guest answers
+    in time. Later calls raise it once the guest has been silent for `patience` seconds.
     """
 
     async def connect() -> AsyncGuest:
@@ -52,13 +53,21 @@ def connect_async(
 
 
 class AsyncGuest:
-    """Made by `connect_async`. Any number of tasks on one event loop may share it."""
+    """A client of one guest, made by `connect_async`. It has an `address`, and `files`.
+
+    Any number of tasks on one event loop may share it. It reconnects by itself, and no call takes
+    effect twice. Any call raises `GuestLost` if the guest stops answering, and may or may not
+    have run by then. The same holds for a call that is cancelled, unless it says otherwise.
+    """
 
     def __init__(self, address: str, patience: float = PATIENCE) -> None:
         self._link = Link(Address.parse(address), patience)
         self._runs = anyio.Semaphore(_MAX_RUNS, fast_acquire=True)
         self.address = address
         self.files = AsyncFiles(self._link)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.address}>"
 
     async def __aenter__(self) -> Self:
         return self
@@ -67,9 +76,48 @@ class AsyncGuest:
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Disconnect. This client's unfinished foreground jobs are killed."""
+        """Disconnect. This client's foreground jobs are killed, and its forwards closed."""
         await self._link.close()
 
+    @overload
+    async def run(
+        self,
+        command: Text | Sequence[Text],
+        *,
+        input: Content | None = None,
+        check: bool = False,
+        text: Literal[False] = False,
+        on_stdout: Callable[[bytes], object] | None = None,
+        on_stderr: Callable[[bytes], object] | None = None,
+        max_output: int | None = MAX_OUTPUT,
+        **options: Unpack[JobOptions],
+    ) -> Result[bytes]: ...
+    @overload
+    async def run(
+        self,
+        command: Text | Sequence[Text],
+        *,
+        input: Content | None = None,
+        check: bool = False,
+        text: Literal[True],
+        on_stdout: Callable[[str], object] | None = None,
+        on_stderr: Callable[[str], object] | None = None,
+        max_output: int | None = MAX_OUTPUT,
+        **options: Unpack[JobOptions],
+    ) -> Result[str]: ...
+    @overload
+    async def run(
+        self,
+        command: Text | Sequence[Text],
+        *,
+        input: Content | None = None,
+        check: bool = False,
+        text: bool,
+        on_stdout: Callback | None = None,
+        on_stderr: Callback | None = None,
+        max_output: int | None = MAX_OUTPUT,
+        **options: Unpack[JobOptions],
+    ) -> Result: ...
     async def run(
         self,
         command: Text | Sequence[Text],
@@ -82,7 +130,27 @@ class AsyncGuest:
         max_output: int | None = MAX_OUTPUT,
         **options: Unpack[JobOptions],
     ) -> Result:
-        """Run an argv, or a string under the shell, to its end. Cancelling this kills the job."""
+        """Run a command to its end, and return its result. A string runs under the shell.
+
+        Args:
+            input: Its stdin: bytes, text, an open file or an iterator.
+            check: Raise `CommandFailed` unless the exit code is 0.
+            text: Give the output as str, read as UTF-8, and not as bytes.
+            on_stdout: Called with each piece of stdout as it comes.
+            on_stderr: The same for stderr.
+            max_output: The bytes of each stream to keep, as head and tail. None keeps all.
+            env: Variables to add to its environment.
+            workdir: The folder to start in.
+            user: USER or USER:GROUP, each a name or a number.
+            timeout: Seconds until it is killed, with the outcome "timed_out".
+            tty: True or (rows, columns), for a terminal. All output is then stdout.
+            max_memory: A limit on its memory, in bytes or like "512M".
+            max_pids: A limit on its processes and threads.
+            max_cpus: A limit on its CPU use, such as 0.5.
+
+        A command that cannot start raises `OSError`, such as `FileNotFoundError`, or
+        `UnknownUser`. A cancel, Ctrl-C or an exception in a callback kills the job.
+        """
         source = None if input is None else Source(input, gather=False)
         built = commands.build(command, options, stdin=source is not None)
         call = wire.Start(built, self._link.owner, follow=True, id=new_id())
@@ -94,6 +162,42 @@ class AsyncGuest:
             raise CommandFailed(result)
         return result
 
+    @overload
+    async def spawn(
+        self,
+        command: Text | Sequence[Text],
+        *,
+        stdin: bool = False,
+        detach: bool = False,
+        id: str | None = None,
+        text: Literal[False] = False,
+        max_output: int | None = MAX_OUTPUT,
+        **options: Unpack[JobOptions],
+    ) -> AsyncJob[bytes]: ...
+    @overload
+    async def spawn(
+        self,
+        command: Text | Sequence[Text],
+        *,
+        stdin: bool = False,
+        detach: bool = False,
+        id: str | None = None,
+        text: Literal[True],
+        max_output: int | None = MAX_OUTPUT,
+        **options: Unpack[JobOptions],
+    ) -> AsyncJob[str]: ...
+    @overload
+    async def spawn(
+        self,
+        command: Text | Sequence[Text],
+        *,
+        stdin: bool = False,
+        detach: bool = False,
+        id: str | None = None,
+        text: bool,
+        max_output: int | None = MAX_OUTPUT,
+        **options: Unpack[JobOptions],
+    ) -> AsyncJob: ...
     async def spawn(
         self,
         command: Text | Sequence[Text],
@@ -105,16 +209,47 @@ class AsyncGuest:
         max_output: int | None = MAX_OUTPUT,
         **options: Unpack[JobOptions],
     ) -> AsyncJob:
-        """Start a job and return at once. Repeating an `id` returns that job, and runs nothing.
+        """Start a command, and return its job without waiting for it to end.
 
-        A foreground job waits for its output to be read, and ends with this client. A detached
-        one outlives it and never waits: its oldest unread output is dropped.
+        A foreground job waits for its output to be read, and ends with this client. With `detach`
+        it outlives the client and never waits: its oldest unread output is dropped. `stdin` gives
+        it a pipe to write to. Repeating an `id` returns that job and runs nothing, or raises
+        `Conflict` if the arguments differ. Other arguments and errors are as for `run`.
+
+        Cancelling this kills a foreground job. A detached one may still start.
         """
         built = commands.build(command, options, stdin=stdin)
         owner = None if detach else self._link.owner
         call = wire.Start(built, owner, id=new_id() if id is None else id)
         return await commands.start(self._link, call, text=text, max_output=max_output)
 
+    @overload
+    async def attach(
+        self,
+        job: str,
+        *,
+        replay: bool = True,
+        text: Literal[False] = False,
+        max_output: int | None = MAX_OUTPUT,
+    ) -> AsyncJob[bytes]: ...
+    @overload
+    async def attach(
+        self,
+        job: str,
+        *,
+        replay: bool = True,
+        text: Literal[True],
+        max_output: int | None = MAX_OUTPUT,
+    ) -> AsyncJob[str]: ...
+    @overload
+    async def attach(
+        self,
+        job: str,
+        *,
+        replay: bool = True,
+        text: bool,
+        max_output: int | None = MAX_OUTPUT,
+    ) -> AsyncJob: ...
     async def attach(
         self,
         job: str,
@@ -123,7 +258,11 @@ class AsyncGuest:
         text: bool = False,
         max_output: int | None = MAX_OUTPUT,
     ) -> AsyncJob:
-        """Follow a job from the oldest output that is kept or, without `replay`, from now."""
+        """Return a handle on the job with this id, or raise `NoSuchJob`.
+
+        It reads from the oldest output that the guest has kept or, without `replay`, from now.
+        `text` and `max_output` are as for `run`.
+        """
         exchange = Exchange(self._link, wire.GetJob(job))
         info = await exchange.result()
         call = wire.Output(job, 0 if replay else info.output)
@@ -131,34 +270,49 @@ class AsyncGuest:
         return AsyncJob(self._link, output, info.pid, text=text)
 
     def logs(self, job: str) -> AsyncStream[Chunk]:
-        """The output of a job that is kept now, without waiting for more."""
+        """Iterate over the output that the guest has kept of a job, without waiting for more.
+
+        The iteration raises `NoSuchJob` for an unknown id.
+        """
         return Chunks(self._link, wire.Output(job, follow=False), max_output=0)
 
     async def jobs(self) -> list[JobInfo]:
-        """Running jobs and recent ones, in the order that they started."""
+        """Return the running jobs and the recent ones, in the order that they started."""
         return (await self._link.call(wire.ListJobs())).jobs
 
     def open_tunnel(self, target: int | Text) -> Opening[AsyncTunnel]:
-        """A stream to a TCP port on the guest's loopback, or to a Unix socket's path."""
+        """Connect to a TCP port on the guest's loopback, or to the path of a Unix socket.
+
+        Raises `OSError`, such as `ConnectionRefusedError`, if nothing listens there.
+        """
         return Opening(tunnel.open_to(self._link, target))
 
     def forward(
         self, target: int | Text, port: int = 0, *, host: str = "127.0.0.1"
     ) -> Opening[AsyncForward]:
-        """Listen on the host's `port`, or a free one, and lead it to `target` in the guest."""
+        """Forward `port` on the host to `target`, a port or a Unix socket's path in the guest.
+
+        It listens on the address `host`. Port 0 picks a free one, which the result has as `port`.
+        Raises `OSError` if the port is taken.
+        """
         return Opening(forwards.into_guest(self._link, target, host, port))
 
     def reverse(self, target: tuple[str, int], port: int = 0) -> Opening[AsyncForward]:
-        """Listen on the guest's `port`, or a free one, and lead it to one (host, port) of ours."""
+        """Forward `port` on the guest's loopback to `target`, a (host, port) that we can reach.
+
+        Port 0 picks a free one, which the result has as `port`. Raises `OSError` if the port is
+        taken, or the host's name does not resolve.
+        """
         return Opening(forwards.out_of_guest(self._link, target, port))
 
     async def ping(self) -> float:
-        """The round trip, in seconds."""
+        """Return the time of one round trip to the guest, in seconds."""
         began = time.perf_counter()
         await self._link.call(system.Ping())
         return time.perf_counter() - began
 
     async def info(self) -> Info:
+        """Return the guest's kernel, capabilities, load, memory, disk and mounts."""
         return await self._link.call(system.GetInfo())
 
     async def configure(
@@ -197,14 +351,17 @@ class AsyncGuest:
         exchange = Exchange(self._link, call, request=request)
         await exchange.result()
         if forked:
-            self._link.forget_connections()  # They were greeted with the original's boot id.
+            self._link.forget_connections()  # Their HELLO had the original's boot id.
 
     async def services(self) -> list[ServiceInfo]:
-        """The state of each harness that has a command."""
+        """Return the state of each harness that has a command."""
         return (await self._link.call(ListServices())).services
 
     async def wait_for_services(self) -> list[ServiceInfo]:
-        """Return once each is ready or has finished, or raise `ServiceFailed`."""
+        """Wait until each harness's command is ready or has finished, and return their states.
+
+        Raises `ServiceFailed` if one has failed. Cancelling this leaves them running.
+        """
         services = (await self._link.call(ListServices(wait=True))).services
         for service in services:
             if service.state == "failed":

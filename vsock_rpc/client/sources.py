@@ -1,4 +1,4 @@
-"""Reading the many things that a caller may hand over as content."""
+"""Reading content that a caller gives as bytes, text, a file or an iterator."""
 
 from collections.abc import AsyncIterable, Callable, Iterable
 from typing import IO

@@ -13,7 +13,7 @@ _asyncio_tasks: set[asyncio.Task[None]] = set()  # The loop itself holds them on
 
 
 class Background:
-    """A task that an object owns, not a block: backends keep a client across requests."""
+    """A task that belongs to an object, since a client outlives any one task group."""
 
     def __init__(self, function: Callable[[], Awaitable[None]]) -> None:
         self._scope = anyio.CancelScope()
@@ -59,7 +59,10 @@ async def helper_tasks() -> AsyncIterator[TaskGroup]:
 
 
 async def in_thread(work: Callable[[], None]) -> None:
-    """Never leaves while `work` runs. anyio's own promise of that yields to `Task.cancel`."""
+    """Run `work` in a thread, and wait for it even if cancelled.
+
+    anyio's `run_sync` promises the same, but asyncio's `Task.cancel` breaks that promise.
+    """
     failure: list[BaseException] = []
 
     async def run() -> None:
@@ -82,7 +85,10 @@ T = TypeVar("T", bound=_Closable)
 
 
 class Opening(Generic[T]):
-    """Either `await` this, or use it in `async with`."""
+    """Something that is being opened. Nothing happens until it is used, which it can be once.
+
+    `await` gives the object, which you then close. `async with` closes it for you.
+    """
 
     def __init__(self, opening: Coroutine[Any, Any, T]) -> None:
         self._opening = opening

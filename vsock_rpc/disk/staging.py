@@ -56,7 +56,7 @@ def place(create: Callable[[bytes], None], name: bytes, folder: int) -> None:
         try:
             _replace(temporary, name, folder)
         finally:
-            with suppress(FileNotFoundError):  # Renaming one link onto its twin does nothing.
+            with suppress(FileNotFoundError):  # A rename between links to one file does nothing.
                 os.unlink(temporary, dir_fd=folder)
 
 

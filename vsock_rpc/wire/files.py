@@ -52,7 +52,7 @@ class Abort(Call, tag="abort"):
 
 
 class Entry(Message):
-    """One item of a folder stream. It names one step of a path, so it cannot lead elsewhere."""
+    """One item of a folder stream. Its name is one path component, so it cannot escape."""
 
     depth: Count  # 0 for the first entry, which is the source itself.
     name: bytes

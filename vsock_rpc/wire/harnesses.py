@@ -1,11 +1,21 @@
 """Messages about harness services."""
 
+from typing import TYPE_CHECKING, Literal
+
 from .base import Call, Message
+
+# Decoded as any string, so that a value from a newer guest is no protocol error.
+if TYPE_CHECKING:
+    ServiceState = Literal["waiting", "starting", "ready", "restarting", "exited", "failed"]
+else:
+    ServiceState = str
 
 
 class ServiceInfo(Message):
+    """The state of a harness's command, which the guest restarts when it fails."""
+
     name: str
-    state: str  # waiting, starting, ready, restarting, exited or failed.
+    state: ServiceState
     restarts: int = 0
     job: str | None = None  # Its newest run.
     problem: str | None = None  # How a run last failed.

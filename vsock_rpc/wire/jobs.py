@@ -1,6 +1,6 @@
 """Messages about jobs."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec import Meta
 
@@ -8,10 +8,16 @@ from .base import Call, Change, Count, Id, Message, Offset, Seconds
 
 Cells = Annotated[int, Meta(ge=0, le=0xFFFF)]
 
-EXITED = "exited"
-SIGNALLED = "signalled"
-TIMED_OUT = "timed_out"
-OUT_OF_MEMORY = "out_of_memory"
+# Decoded as any string, so that a value from a newer guest is no protocol error.
+if TYPE_CHECKING:
+    OutcomeKind = Literal["exited", "signalled", "timed_out", "out_of_memory"]
+else:
+    OutcomeKind = str
+
+EXITED: OutcomeKind = "exited"
+SIGNALLED: OutcomeKind = "signalled"
+TIMED_OUT: OutcomeKind = "timed_out"
+OUT_OF_MEMORY: OutcomeKind = "out_of_memory"
 
 
 class Command(Message):
@@ -31,7 +37,9 @@ class Command(Message):
 
 
 class Outcome(Message):
-    kind: str
+    """How a job's command ended, and what the job used. Times are seconds, and memory bytes."""
+
+    kind: OutcomeKind
     exit_code: int  # As a shell shows it: 128+n for a signal, and 124 for a timeout.
     wall_time: float
     signal: int | None = None
@@ -41,6 +49,8 @@ class Outcome(Message):
 
 
 class JobInfo(Message):
+    """A job as the guest sees it. `outcome` is None while its command runs."""
+
     id: str
     pid: int
     command: bytes  # For display: the first 1,024 bytes.

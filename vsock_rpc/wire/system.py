@@ -40,13 +40,15 @@ class Shutdown(Call, tag="shutdown"):
 
 
 class Usage(Message):
-    """In bytes."""
+    """The size of the memory or of a disk, and how much of it is available, in bytes."""
 
     total: int
     available: int
 
 
 class Mount(Message):
+    """A filesystem that is mounted in the guest."""
+
     path: bytes
     source: bytes
     type: str
@@ -54,6 +56,8 @@ class Mount(Message):
 
 
 class Info(Message):
+    """What a guest says about itself. `boot` is an id that changes with each boot."""
+
     boot: str
     capabilities: list[str]
     hostname: str

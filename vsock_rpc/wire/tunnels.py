@@ -43,7 +43,7 @@ class Unlisten(Call, tag="unlisten"):
 
 
 class Egress(Call, tag="egress"):
-    """Lead port 443 of these names to the host."""
+    """Route the guest's connections to port 443 of these names to the host."""
 
     names: list[str] = []
     env: dict[bytes, bytes] = {}

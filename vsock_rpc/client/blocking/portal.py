@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import anyio
 
 from ..callbacks import Inbox, caller
+from ..streams import AsyncStream
 
 T = TypeVar("T")
 
@@ -27,7 +28,7 @@ def _loop() -> asyncio.AbstractEventLoop:
     return _loops[os.getpid()]
 
 
-def call(function: Callable[[], Awaitable[T]]) -> T:
+def run_blocking(function: Callable[[], Awaitable[T]]) -> T:
     """Block until `function` is done. Ctrl-C cancels it, and waits for it to clean up."""
     inbox: Inbox = SimpleQueue()
     scope: anyio.CancelScope | None = None
@@ -44,8 +45,8 @@ def call(function: Callable[[], Awaitable[T]]) -> T:
     future = asyncio.run_coroutine_threadsafe(run(), _loop())
     try:
         future.add_done_callback(lambda _: inbox.put(None))
-        while errand := inbox.get():
-            errand()
+        while callback := inbox.get():
+            callback()
     except BaseException:
         interrupted = True
         _loop().call_soon_threadsafe(lambda: scope.cancel() if scope else None)
@@ -53,3 +54,24 @@ def call(function: Callable[[], Awaitable[T]]) -> T:
         raise
     result: T = future.result()
     return result
+
+
+def run_on_loop(function: Callable[[], T]) -> T:
+    """Call a function that does not wait, but makes objects that belong to the event loop."""
+
+    async def run() -> T:
+        return function()
+
+    return run_blocking(run)
+
+
+def next_item(stream: AsyncStream[T]) -> T:
+    """`next` for a blocking caller. Items that have arrived need no trip to the loop's thread."""
+    while True:
+        ended = stream._ended
+        try:
+            return stream._items.popleft()
+        except IndexError:
+            if ended:
+                raise StopIteration from None
+        run_blocking(stream._fill)

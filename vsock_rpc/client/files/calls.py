@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any
+from typing import TypedDict
 
 from ...disk.pack import pack
 from ...disk.unpack import Destination
 from ...wire import files as wire
 from ...wire.errors import LimitExceeded
 from ...wire.units import parse_size
-from ..jobs.commands import Text
+from ..arguments import Text, User
 from ..sources import Content, Source
 from ..streams import AsyncStream
 from ..tasks import Opening
@@ -20,29 +20,39 @@ from .transfers import FileStream, Progress
 
 MAX_READ = 1 << 30
 
-User = str | int | None
-
 
 def _name(user: User) -> str | None:
     return None if user is None else str(user)
 
 
 class AsyncFiles:
-    """Calls act as the default job user, or as `user`. A relative path starts at that home."""
+    """The guest's files, as `guest.files`.
+
+    Each call acts as the default user for jobs, or as `user`. `~` is that user's home, and a
+    relative path starts where a job does. A failure raises the matching `OSError`, with the path
+    in `filename`. A call takes effect once, even across lost connections; a read whose source
+    changed meanwhile raises `Conflict`. A change that is cancelled may still take effect.
+    """
 
     def __init__(self, link: Link) -> None:
         self._link = link
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self._link.address}>"
+
     def stream(
         self, path: Text, *, offset: int = 0, length: int | None = None, user: User = None
     ) -> AsyncStream[bytes]:
-        """A file's content in pieces, so its size does not matter."""
+        """Iterate over a file of any size in pieces, from `offset`, for up to `length` bytes."""
         return FileStream(self._link, wire.Read(os.fsencode(path), _name(user), offset, length))
 
     async def read(
         self, path: Text, *, offset: int = 0, length: int | None = None, user: User = None
     ) -> bytes:
-        """A file, or `length` bytes of it from `offset`. Up to 1 GiB; `stream` has no limit."""
+        """Return a file's content, or up to `length` bytes of it from `offset`.
+
+        Raises `LimitExceeded` past 1 GiB. `stream` and `download` take larger files.
+        """
         content = bytearray()
         stream = FileStream(self._link, wire.Read(os.fsencode(path), _name(user), offset, length))
         async with stream:
@@ -56,6 +66,7 @@ class AsyncFiles:
     async def read_text(
         self, path: Text, encoding: str = "utf-8", errors: str = "strict", *, user: User = None
     ) -> str:
+        """Return a file's content as text. `encoding` and `errors` are as for `bytes.decode`."""
         return (await self.read(path, user=user)).decode(encoding, errors)
 
     async def write(
@@ -70,7 +81,13 @@ class AsyncFiles:
         sync: bool = True,
         user: User = None,
     ) -> None:
-        """Replace a file whole, or append to it. With `sync`, it is on disk when this returns."""
+        """Replace a file with `content`, which is bytes, text, an open file or an iterator.
+
+        The file is replaced in one step, so a failure or a cancel leaves the old content or the
+        new. With `append` it is written in place, and a part may be left. `mode` and `owner` set
+        the file's permissions and owner, and `parents` makes missing folders. With `sync`, the
+        file is on disk when this returns.
+        """
         call = wire.Write(
             id=new_id(),
             owner=self._link.owner,
@@ -97,11 +114,14 @@ class AsyncFiles:
         progress: Progress | None = None,
         user: User = None,
     ) -> None:
-        """Copy a file or a tree of the host's to the guest, with modes, times and links.
+        """Copy a file or a tree from the host to the guest, with modes, times and links.
 
         If `destination` is a folder, a file goes into it. A folder merges with it or, with
-        `into`, goes into it too. `follow` says whether `source` itself may be a symlink to go
-        through. `progress` is called with the bytes sent so far.
+        `into`, goes into it too. `exclude` has shell patterns to leave out, `parents` makes
+        missing folders, and `follow` resolves `source` if it is a symlink. `progress` is called
+        with the bytes sent so far. With `sync`, all is on disk when this returns.
+
+        After a failure or a cancel, some files may have been copied, each of them whole.
         """
         path = os.fsencode(source)
         name = _basename(path)
@@ -131,9 +151,10 @@ class AsyncFiles:
         progress: Progress | None = None,
         user: User = None,
     ) -> None:
-        """As `upload`, the other way. Whatever the guest sends, it stays in `destination`.
+        """Copy a file or a tree from the guest to the host, by the rules of `upload`.
 
-        Past `max_size`, or else nine tenths of the free space, it raises `LimitExceeded`.
+        Whatever the guest sends, nothing is written outside `destination`. Raises `LimitExceeded`
+        past `max_size` (bytes, or like "2G"), by default nine tenths of the free space.
         """
         call = wire.Pack(os.fsencode(source), _name(user), _patterns(exclude), follow)
         name = _basename(call.path)
@@ -143,10 +164,12 @@ class AsyncFiles:
         await transfers.download(self._link, call, to, progress, limit)
 
     async def stat(self, path: Text, *, follow: bool = True, user: User = None) -> FileInfo:
+        """Describe a path. Without `follow`, describe a symlink itself and not its target."""
         call = wire.Stat(os.fsencode(path), _name(user), follow)
         return file_info(await self._link.call(call))
 
     async def exists(self, path: Text, *, follow: bool = True, user: User = None) -> bool:
+        """Return whether a path exists. Without `follow`, a dangling symlink does too."""
         try:
             await self.stat(path, follow=follow, user=user)
         except (FileNotFoundError, NotADirectoryError):
@@ -156,17 +179,20 @@ class AsyncFiles:
     def list(
         self, path: Text = "~", *, depth: int | None = 1, user: User = None
     ) -> AsyncStream[FileInfo]:
-        """A folder's entries, unsorted, to `depth` levels or, with None, all of them."""
+        """Iterate over a folder's entries, unsorted, to `depth` levels or, with None, to all."""
         return Listing(self._link, wire.List(depth, path=os.fsencode(path), user=_name(user)))
 
     def glob(self, pattern: Text, *, user: User = None) -> AsyncStream[FileInfo]:
-        """What matches a shell pattern, unsorted. `**` stands for any number of folders."""
+        """Iterate over what matches a shell pattern, unsorted. `**` is any number of folders."""
         return Listing(self._link, wire.Glob(path=os.fsencode(pattern), user=_name(user)))
 
     def watch(
         self, path: Text, *, recursive: bool = True, user: User = None
     ) -> Opening[AsyncWatch]:
-        """Changes in a folder. Every change made after this has returned is seen."""
+        """Watch a folder for changes, and its subfolders too if `recursive`.
+
+        Every change that is made once the watch is open is reported. Close it when done.
+        """
         call = wire.Watch(os.fsencode(path), _name(user), recursive)
         return Opening(AsyncWatch(self._link, call)._open())
 
@@ -179,32 +205,50 @@ class AsyncFiles:
         exist_ok: bool = True,
         user: User = None,
     ) -> None:
-        await self._change(wire.Mkdir, path, user, mode=mode, parents=parents, exist_ok=exist_ok)
+        """Make a folder with `mode` and, with `parents`, the folders that lead to it.
+
+        Without `exist_ok`, raises `FileExistsError` if it is already there.
+        """
+        call = wire.Mkdir(**_change(path, user), mode=mode, parents=parents, exist_ok=exist_ok)
+        await self._link.call(call)
 
     async def remove(
         self, path: Text, *, recursive: bool = False, missing_ok: bool = False, user: User = None
     ) -> None:
-        """A file, a symlink or an empty folder. With `recursive`, a whole tree."""
-        await self._change(wire.Remove, path, user, recursive=recursive, missing_ok=missing_ok)
+        """Remove a file, a symlink or an empty folder or, with `recursive`, a whole tree.
+
+        Without `missing_ok`, raises `FileNotFoundError` if it is not there.
+        """
+        call = wire.Remove(**_change(path, user), recursive=recursive, missing_ok=missing_ok)
+        await self._link.call(call)
 
     async def rename(self, source: Text, destination: Text, *, user: User = None) -> None:
-        """As `os.rename`, but also from one filesystem to another."""
-        await self._change(wire.Rename, source, user, to=os.fsencode(destination))
+        """Move a file or a tree as `os.rename` does, but also between filesystems."""
+        call = wire.Rename(**_change(source, user), to=os.fsencode(destination))
+        await self._link.call(call)
 
     async def copy(self, source: Text, destination: Text, *, user: User = None) -> None:
-        """A file or a tree within the guest, by the rules of `upload`."""
-        await self._change(wire.Copy, source, user, to=os.fsencode(destination))
+        """Copy a file or a tree within the guest, by the rules of `upload`."""
+        call = wire.Copy(**_change(source, user), to=os.fsencode(destination))
+        await self._link.call(call)
 
     async def symlink(self, target: Text, path: Text, *, user: User = None) -> None:
-        """Make `path` a link to `target`."""
-        await self._change(wire.Symlink, path, user, target=os.fsencode(target))
+        """Make `path` a symbolic link to `target`."""
+        call = wire.Symlink(**_change(path, user), target=os.fsencode(target))
+        await self._link.call(call)
 
     async def chmod(self, path: Text, mode: int, *, user: User = None) -> None:
-        await self._change(wire.SetAttributes, path, user, mode=mode)
+        """Set a path's permission bits, such as 0o644."""
+        call = wire.SetAttributes(**_change(path, user), mode=mode)
+        await self._link.call(call)
 
     async def chown(self, path: Text, owner: str | int, *, user: User = None) -> None:
-        """`owner` is USER, USER:GROUP or :GROUP, each a name or a number."""
-        await self._change(wire.SetAttributes, path, user, chown=str(owner))
+        """Set a path's owner to USER, USER:GROUP or :GROUP, each a name or a number.
+
+        Raises `UnknownUser` for a name that the guest does not have.
+        """
+        call = wire.SetAttributes(**_change(path, user), chown=str(owner))
+        await self._link.call(call)
 
     async def set_times(
         self,
@@ -214,23 +258,32 @@ class AsyncFiles:
         atime_ns: int | None = None,
         user: User = None,
     ) -> None:
-        await self._change(wire.SetAttributes, path, user, mtime_ns=mtime_ns, atime_ns=atime_ns)
+        """Set the modification and access times, in nanoseconds since 1970. None keeps one."""
+        call = wire.SetAttributes(**_change(path, user), mtime_ns=mtime_ns, atime_ns=atime_ns)
+        await self._link.call(call)
 
     async def xattrs(self, path: Text, *, user: User = None) -> dict[str, bytes]:
+        """Return a path's extended attributes, by name."""
         reply = await self._link.call(wire.GetXattrs(os.fsencode(path), _name(user)))
         return {os.fsdecode(name): value for name, value in reply.xattrs.items()}
 
     async def set_xattr(
         self, path: Text, name: str, value: bytes | None, *, user: User = None
     ) -> None:
-        """A value of None removes the attribute."""
-        await self._change(wire.SetAttributes, path, user, xattrs={os.fsencode(name): value})
-
-    async def _change(
-        self, kind: type[wire.PathChange], path: Text, user: User, **fields: Any
-    ) -> None:
-        call = kind(id=new_id(), path=os.fsencode(path), user=_name(user), **fields)
+        """Set one extended attribute or, if `value` is None, remove it."""
+        call = wire.SetAttributes(**_change(path, user), xattrs={os.fsencode(name): value})
         await self._link.call(call)
+
+
+class _PathFields(TypedDict):
+    id: str
+    path: bytes
+    user: str | None
+
+
+def _change(path: Text, user: User) -> _PathFields:
+    """The fields that every `PathChange` has."""
+    return {"id": new_id(), "path": os.fsencode(path), "user": _name(user)}
 
 
 def _patterns(exclude: Iterable[str]) -> list[bytes]:

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self, cast
 
 import anyio
 
@@ -13,11 +13,16 @@ from ...wire.frames import Frame, Kind
 from ..transport.link import Link
 from .transfers import Download
 
+FileType = Literal["file", "dir", "symlink", "fifo", "socket", "device", "other"]
+EventKind = Literal["created", "changed", "removed", "moved", "overflow", "reconnected"]
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FileInfo:
+    """A file, folder or link in the guest, as `stat`, `list` and `glob` describe it."""
+
     path: str  # Absolute. Bytes that are not UTF-8 are kept as `os.fsdecode` keeps them.
-    type: str  # "file", "dir", "symlink", "fifo", "socket", "device" or "other".
+    type: FileType
     size: int
     mode: int  # The permission bits.
     uid: int
@@ -28,14 +33,18 @@ class FileInfo:
 
     @property
     def name(self) -> str:
+        """The last component of `path`."""
         return os.path.basename(self.path.rstrip("/"))
 
 
 @dataclass(frozen=True, slots=True)
 class FileEvent:
-    # "created", "changed", "removed" or "moved". After "overflow" or "reconnected", changes may
-    # have been missed, so list the folder again.
-    kind: str
+    """A change in a watched folder.
+
+    After "overflow" or "reconnected", changes may have been missed, so list the folder again.
+    """
+
+    kind: EventKind
     path: str
     is_dir: bool = False
     old_path: str | None = None  # For "moved".
@@ -44,7 +53,7 @@ class FileEvent:
 def file_info(status: wire.Status) -> FileInfo:
     return FileInfo(
         path=os.fsdecode(status.path),
-        type=status.type,
+        type=cast(FileType, status.type),
         size=status.size,
         mode=status.mode,
         uid=status.uid,
@@ -60,7 +69,7 @@ class Listing(Download[FileInfo]):
         super().__init__(link, call)
         self._call = call
 
-    def _take(self, frame: Frame) -> None:
+    def _handle_frame(self, frame: Frame) -> None:
         for status in frames.decode(_event_body(frame), wire.Statuses).entries:
             self._call.skip += 1
             self._call.last = status.path
@@ -68,15 +77,24 @@ class Listing(Download[FileInfo]):
 
 
 class AsyncWatch(Download[FileEvent]):
-    """Iterating ends when it is closed, or when the folder itself is removed or moved."""
+    """The changes in a folder, made by `files.watch`. Iterate to wait for each, or `poll`.
+
+    Iteration ends when the watch is closed, or when the folder itself is removed or moved.
+    """
 
     def __init__(self, link: Link, call: wire.Watch) -> None:
         super().__init__(link, call)
         self._path = os.fsdecode(call.path)
         self._opened = False
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._path!r}>"
+
     async def poll(self, timeout: float) -> list[FileEvent]:
-        """The events that are there, after waiting up to `timeout` seconds for the first."""
+        """Return the events that have arrived, after waiting up to `timeout` seconds for one.
+
+        The list is empty if none came. Cancelling this loses nothing.
+        """
         with anyio.move_on_after(max(timeout, 0.01)):
             while not self._items and not self._ended:
                 await self._fill()
@@ -90,14 +108,14 @@ class AsyncWatch(Download[FileEvent]):
             raise
         return self
 
-    def _take(self, frame: Frame) -> None:
+    def _handle_frame(self, frame: Frame) -> None:
         events = frames.decode(_event_body(frame), wire.Events).events
         if not events and self._opened:  # An empty batch says that a watch is in place.
             self._items.append(FileEvent("reconnected", self._path, is_dir=True))
         self._opened = True
         for event in events:
-            path = os.fsdecode(event.path)
-            self._items.append(FileEvent(event.kind, path, event.is_dir, _text(event.old_path)))
+            kind, path = cast(EventKind, event.kind), os.fsdecode(event.path)
+            self._items.append(FileEvent(kind, path, event.is_dir, _text(event.old_path)))
 
 
 def _event_body(frame: Frame) -> bytes:

@@ -36,7 +36,7 @@ _MAX_EMPTY = 1000
 async def upload(link: Link, call: Upload, source: Source, progress: Progress | None) -> None:
     """Each part is kept until the guest has it, so that even an iterator can be resumed."""
     boot, offset = None, 0
-    link.claims.add(call.id)
+    link.leases.add(call.id)
     try:
         while True:
             data = await source.read(frames.MAX_BODY)
@@ -57,7 +57,7 @@ async def upload(link: Link, call: Upload, source: Source, progress: Progress | 
                 await link.call(Abort(call.id), boot)
         raise
     finally:
-        link.claims.discard(call.id)
+        link.leases.discard(call.id)
 
 
 def _part_request(part: Upload, data: memoryview) -> Request:
@@ -65,7 +65,7 @@ def _part_request(part: Upload, data: memoryview) -> Request:
 
 
 class Download(AsyncStream[T]):
-    """A call that streams. `_take` moves `call` on, so that sending it again resumes."""
+    """A call that streams. `_handle_frame` advances `call`, so sending it again resumes."""
 
     def __init__(self, link: Link, call: Call) -> None:
         super().__init__()
@@ -88,7 +88,7 @@ class Download(AsyncStream[T]):
                         self._ended = True
                         continue
                     before = len(self._items)
-                    self._take(frame)
+                    self._handle_frame(frame)
                     self._empty = self._empty + 1 if len(self._items) <= before else 0
                     if self._empty > _MAX_EMPTY:
                         raise ProtocolError("the guest keeps sending frames with nothing in them")
@@ -96,7 +96,7 @@ class Download(AsyncStream[T]):
             self._exchange.close()
             raise
 
-    def _take(self, frame: Frame) -> None:
+    def _handle_frame(self, frame: Frame) -> None:
         raise NotImplementedError
 
 
@@ -106,7 +106,7 @@ class FileStream(Download[bytes]):
         self._call = call
         self.opened: Opened | None = None
 
-    def _take(self, frame: Frame) -> None:
+    def _handle_frame(self, frame: Frame) -> None:
         kind, body = frame
         call = self._call
         if kind is Kind.EVENT:
@@ -128,7 +128,7 @@ class _TreeStream(Download[bytes]):
         super().__init__(link, call)
         self._call = call
 
-    def _take(self, frame: Frame) -> None:
+    def _handle_frame(self, frame: Frame) -> None:
         kind, body = frame
         if kind is not Kind.DATA:
             raise ProtocolError(f"unexpected {kind.name} frame in a download")
@@ -145,7 +145,7 @@ async def download(
         to,
         mode_mask=0o777,
         link_at_top=not call.follow,
-        max_size=_room(to.path) if max_size is None else max_size,
+        max_size=_size_limit(to.path) if max_size is None else max_size,
     )
     batch: list[bytes] = []
     written = 0
@@ -174,7 +174,7 @@ async def download(
 
 
 async def export(link: Link, path: os.PathLike[str]) -> None:
-    call, room = Export(), _room(os.fsencode(path))
+    call, room = Export(), _size_limit(os.fsencode(path))
     async with await anyio.open_file(path, "wb") as file, _TreeStream(link, call) as stream:
         async for piece in stream:
             if call.offset > room:
@@ -191,8 +191,8 @@ async def upload_tree(
         await upload(link, call, Source(pieces, gather=True), progress)
 
 
-def _room(path: bytes) -> int:
-    """A guest could send for ever, and must not take the last of our disk."""
+def _size_limit(path: bytes) -> int:
+    """Nine tenths of the free space at `path`, so that a guest cannot fill the host's disk."""
     while True:
         with suppress(OSError):
             status = os.statvfs(path)

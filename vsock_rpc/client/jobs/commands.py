@@ -11,6 +11,7 @@ import anyio
 from ...wire.errors import GuestError, GuestLost, InvalidArgument, ProtocolError
 from ...wire.jobs import Command, Kill, Output, Start
 from ...wire.units import parse_size
+from ..arguments import Text, User
 from ..callbacks import call_back
 from ..sources import Source
 from ..tasks import helper_tasks
@@ -20,17 +21,18 @@ from .handle import AsyncJob
 from .output import Chunks
 from .results import Result
 
-Text = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Callback = Callable[[Any], object]
 
-_OVERTIME = 6  # In patiences.
+_GRACE = 6  # Times `patience`: how long past a job's timeout the guest has to end it.
 _TICKS = 10
 
 
 class JobOptions(TypedDict, total=False):
+    """The keyword arguments that `run` and `spawn` share. `run` describes them."""
+
     env: Mapping[str, str] | Mapping[bytes, bytes] | None
     workdir: Text | None
-    user: str | int | None
+    user: User
     timeout: float | None
     tty: bool | tuple[int, int]
     max_memory: int | str | None
@@ -88,13 +90,13 @@ async def start(link: Link, call: Start, *, text: bool, max_output: int | None) 
         return pid
 
     if call.owner:
-        output.on_end = link.hold(call.id, output)
+        output.on_end = link.keep_output(call.id, output)
     # Only a call that names its owner can release that owner's jobs.
     with link.releases() if call.owner else nullcontext(call.release) as call.release:
         try:
             return AsyncJob(link, output, await started(), text=text)
         except anyio.get_cancelled_exc_class():
-            # A kill could overtake a start that is on its way, so the start is seen through.
+            # A kill could overtake a start that is on its way, so wait for the start first.
             if starting.sent and call.owner:
                 with anyio.CancelScope(shield=True), suppress(GuestError, OSError):
                     await started()
@@ -119,7 +121,7 @@ async def finish(
             if source:
                 group.start_soon(_feed, job, source)
             if timeout is not None:
-                group.start_soon(_backstop, job, timeout, in_callback)
+                group.start_soon(_enforce_timeout, job, timeout, in_callback)
             await _deliver(job, callbacks, in_callback)
     except BaseException as error:
         job._output.exchange.close()
@@ -131,13 +133,16 @@ async def finish(
     return await job.wait()
 
 
-async def _backstop(job: AsyncJob, timeout: float, in_callback: anyio.Lock) -> None:
-    """The guest enforces the timeout, but is not trusted to. Pauses of ours do not count."""
+async def _enforce_timeout(job: AsyncJob, timeout: float, in_callback: anyio.Lock) -> None:
+    """Raise `GuestLost` if the guest does not end the job at its timeout.
+
+    Time spent in the caller's callbacks, or while the guest is frozen, does not count.
+    """
     await anyio.sleep(timeout)
     ticks = 0
-    while ticks < _OVERTIME * _TICKS:
+    while ticks < _GRACE * _TICKS:
         await anyio.sleep(job._link.patience / _TICKS)
-        ticks += not (in_callback.locked() or job._link.is_excused())
+        ticks += not (in_callback.locked() or job._link.is_frozen())
     raise GuestLost(f"the guest has not ended job {job.id} at its timeout")
 
 

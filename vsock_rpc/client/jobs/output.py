@@ -1,4 +1,12 @@
-"""Reading a job's output exactly once, as chunks or as lines."""
+"""Reading a job's output exactly once, as chunks or as lines.
+
+- Stdout and stderr share one log in the guest, so one offset says how much has been received.
+  After a lost connection, reading resumes there. A start is sent again only until its pid comes.
+- The owner of a foreground job acknowledges that offset before it reads on. The guest keeps all
+  that is not acknowledged, so the owner misses nothing. Other readers are told of each gap.
+- Each frame goes both to the iterator's queue and to the capture that becomes the `Result`, so
+  `wait` and an iterator take nothing from each other. One task reads at a time.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -12,18 +20,18 @@ from ...wire.frames import Frame, Kind
 from ...wire.jobs import Finished, Outcome, Output, Progress, Start
 from ..streams import AsyncStream
 from ..transport.link import Link
-from ..transport.retries import Exchange, plain
-from .results import Capture, Chunk
+from ..transport.retries import Exchange, repeated
+from .results import Capture, Chunk, StreamName
 
 MAX_LINE = 1 << 20
 # How far `wait` may run ahead of an iterator before the iterator starts to miss output.
 MAX_BACKLOG = 16 << 20
 
-_STREAMS = {Kind.DATA: "stdout", Kind.STDERR: "stderr"}
+_STREAMS: dict[Kind, StreamName] = {Kind.DATA: "stdout", Kind.STDERR: "stderr"}
 
 
 class Chunks(AsyncStream[Chunk]):
-    """With a `start`, the same call first starts the job."""
+    """A job's output. With `start`, the same call first starts the job."""
 
     def __init__(
         self,
@@ -44,11 +52,11 @@ class Chunks(AsyncStream[Chunk]):
         self._gap = 0
         self._reads = 0
         self._acked = call.offset
-        self._turn = anyio.Lock(fast_acquire=True)
+        self._lock = anyio.Lock(fast_acquire=True)
 
     async def aclose(self) -> None:
-        """Only the connection goes: the job's other methods can still read on."""
-        if not self._turn.locked():
+        """Free the connection. The job's output can still be read later."""
+        if not self._lock.locked():
             self.exchange.close()
 
     async def wait_for_pid(self) -> int:
@@ -70,22 +78,21 @@ class Chunks(AsyncStream[Chunk]):
 
     async def _fill(self) -> None:
         reads = self._reads
-        async with self._turn:
-            if (
-                self._ended or self._reads != reads
-            ):  # Another task has just read, perhaps all that there is.
+        async with self._lock:
+            # Another task may have just read all that there is.
+            if self._ended or self._reads != reads:
                 return
-            prompt = b""
-            # Each one costs the guest a turn, so none is sent while more is sure to come.
+            ack = b""
+            # An ACK wakes the guest, so none is sent in the middle of a frame.
             due = self._acked < self.cursor.offset and not self.exchange.mid_frame
             if self.cursor.call.owner and due:
                 self._acked = self.cursor.offset
-                prompt = frames.encode(Kind.ACK, Offset(self._acked))
-            for frame in await self.exchange.receive(prompt):
-                self._take(frame)
+                ack = frames.encode(Kind.ACK, Offset(self._acked))
+            for frame in await self.exchange.receive(ack):
+                self._handle_frame(frame)
             self._reads += 1
 
-    def _take(self, frame: Frame) -> None:
+    def _handle_frame(self, frame: Frame) -> None:
         kind, body = frame
         cursor = self.cursor
         if stream := _STREAMS.get(kind):
@@ -122,7 +129,10 @@ class Chunks(AsyncStream[Chunk]):
 
 
 class _Cursor:
-    """Apart from `Chunks`, so that a dropped job is freed at once and not as a cycle."""
+    """The read position. It is separate from `Chunks` to avoid a reference cycle.
+
+    So a dropped job is freed, and released in the guest, at once.
+    """
 
     def __init__(self, call: Output, start: Start | None) -> None:
         self.call = call
@@ -132,8 +142,8 @@ class _Cursor:
 
     def request(self, age: float) -> Sequence[bytes | memoryview]:
         if self._start and self.pid is None:
-            return plain(self._start)(age)
-        return plain(structs.replace(self.call, offset=self.offset))(age)
+            return repeated(self._start)(age)
+        return repeated(structs.replace(self.call, offset=self.offset))(age)
 
 
 class Lines(AsyncStream[str]):

@@ -1,26 +1,46 @@
 """What a job gives back."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
 from ...wire.errors import GuestError
 from ...wire.harnesses import ServiceInfo
+from ...wire.jobs import OutcomeKind
 
 MAX_OUTPUT = 16 << 20
+_REPR_OUTPUT = 200
+
+StreamName = Literal["stdout", "stderr"]
+
+# A job's output: bytes, or str with `text=True`. The default lets a bare `Result` mean either.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Data_co = typing_extensions.TypeVar("Data_co", bound=bytes | str, covariant=True, default=Any)
+else:
+    Data_co = TypeVar("Data_co", covariant=True)
 
 
 class Chunk(NamedTuple):
-    stream: str  # "stdout" or "stderr". A terminal's output is all "stdout".
+    """A piece of a job's output, as it arrived."""
+
+    stream: StreamName  # A terminal's output is all "stdout".
     data: bytes
     missed: int = 0  # Bytes that were dropped just before this chunk.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Result:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Result(Generic[Data_co]):
+    """How a job ended, and its output.
+
+    `stdout` and `stderr` are bytes, or str with `text=True`: annotate `Result[bytes]`,
+    `Result[str]`, or `Result` for either. Times are in seconds, and memory in bytes.
+    """
+
     exit_code: int  # As a shell shows it: 128+n for a signal, and 124 for a timeout.
-    outcome: str  # "exited", "signalled", "timed_out" or "out_of_memory".
-    stdout: Any  # bytes, or str with `text=True`.
-    stderr: Any
+    outcome: OutcomeKind
+    stdout: Data_co
+    stderr: Data_co
     signal: int | None
     truncated: int  # Bytes left out of the middle of stdout and stderr, to fit `max_output`.
     missed: int  # Bytes that the guest had dropped before they were read.
@@ -28,11 +48,22 @@ class Result:
     cpu_time: float
     peak_memory: int
     oom_kills: int
-    job: str
+    job: str  # Its id.
+
+    def __repr__(self) -> str:
+        shown = (f"{field.name}={_abridged(getattr(self, field.name))}" for field in fields(self))
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _abridged(value: object) -> str:
+    if not isinstance(value, bytes | str) or len(value) <= _REPR_OUTPUT:
+        return repr(value)
+    half = _REPR_OUTPUT // 2
+    return f"{value[:half]!r}...({len(value) - 2 * half:,} more)...{value[-half:]!r}"
 
 
 class CommandFailed(GuestError):
-    """`check=True` was given, and the exit code is not 0."""
+    """`check=True` was given, and the exit code is not 0. `result` has the rest."""
 
     def __init__(self, result: Result) -> None:
         super().__init__(result)
@@ -46,7 +77,7 @@ class CommandFailed(GuestError):
 
 
 class ServiceFailed(GuestError):
-    """A harness's command keeps failing. The guest itself is fine."""
+    """A harness's command keeps failing, as `service` describes. The guest itself is fine."""
 
     def __init__(self, service: ServiceInfo) -> None:
         super().__init__(service)

@@ -18,26 +18,26 @@ from .sockets import Socket
 _MAX_HANDSHAKE = 32
 
 
-class Cut(Exception):
-    """The connection is dead. The guest may well not be."""
+class Disconnected(Exception):
+    """The connection is dead, though the guest may be alive."""
 
 
-class NobodyThere(Cut):
+class NotListening(Disconnected):
     """Nothing listens at the address, so the VMM is gone or has yet to start."""
 
 
 class Connection:
     hello: Hello
 
-    def __init__(self, address: Address, on_heard: Callable[[], None]) -> None:
+    def __init__(self, address: Address, on_received: Callable[[], None]) -> None:
         family = socket.AF_VSOCK if address.scheme == "vsock" else socket.AF_UNIX
         self._socket = Socket(socket.socket(family))
         self._address = address
-        self._on_heard = on_heard
+        self._on_received = on_received
         self._reader = FrameReader()
         self._unread: Frame | None = None
-        self.greeted = False
-        self.can_yield = False  # Its call waits for a job or a reader, and not for the guest.
+        self.has_hello = False
+        self.evictable = False  # Whether a full pool may close it.
         self.last_used = anyio.current_time()
 
     @property
@@ -49,15 +49,15 @@ class Connection:
         return not self._reader.at_boundary
 
     def close(self) -> None:
-        """Whoever is waiting on the connection gets `Cut`."""
+        """Whoever is waiting on the connection gets `Disconnected`."""
         self._socket.close()
 
     def abandon(self) -> None:
         """Close from any thread, which is safe only when no one is waiting."""
         self._socket.raw.close()
 
-    def is_quiet(self) -> bool:
-        """Between calls, anything to read means that the connection has ended."""
+    def is_reusable(self) -> bool:
+        """Whether an idle connection is still good. If it is readable, it has ended."""
         if self.closed or not self._reader.at_boundary:
             return False
         poll = select.poll()
@@ -76,10 +76,10 @@ class Connection:
         self.hello = frames.decode(body, Hello)
         if self.hello.version != VERSION:
             raise Unsupported(f"the guest speaks protocol {self.hello.version}, not {VERSION}")
-        self.greeted = True
+        self.has_hello = True
 
     async def send(self, *parts: bytes | memoryview) -> None:
-        with _as_cut():
+        with _as_disconnected():
             await self._socket.send(*parts)
         self.last_used = anyio.current_time()
 
@@ -96,7 +96,7 @@ class Connection:
         self._unread = frame
 
     async def wait_readable(self) -> None:
-        with _as_cut():
+        with _as_disconnected():
             await self._socket.wait_readable()
 
     async def _connect(self) -> None:
@@ -108,7 +108,7 @@ class Connection:
             raise
         except OSError as error:
             gone = error.errno in (errno.ENOENT, errno.ECONNREFUSED, errno.ENODEV)
-            raise (NobodyThere if gone else Cut)(error.strerror) from None
+            raise (NotListening if gone else Disconnected)(error.strerror) from None
 
     async def _handshake(self) -> None:
         await self.send(b"CONNECT %d\n" % PORT)
@@ -121,18 +121,18 @@ class Connection:
         self._reader.feed(rest)
 
     async def _receive_bytes(self) -> bytes:
-        with _as_cut():
+        with _as_disconnected():
             data = await self._socket.receive()
         if not data:
-            raise Cut("the connection was closed")
+            raise Disconnected("the connection was closed")
         self.last_used = anyio.current_time()
-        self._on_heard()
+        self._on_received()
         return data
 
 
 @contextmanager
-def _as_cut() -> Iterator[None]:
+def _as_disconnected() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Cut(error.strerror) from None
+        raise Disconnected(error.strerror) from None

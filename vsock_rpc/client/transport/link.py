@@ -1,4 +1,14 @@
-"""All of one client's connections to a guest, and the watch on whether it still lives."""
+"""All of one client's connections to a guest, and the pings that show whether it is alive.
+
+- Each kind of call has its own pool, so long calls cannot starve short ones.
+- While any call is pending, a heartbeat task pings each second. If no connection receives a
+  byte for `patience` seconds, all are closed and the pending calls raise `GuestLost`. The link
+  stays usable, in case the guest comes back.
+- Foreground jobs, uploads and listeners are leases: the guest ends them if their owner stays
+  disconnected. While there is one, the heartbeat keeps a connection open, even when idle.
+- The guest keeps a foreground job's output until its last reader here is done. The job's id
+  is then sent, as released, with the next ping or start.
+"""
 
 import os
 import weakref
@@ -15,8 +25,8 @@ from ...wire.system import Leave, Ping
 from ...wire.tunnels import Accept, Connect
 from ..tasks import Background, helper_tasks
 from .address import Address
-from .connection import Connection, Cut
-from .pool import Lane
+from .connection import Connection, Disconnected
+from .pool import Pool
 from .retries import Exchange, TypedCall
 
 T = TypeVar("T")
@@ -27,7 +37,7 @@ STREAM_CONNECTIONS = 512
 STDIN_CONNECTIONS = 128
 TUNNEL_CONNECTIONS = 256
 
-_FIRST_GREETING = 0.5
+_FIRST_HELLO_TIMEOUT = 0.5
 _PING_INTERVAL = 1.0
 _MAX_IDLE_FAILURES = 100  # Or a client that is never closed would dial a dead guest for ever.
 _TICK = 0.25
@@ -43,39 +53,39 @@ class Link:
         self.address = address
         self.patience = patience
         self.owner = new_id()
-        self.short = Lane(SHORT_CONNECTIONS, self._new_connection, resumable=False)
-        self.streams = Lane(STREAM_CONNECTIONS, self._new_connection, resumable=True)
-        self.stdin = Lane(STDIN_CONNECTIONS, self._new_connection, resumable=True)
-        self.tunnels = Lane(TUNNEL_CONNECTIONS, self._new_connection, resumable=False)
-        self._pings = Lane(1, self._new_connection, resumable=False)
-        self.claims: set[str] = set()  # What the guest would end if we stayed away.
+        self.short = Pool(SHORT_CONNECTIONS, self._new_connection, resumable=False)
+        self.streams = Pool(STREAM_CONNECTIONS, self._new_connection, resumable=True)
+        self.stdin = Pool(STDIN_CONNECTIONS, self._new_connection, resumable=True)
+        self.tunnels = Pool(TUNNEL_CONNECTIONS, self._new_connection, resumable=False)
+        self._pings = Pool(1, self._new_connection, resumable=False)
+        self.leases: set[str] = set()  # The ids of foreground jobs, uploads and listeners.
         self._readers: Counter[str] = Counter()
         self._releases: deque[str] = deque()
         self.forwards: set[Background] = set()
-        self.is_excused: Callable[[], bool] = bool  # True while the guest is known to be frozen.
-        self.pinging = True  # The VMM's own parent needs no ping to learn of its end.
-        self.losses = 0
+        self.is_frozen: Callable[[], bool] = bool  # True while the guest is known to be frozen.
+        self.pinging = True  # Off in the VMM's parent process, which sees the VM end.
+        self.losses = 0  # How often the guest was given up. A call fails if this changes.
         self.closed = False
         self._pending = 0
-        self._heard = False
-        self._keeper: Background | None = None
-        self._nap: anyio.CancelScope | None = None
+        self._received = False
+        self._heartbeat: Background | None = None
+        self._idle_wait: anyio.CancelScope | None = None
 
     async def wait_for_boot(self, timeout: float | None) -> None:
-        reason, wait = "it did not answer", _FIRST_GREETING
+        reason, wait = "it did not answer", _FIRST_HELLO_TIMEOUT
         with anyio.move_on_after(timeout):
             while True:
-                connection = await self.short.take()
+                connection = await self.short.acquire()
                 try:
                     # Before 1.16, Firecracker can lose a connection made just after a restore.
                     with anyio.move_on_after(wait):
                         await connection.open()
                         return
                     wait *= 2
-                except Cut as cut:
-                    reason = str(cut)
+                except Disconnected as error:
+                    reason = str(error)
                 finally:
-                    self.short.give_back(connection, reusable=connection.greeted)
+                    self.short.release(connection, reusable=connection.has_hello)
                 await anyio.sleep(0.02)
         raise GuestLost(f"no guest at {self.address} after {timeout:g} s: {reason}")
 
@@ -83,27 +93,27 @@ class Link:
         """Make a call that has one reply. With `boot`, only that boot of the guest may get it."""
         return await Exchange(self, call, boot).result()
 
-    def lane_for(self, call: TypedCall[object]) -> Lane:
+    def pool_for(self, call: TypedCall[object]) -> Pool:
         if isinstance(call, Stdin):
             return self.stdin
         if isinstance(call, Connect | Accept):
             return self.tunnels
         return self.streams if call.streams or call.waits else self.short
 
-    def hold(self, job: str, reader: object) -> Callable[[], None]:
+    def keep_output(self, job: str, reader: object) -> Callable[[], None]:
         """Have the guest keep a job's output until each reader has finished or been dropped.
 
         Returns what a reader calls when it has finished.
         """
         self._readers[job] += 1
-        self.claims.add(job)
-        # The garbage collector may call this in any thread, so it only leaves a note.
-        let_go = weakref.finalize(reader, self._releases.append, job)
+        self.leases.add(job)
+        # The garbage collector may call this in any thread, so it only appends to a queue.
+        queue_release = weakref.finalize(reader, self._releases.append, job)
 
         def finish() -> None:
-            if let_go.alive and self._readers[job] - self._releases.count(job) <= 1:
-                self.claims.discard(job)
-            let_go()
+            if queue_release.alive and self._readers[job] - self._releases.count(job) <= 1:
+                self.leases.discard(job)
+            queue_release()
 
         return finish
 
@@ -129,9 +139,9 @@ class Link:
         if self.closed:
             raise GuestError("the client is closed")
         if self.pinging:
-            self._keeper = self._keeper or Background(self._keep)
-        if self._nap:
-            self._nap.cancel()
+            self._heartbeat = self._heartbeat or Background(self._run_heartbeat)
+        if self._idle_wait:
+            self._idle_wait.cancel()
         self._pending += 1
         try:
             yield
@@ -144,30 +154,30 @@ class Link:
         try:
             while self.forwards:
                 await self.forwards.pop().stop()
-            if leave and (self.claims or self._releases):
+            if leave and (self.leases or self._releases):
                 with anyio.move_on_after(_LEAVE_TIMEOUT, shield=True), suppress(GuestError):
                     await self.call(Leave(self.owner))
         finally:
             self.closed = True
-            self._cut_all()
-            if self._keeper:
-                await self._keeper.stop()
+            self._declare_lost()
+            if self._heartbeat:
+                await self._heartbeat.stop()
 
     def _new_connection(self) -> Connection:
-        return Connection(self.address, self._hear)
+        return Connection(self.address, self._note_received)
 
-    def _hear(self) -> None:
-        self._heard = True
+    def _note_received(self) -> None:
+        self._received = True
 
-    def _cut_all(self) -> None:
+    def _declare_lost(self) -> None:
         self.losses += 1
         self.forget_connections()
 
     def forget_connections(self) -> None:
-        for lane in (self.short, self.streams, self.stdin, self.tunnels, self._pings):
-            lane.close_all()
+        for pool in (self.short, self.streams, self.stdin, self.tunnels, self._pings):
+            pool.close_all()
 
-    async def _keep(self) -> None:
+    async def _run_heartbeat(self) -> None:
         failures = 0
         while True:
             await anyio.sleep(_PING_INTERVAL)
@@ -175,29 +185,29 @@ class Link:
             failures = 0 if self._pings.idle else failures + 1
             if self._pending:
                 continue
-            if not self.claims or failures > _MAX_IDLE_FAILURES:
-                self._keeper = None
+            if not self.leases or failures > _MAX_IDLE_FAILURES:
+                self._heartbeat = None
                 return
             if failures:
                 continue
-            # The open connection proves that we are here. If it ends, we come back at once.
-            with anyio.CancelScope() as self._nap, suppress(Cut):
+            # An open connection keeps the leases. Ping again when it ends or a call starts.
+            with anyio.CancelScope() as self._idle_wait, suppress(Disconnected):
                 await self._pings.idle[0].wait_readable()
-            self._nap = None
+            self._idle_wait = None
 
     async def _ping(self) -> None:
         with suppress(GuestError, OSError), self.releases() as jobs:
             async with helper_tasks() as group:
-                group.start_soon(self._count_silence)
-                await Exchange(self, Ping(self.owner, jobs), lane=self._pings).result()
+                group.start_soon(self._watch_for_silence)
+                await Exchange(self, Ping(self.owner, jobs), pool=self._pings).result()
 
-    async def _count_silence(self) -> None:
-        # In ticks, not by the clock, so that a pause of our own process is not held against it.
+    async def _watch_for_silence(self) -> None:
+        # Counted in ticks, so that time for which this process is suspended does not count.
         silence = 0.0
         while silence < self.patience:
-            self._heard = False
+            self._received = False
             await anyio.sleep(_TICK)
-            silence = 0 if self._heard else silence + _TICK
-            if silence >= min(1, self.patience) and self.is_excused():
+            silence = 0 if self._received else silence + _TICK
+            if silence >= min(1, self.patience) and self.is_frozen():
                 silence = 0
-        self._cut_all()
+        self._declare_lost()

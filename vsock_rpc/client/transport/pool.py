@@ -1,4 +1,11 @@
-"""The connection pool. Each kind of call has a lane, so that none can starve another."""
+"""A bounded pool of connections. Calls past the bound queue, in order.
+
+A connection carries one call at a time. Calls that wait for each other, such as a job's reader
+and its writer, could fill a pool and deadlock. So a full `resumable` pool evicts: it closes the
+connection that has been silent longest, and that call queues again and resumes, as after any
+lost connection. Only a call that waits for a job, a peer or its own reader is `evictable`. One
+that a busy guest has yet to answer is not, since sending it again would add to the load.
+"""
 
 from collections.abc import Callable
 
@@ -7,11 +14,11 @@ import anyio
 from .connection import Connection
 
 _MAX_IDLE = 16
-# While calls are queued, one that has been quiet for this long gives up its connection.
-_TURN = 1.0
+# While calls are queued, a connection that has been silent for this many seconds is evicted.
+_EVICT_AFTER = 1.0
 
 
-class Lane:
+class Pool:
     def __init__(self, size: int, new: Callable[[], Connection], *, resumable: bool) -> None:
         self._size = size
         self._new = new
@@ -21,24 +28,24 @@ class Lane:
         self._freed: anyio.Event | None = None
         self.idle: list[Connection] = []
 
-    async def take(self) -> Connection:
+    async def acquire(self) -> Connection:
         """A connection, which may still have to be opened."""
         async with self._queue:
-            while len(self._busy) >= self._size and not self._make_room():
+            while len(self._busy) >= self._size and not self._evict():
                 self._freed = anyio.Event()
-                with anyio.move_on_after(_TURN / 4):
+                with anyio.move_on_after(_EVICT_AFTER / 4):
                     await self._freed.wait()
         while self.idle:
-            if (connection := self.idle.pop()).is_quiet():
+            if (connection := self.idle.pop()).is_reusable():
                 break
             connection.close()
         else:
             connection = self._new()
-        connection.last_used, connection.can_yield = anyio.current_time(), False
+        connection.last_used, connection.evictable = anyio.current_time(), False
         self._busy.add(connection)
         return connection
 
-    def give_back(self, connection: Connection, *, reusable: bool) -> None:
+    def release(self, connection: Connection, *, reusable: bool) -> None:
         self._busy.discard(connection)
         if reusable and len(self.idle) < _MAX_IDLE:
             self.idle.append(connection)
@@ -49,18 +56,15 @@ class Lane:
 
     def close_all(self) -> None:
         for connection in [*self._busy, *self.idle]:
-            self.give_back(connection, reusable=False)
+            self.release(connection, reusable=False)
         self.idle.clear()
 
-    def _make_room(self) -> bool:
-        """Taking turns means that calls which wait for each other cannot deadlock the pool.
-
-        A call that a busy guest has yet to reach stays: sending it again would add to the load.
-        """
+    def _evict(self) -> bool:
+        """Evict one connection if that is needed and allowed. Return whether there is room."""
         self._busy = {connection for connection in self._busy if not connection.closed}
-        waiting = [connection for connection in self._busy if connection.can_yield]
+        waiting = [connection for connection in self._busy if connection.evictable]
         if len(self._busy) >= self._size and self._resumable and waiting:
             quietest = min(waiting, key=lambda connection: connection.last_used)
-            if anyio.current_time() - quietest.last_used >= _TURN:
-                self.give_back(quietest, reusable=False)
+            if anyio.current_time() - quietest.last_used >= _EVICT_AFTER:
+                self.release(quietest, reusable=False)
         return len(self._busy) < self._size

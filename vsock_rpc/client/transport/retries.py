@@ -1,8 +1,32 @@
-"""One call, carried over as many connections as it takes."""
+"""One call, retried over as many connections as it takes.
+
+Invariants:
+
+- Nothing runs twice. A call is either harmless to repeat, or has an id that the guest remembers
+  with its result. Each attempt carries its `age`, so a guest that may have forgotten the id
+  refuses the call. Only the boot that got the first attempt is sent another.
+- Nothing is lost or delivered twice. A streaming call builds each attempt from what its reader
+  has received, so the guest goes on from that offset.
+- A connection is reused only after a REPLY or an ERROR. Any other end closes it.
+
+The order of events:
+
+1. Take a connection from the call's pool. If it is new, open it and read the guest's HELLO.
+2. Check the boot id, and raise `GuestRebooted` if it has changed.
+3. Send the request, and read frames. An ERROR is raised, and is never retried.
+4. If the connection dies, sleep (from 5 ms, doubling up to 250 ms) and go back to 1.
+
+A call gives up with `GuestLost` when:
+
+- the link was closed, or its pings went unanswered for `patience` seconds;
+- reconnecting has failed for `patience` seconds, or for 2 if nothing listens at the address;
+- it is not a call that `waits`, and got no frame for `STALL` times `patience`.
+"""
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+from contextlib import AbstractContextManager
+from typing import Generic, Protocol, TypeVar
 
 import anyio
 from msgspec import structs
@@ -12,20 +36,18 @@ from ...wire.base import Change
 from ...wire.errors import Failure, GuestLost, GuestRebooted, ProtocolError, from_failure
 from ...wire.frames import Frame, Kind
 from ...wire.jobs import Start
-from .connection import Connection, Cut, NobodyThere
-from .pool import Lane
-
-if TYPE_CHECKING:
-    from .link import Link
+from .address import Address
+from .connection import Connection, Disconnected, NotListening
+from .pool import Pool
 
 R_co = TypeVar("R_co", covariant=True)
 
 # Given the seconds since the first attempt, the frames that start or resume the call.
 Request = Callable[[float], Sequence[bytes | memoryview]]
 
-_GONE_AFTER = 2.0  # Of patience, when not even the VMM's socket answers.
+_GONE_AFTER = 2.0  # Seconds to keep trying when nothing listens at the address.
 _MAX_DELAY = 0.25
-STALL = 90  # In patiences: how long a guest that answers pings may keep one call waiting.
+STALL = 90  # Times `patience`: how long a guest that answers pings may leave a call unanswered.
 
 
 class TypedCall(Protocol[R_co]):
@@ -39,7 +61,19 @@ class TypedCall(Protocol[R_co]):
     def streams(self) -> bool: ...
 
 
-def plain(call: TypedCall[object]) -> Request:
+class LinkState(Protocol):
+    """What a call needs of the `Link` that it is made on."""
+
+    address: Address
+    patience: float
+    losses: int
+    closed: bool
+
+    def pool_for(self, call: TypedCall[object]) -> Pool: ...
+    def pending(self) -> AbstractContextManager[None]: ...
+
+
+def repeated(call: TypedCall[object]) -> Request:
     """The request of a call that is simply sent again."""
 
     def request(age: float) -> list[bytes]:
@@ -50,24 +84,24 @@ def plain(call: TypedCall[object]) -> Request:
 
 
 class Exchange(Generic[R_co]):
-    """One call and its answer. `request` and `lane` replace those that follow from `call`."""
+    """One call and its answer. `request` and `pool` replace those that follow from `call`."""
 
     def __init__(
         self,
-        link: "Link",
+        link: LinkState,
         call: TypedCall[R_co],
         boot: str | None = None,
         *,
         request: Request | None = None,
-        lane: Lane | None = None,
+        pool: Pool | None = None,
     ) -> None:
         self._reply_type = call.reply_type
         self._waits = call.waits
-        self._starts = isinstance(call, Start)
+        self._job_pending = isinstance(call, Start)  # Until the guest reports the pid.
         self._limit = None if call.waits else STALL * link.patience
         self._link = link
-        self._lane = lane or link.lane_for(call)
-        self._request = request or plain(call)
+        self._pool = pool or link.pool_for(call)
+        self._request = request or repeated(call)
         self._connection: Connection | None = None
         self._first_sent: float | None = None
         self.boot = boot
@@ -81,7 +115,7 @@ class Exchange(Generic[R_co]):
         return bool(self._connection and self._connection.mid_frame)
 
     async def result(self) -> R_co:
-        """For a call that has a single frame for an answer."""
+        """Return the reply of a call that is answered with a single frame."""
         try:
             kind, body = (await self.receive())[0]
         finally:
@@ -90,18 +124,18 @@ class Exchange(Generic[R_co]):
             raise ProtocolError(f"{kind.name} frame in place of a reply")
         return frames.decode(body, self._reply_type)
 
-    async def receive(self, prompt: bytes = b"", most: int = 1024) -> list[Frame]:
-        """The next frames, of which only the last can be the REPLY. An ERROR is raised.
+    async def receive(self, ack: bytes = b"", most: int = 1024) -> list[Frame]:
+        """Return up to `most` frames. Only the last can be the REPLY, and an ERROR is raised.
 
-        The caller must account for all of them before it calls again, because a resumed
-        request is made from its state. `prompt` is sent first, on a connection that lives.
+        The caller must handle all of them before it calls again, because a retry is built from
+        its state. `ack` is an ACK frame to send first, if the connection is still open.
         """
         losses = self._link.losses
         with self._link.pending():
-            # Twice, since our own process may have been stopped for all of the first.
+            # A second, short wait, in case this process was suspended during the first.
             for limit in (self._limit, self._link.patience):
                 with anyio.move_on_after(limit):
-                    return await self._persist(prompt, most, losses)
+                    return await self._receive_with_retries(ack, most, losses)
         self.close()
         raise GuestLost(f"{self._link.address} has kept a call waiting for {self._limit:g} s")
 
@@ -113,29 +147,29 @@ class Exchange(Generic[R_co]):
     def close(self, *, reusable: bool = False) -> None:
         if self._connection:
             self._finalizer.detach()
-            self._lane.give_back(self._connection, reusable=reusable)
+            self._pool.release(self._connection, reusable=reusable)
             self._connection = None
 
-    async def _persist(self, prompt: bytes, most: int, losses: int) -> list[Frame]:
+    async def _receive_with_retries(self, ack: bytes, most: int, losses: int) -> list[Frame]:
         waited, delay = 0.0, 0.005
         while True:
             began = anyio.current_time()
             try:
-                return await self._attempt(prompt, most, losses)
-            except Cut as cut:
+                return await self._attempt(ack, most, losses)
+            except Disconnected as error:
                 self.close()
                 if anyio.current_time() - began > 1:  # It had worked, so this is a new fault.
                     waited, delay = 0.0, 0.005
-                self._give_up_if_lost(cut, losses, waited)
+                self._give_up_if_lost(error, losses, waited)
             await anyio.sleep(delay)
             waited, delay = waited + delay, min(delay * 2, _MAX_DELAY)
 
-    async def _attempt(self, prompt: bytes, most: int, losses: int) -> list[Frame]:
+    async def _attempt(self, ack: bytes, most: int, losses: int) -> list[Frame]:
         try:
             if not self._connection:
                 await self._start(losses)
-            elif prompt:
-                await self._connection.send(prompt)
+            elif ack:
+                await self._connection.send(ack)
         except BaseException:
             self.close()  # A frame may be half sent.
             raise
@@ -146,19 +180,19 @@ class Exchange(Generic[R_co]):
             raise
 
     async def _start(self, losses: int) -> None:
-        connection = self._connection = await self._lane.take()
+        connection = self._connection = await self._pool.acquire()
         self._finalizer = weakref.finalize(self, connection.abandon)
-        if self._link.losses != losses:  # It was lost while we stood in the queue.
-            raise Cut
-        if not connection.greeted:
+        if self._link.losses != losses:  # The guest was lost while this call was queued.
+            raise Disconnected
+        if not connection.has_hello:
             with anyio.move_on_after(self._link.patience) as silence:
                 await connection.open()
-            if silence.cancelled_caught:  # This one may be lost while pings get through.
-                raise Cut("it did not greet")
+            if silence.cancelled_caught:  # One connection may hang while pings get through.
+                raise Disconnected("it did not greet")
         if self.boot not in (None, connection.hello.boot):
             raise GuestRebooted(f"the guest at {self._link.address} has rebooted")
         self.boot = connection.hello.boot
-        connection.can_yield = self._waits and not self._starts
+        connection.evictable = self._waits and not self._job_pending
         now = anyio.current_time()
         parts = self._request(0.0 if self._first_sent is None else now - self._first_sent)
         self._first_sent = now if self._first_sent is None else self._first_sent
@@ -166,7 +200,7 @@ class Exchange(Generic[R_co]):
 
     async def _collect(self, connection: Connection, most: int) -> list[Frame]:
         batch = [await connection.receive()]
-        connection.can_yield, self._starts = True, False
+        connection.evictable, self._job_pending = True, False
         while batch[-1][0] not in (Kind.REPLY, Kind.ERROR):
             if len(batch) == most or not (frame := connection.receive_nowait()):
                 return batch
@@ -181,13 +215,13 @@ class Exchange(Generic[R_co]):
             raise from_failure(failure)
         return batch
 
-    def _give_up_if_lost(self, cut: Cut, losses: int, waited: float) -> None:
+    def _give_up_if_lost(self, error: Disconnected, losses: int, waited: float) -> None:
         link = self._link
         if link.closed:
             raise GuestLost("the client was closed during the call") from None
         if link.losses != losses:
             raise GuestLost(f"{link.address} has not answered for {link.patience:g} s") from None
         if waited > (
-            min(_GONE_AFTER, link.patience) if type(cut) is NobodyThere else link.patience
+            min(_GONE_AFTER, link.patience) if type(error) is NotListening else link.patience
         ):
-            raise GuestLost(f"cannot reach the guest at {link.address}: {cut}") from None
+            raise GuestLost(f"cannot reach the guest at {link.address}: {error}") from None

@@ -1,4 +1,4 @@
-"""A bare non-blocking socket. anyio's own streams know neither vsock nor a reset."""
+"""A non-blocking socket. anyio's own streams support neither vsock nor sending a reset."""
 
 import errno
 import os

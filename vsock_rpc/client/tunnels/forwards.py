@@ -11,7 +11,7 @@ import anyio
 
 from ...wire.errors import Conflict, GuestError, GuestRebooted, InvalidArgument
 from ...wire.tunnels import Accept, Listen, Unlisten
-from ..jobs.commands import Text
+from ..arguments import Text
 from ..tasks import Background, helper_tasks
 from ..transport.link import Link, new_id
 from ..transport.retries import Exchange
@@ -25,13 +25,22 @@ _UNLISTEN_TIMEOUT = 5.0
 
 
 class AsyncForward:
-    """It listens on `port` until it, or its client, is closed."""
+    """A forwarded port, made by `forward` or `reverse`.
 
-    def __init__(self, link: Link, port: int, serve: Callable[[], Awaitable[None]]) -> None:
+    It listens on `port` until it, or its client, is closed.
+    """
+
+    def __init__(
+        self, link: Link, port: int, route: str, serve: Callable[[], Awaitable[None]]
+    ) -> None:
         self.port = port
+        self._route = route
         self._link = link
         self._task = Background(serve)
         link.forwards.add(self._task)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._route}>"
 
     async def __aenter__(self) -> Self:
         return self
@@ -52,7 +61,7 @@ async def into_guest(link: Link, target: int | Text, host: str, port: int) -> As
     )[0]
     listener = Socket(socket.create_server(address, family=family, backlog=socket.SOMAXCONN))
 
-    async def carry(sock: Socket) -> None:
+    async def serve_one(sock: Socket) -> None:
         with sock:
             try:
                 sock.reset_on_close(True)
@@ -67,11 +76,12 @@ async def into_guest(link: Link, target: int | Text, host: str, port: int) -> As
             async with anyio.create_task_group() as group:
                 while True:
                     try:
-                        group.start_soon(carry, await listener.accept())
+                        group.start_soon(serve_one, await listener.accept())
                     except OSError:  # Out of descriptors.
                         await anyio.sleep(_RETRY_DELAY)
 
-    return AsyncForward(link, listener.raw.getsockname()[1], serve)
+    port = listener.raw.getsockname()[1]
+    return AsyncForward(link, port, f"from host port {port} to {target!r} in the guest", serve)
 
 
 async def out_of_guest(link: Link, target: tuple[str, int], port: int) -> AsyncForward:
@@ -80,9 +90,9 @@ async def out_of_guest(link: Link, target: tuple[str, int], port: int) -> AsyncF
     call = Listen(link.owner, _port(port), id=new_id())
     listening = Exchange(link, call)
     port = (await listening.result()).port
-    link.claims.add(call.id)
+    link.leases.add(call.id)
 
-    async def carry(tunnel: AsyncTunnel) -> None:
+    async def serve_one(tunnel: AsyncTunnel) -> None:
         try:
             sock = await _dial(host, host_port)
         except OSError as error:
@@ -97,13 +107,13 @@ async def out_of_guest(link: Link, target: tuple[str, int], port: int) -> AsyncF
         try:
             async with anyio.create_task_group() as group:
                 while tunnel := await accept(link, Accept(call.id), listening.boot):
-                    group.start_soon(carry, tunnel)
+                    group.start_soon(serve_one, tunnel)
         finally:
-            link.claims.discard(call.id)
+            link.leases.discard(call.id)
             with anyio.move_on_after(_UNLISTEN_TIMEOUT, shield=True), suppress(GuestError, OSError):
                 await link.call(Unlisten(call.id), listening.boot)
 
-    return AsyncForward(link, port, serve)
+    return AsyncForward(link, port, f"from guest port {port} to {host}:{host_port}", serve)
 
 
 def _port(port: int) -> int:
@@ -158,7 +168,7 @@ async def _relay(sock: Socket, tunnel: AsyncTunnel) -> None:
                     while data := await tunnel.receive():
                         await sock.send(data)
                 except OSError:
-                    tunnel._exchange.close()  # Before `inward` can take the reset for an end.
+                    tunnel._exchange.close()  # Before `inward` can mistake the reset for an end.
                     raise
                 sock.raw.shutdown(socket.SHUT_WR)
                 sock.reset_on_close(False)

@@ -9,12 +9,11 @@ from typing import Self
 import anyio
 
 from ...wire import frames
-from ...wire.base import Call
 from ...wire.errors import Failure, InvalidArgument, ProtocolError, from_failure, os_error
 from ...wire.frames import Kind
-from ...wire.tunnels import Connect
-from ..jobs.commands import Text
-from ..transport.connection import Cut
+from ...wire.tunnels import Accept, Connect
+from ..arguments import Text
+from ..transport.connection import Disconnected
 from ..transport.link import Link
 from ..transport.retries import Exchange
 
@@ -23,26 +22,43 @@ _CLOSE_TIMEOUT = 1.0
 
 
 class AsyncTunnel:
-    """One task may send while another receives. A break raises `ConnectionResetError`."""
+    """A byte stream to a socket in the guest, made by `open_tunnel`.
 
-    def __init__(self, link: Link, exchange: Exchange[object]) -> None:
+    One sender and one receiver may use it at the same time. It cannot be resumed: after a lost
+    connection, calls raise `ConnectionResetError`. Leaving `async with` by an exception resets it.
+    """
+
+    def __init__(self, link: Link, exchange: Exchange[object], call: Connect | Accept) -> None:
         self._link = link
         self._exchange = exchange
+        self._call = call
         self._connection = exchange.connection
         self._sent_eof = False
         self._got_eof = False
         self._unread = b""
+
+    def __repr__(self) -> str:
+        call = self._call
+        if isinstance(call, Accept):
+            peer = f"from listener {call.listener!r}"
+        else:
+            peer = f"to port {call.port}" if call.path is None else f"to {os.fsdecode(call.path)!r}"
+        return f"<{type(self).__name__} {peer}>"
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         if exc_info[0]:
-            self._exchange.close()  # The peer must not take what it has for the whole.
+            self._exchange.close()  # A reset tells the peer that the data is incomplete.
         else:
             await self.aclose()
 
     async def send(self, data: bytes) -> None:
+        """Send all of `data`. Cancelling this resets the tunnel.
+
+        Raises `BrokenPipeError` after `send_eof`.
+        """
         if self._sent_eof:
             raise os_error(errno.EPIPE, "send")
         for start in range(0, len(data), _PIECE):
@@ -50,13 +66,16 @@ class AsyncTunnel:
             await self._send(frames.header(Kind.DATA, len(piece)), piece)
 
     async def send_eof(self) -> None:
-        """Half-close: the peer reads the end, and can still answer."""
+        """Close the sending side. The peer reads the end of the stream, and can still answer."""
         if not self._sent_eof:
             self._sent_eof = True
             await self._send(frames.END)
 
     async def receive(self, size: int = _PIECE) -> bytes:
-        """Up to `size` bytes, or none once the peer has ended its side."""
+        """Return up to `size` bytes, or b"" once the peer has closed its side.
+
+        Cancelling this loses nothing.
+        """
         while not self._unread and not self._got_eof:
             with self._guarded():
                 kind, body = await self._connection.receive()
@@ -70,6 +89,7 @@ class AsyncTunnel:
         return data
 
     async def aclose(self) -> None:
+        """Close the sending side, and then the tunnel. Data that is still unread is dropped."""
         try:
             with anyio.move_on_after(_CLOSE_TIMEOUT, shield=True), suppress(OSError):
                 await self.send_eof()
@@ -92,10 +112,10 @@ class AsyncTunnel:
     def _guarded(self) -> Iterator[None]:
         try:
             if self._link.closed:
-                raise Cut
+                raise Disconnected
             with self._link.pending():
                 yield
-        except Cut:
+        except Disconnected:
             raise os_error(errno.ECONNRESET, "tunnel") from None
 
 
@@ -111,7 +131,7 @@ async def open_to(link: Link, target: int | Text) -> AsyncTunnel:
     return await establish(link, connect_call(target))
 
 
-async def establish(link: Link, call: Call, boot: str | None = None) -> AsyncTunnel:
+async def establish(link: Link, call: Connect | Accept, boot: str | None = None) -> AsyncTunnel:
     exchange = Exchange(link, call, boot)
     try:
         if (await exchange.receive(most=1))[0][0] is not Kind.EVENT:
@@ -119,4 +139,4 @@ async def establish(link: Link, call: Call, boot: str | None = None) -> AsyncTun
     except BaseException:
         exchange.close()
         raise
-    return AsyncTunnel(link, exchange)
+    return AsyncTunnel(link, exchange, call)

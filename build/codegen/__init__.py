@@ -1,0 +1,1 @@
+"""Generators of the source files that are committed but not written by hand."""
