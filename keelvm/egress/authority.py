@@ -24,7 +24,7 @@ Key = ec.EllipticCurvePrivateKey
 
 class Authority:
     def __init__(self, path: Path) -> None:
-        """The file holds the key and the certificate. It is made if it is not there."""
+        """Load the CA's key and certificate from `path`, creating the file if it is missing."""
         if not path.exists():
             with atomic_write(path) as draft:
                 draft.touch(0o600)
@@ -55,7 +55,7 @@ class Authority:
         )
         context = server_context()
         with open(os.memfd_create("keelvm-leaf"), "wb", buffering=0) as file:
-            file.write(_private(self._leaf_key) + leaf.public_bytes(_PEM))
+            file.write(_private_pem(self._leaf_key) + leaf.public_bytes(_PEM))
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context
 
@@ -72,21 +72,21 @@ def _new_key() -> Key:
 
 
 def _new_authority() -> bytes:
-    key, title = _new_key(), f"keelvm sandbox CA {os.urandom(4).hex()}"
+    key, common_name = _new_key(), f"keelvm sandbox CA {os.urandom(4).hex()}"
     certificate = (
-        _builder(key, title, _name(title), 36500)
+        _builder(key, common_name, _name(common_name), 36500)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(_SIGNS_CERTIFICATES, critical=True)
         .sign(key, hashes.SHA256())
     )
-    return _private(key) + certificate.public_bytes(_PEM)
+    return _private_pem(key) + certificate.public_bytes(_PEM)
 
 
-def _builder(key: Key, title: str, issuer: x509.Name, days: int) -> x509.CertificateBuilder:
+def _builder(key: Key, common_name: str, issuer: x509.Name, days: int) -> x509.CertificateBuilder:
     now = datetime.datetime.now(datetime.UTC)
     return x509.CertificateBuilder(
         issuer,
-        _name(title),
+        _name(common_name),
         key.public_key(),
         x509.random_serial_number(),
         now - _DAY,
@@ -94,9 +94,9 @@ def _builder(key: Key, title: str, issuer: x509.Name, days: int) -> x509.Certifi
     ).add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
 
 
-def _name(title: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, title)])
+def _name(common_name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
 
 
-def _private(key: Key) -> bytes:
+def _private_pem(key: Key) -> bytes:
     return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())

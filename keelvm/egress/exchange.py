@@ -1,4 +1,4 @@
-"""Carrying one request to its upstream, and the answer back."""
+"""Relaying one request to its upstream, and the response back to the guest."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,12 +12,15 @@ from .http.messages import Broken, Channel, End, Response
 from .secrets import Swap
 
 
-async def carry(
+async def relay(
     guest: Channel, upstream: Channel, swap: Swap, on_answer: Callable[[int], None]
 ) -> None:
-    """Both ways at once. If the guest gives up, so do we, and the upstream stops its work."""
+    """Relay the request's body and the response at the same time.
+
+    Raises `Broken` if the guest drops the request, so that the caller drops the upstream's too.
+    """
     async with helper_tasks() as group:
-        group.start_soon(_upward, guest, upstream)
+        group.start_soon(_relay_request, guest, upstream)
         while True:
             head = await upstream.receive()
             assert isinstance(head, Response)
@@ -29,7 +32,7 @@ async def carry(
             if is_last:
                 break
         if head.status != 101:
-            await _downward(upstream, guest, swap)
+            await _relay_response(upstream, guest, swap)
     if head.status == 101:
         if not (isinstance(guest, Http1) and isinstance(upstream, Http1)):
             raise Broken("the upstream", "switched protocols unasked")
@@ -37,6 +40,7 @@ async def carry(
 
 
 async def answer(guest: Channel, status: int, text: str, *, has_body: bool) -> None:
+    """Send a plain-text response of the gateway's own."""
     body = f"keelvm: {text}\n".encode()
     headers = [(b"content-type", b"text/plain"), (b"content-length", b"%d" % len(body))]
     await guest.send(
@@ -49,14 +53,14 @@ async def answer(guest: Channel, status: int, text: str, *, has_body: bool) -> N
     await guest.send(End([]))
 
 
-async def _upward(guest: Channel, upstream: Channel) -> None:
+async def _relay_request(guest: Channel, upstream: Channel) -> None:
     while True:
         event = await guest.receive()
-        with suppress(Broken):  # A stream that it has reset may still hold its answer.
+        with suppress(Broken):  # The upstream may have responded before it reset the stream.
             await upstream.send(event)
 
 
-async def _downward(upstream: Channel, guest: Channel, swap: Swap) -> None:
+async def _relay_response(upstream: Channel, guest: Channel, swap: Swap) -> None:
     while isinstance(event := await upstream.receive(), bytes):
         if piece := event and swap.hide_in_stream(event):
             await guest.send(piece)
@@ -67,10 +71,10 @@ async def _downward(upstream: Channel, guest: Channel, swap: Swap) -> None:
 
 
 async def _splice(guest: Http1, upstream: Http1, swap: Swap) -> None:
-    """A WebSocket is passed as bytes, until either side ends."""
+    """Copy a WebSocket's bytes in both directions, until either side ends."""
 
     async def copy(source: Http1, target: Http1, change: Callable[[bytes], bytes]) -> None:
-        data = source.unread() or await source.stream.receive()
+        data = source.trailing_data() or await source.stream.receive()
         while data:
             if piece := change(data):
                 await target.stream.send(piece)

@@ -20,7 +20,7 @@ from .authority import Authority
 from .http.http1 import Http1
 from .http.http2 import Http2, Stream
 from .http.messages import CLOSED, Broken, Channel, Refusal, Request
-from .http.streams import Secure
+from .http.streams import TlsConnection
 from .log import EgressRecord
 from .secrets import Swap
 from .upstream import Upstream
@@ -33,7 +33,7 @@ _NO_NAME = "keelvm.invalid"
 
 
 class Gateway:
-    """`secrets` has each host's values by their names."""
+    """One sandbox's HTTPS proxy. `secrets` maps each host to its secrets' names and values."""
 
     def __init__(
         self, sandbox: str, ca: Authority, log_file: Path, secrets: Mapping[str, Mapping[str, str]]
@@ -47,7 +47,7 @@ class Gateway:
         self._connections: set[_Connection] = set()
 
     def set_rules(self, new: Sequence[Rule]) -> None:
-        """Whatever is under way by a rule that has changed is cut."""
+        """Replace the rules, and cut each connection whose matching rule has changed."""
         for connection in self._connections:
             old = connection.name and rules.find(self.rules, connection.name)
             if old and old != rules.find(new, connection.name or ""):
@@ -59,7 +59,7 @@ class Gateway:
         try:
             with suppress(Broken, OSError), connection.scope:
                 await connection.serve(tunnel)
-        except Exception:  # A fault of ours must not end the sandbox.
+        except Exception:  # A bug in the gateway must not end the sandbox.
             traceback.print_exc()
         finally:
             self._connections.remove(connection)
@@ -69,53 +69,53 @@ class Gateway:
 class _Connection:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._busy = 0
+        self._active_requests = 0
         self.name: str | None = None
         self.scope = anyio.CancelScope(deadline=anyio.current_time() + IDLE_TIMEOUT)
 
     async def serve(self, tunnel: AsyncTunnel) -> None:
-        stream, context = Secure(_GUEST), authority.server_context()
+        stream, context = TlsConnection(_GUEST), authority.server_context()
         context.sni_callback = self._choose_certificate
         try:
-            await stream.shake_hands(tunnel.send, tunnel.receive, context)
+            await stream.handshake(tunnel.send, tunnel.receive, context)
         except Broken as error:
-            self._note_no_request(error)
+            self._log_failure(error)
             return
         async with helper_tasks() as group:
             with closing(Upstream(group, self.name or _NO_NAME)) as self._upstream:
                 await (self._http2(stream, group) if stream.speaks_h2 else self._http1(stream))
-        # A close with a body still coming would be a reset, which could overtake our answer.
+        # Closing while a body still arrives would send a reset, which could overtake our response.
         await tunnel.send_eof()
         with anyio.move_on_after(_LINGER):
             while await tunnel.receive():
                 pass
 
-    def _note_no_request(self, error: Broken, status: int | None = None) -> None:
+    def _log_failure(self, error: Broken, status: int | None = None) -> None:
         record = EgressRecord(
             time=time.time(), host=self.name, allowed=False, status=status, problem=str(error)
         )
         log.write(self._gateway.log_file, record)
 
     def _choose_certificate(self, tls: ssl.SSLObject, name: str | None, _: object) -> None:
-        """Also for a name that is not allowed, so that the refusal can be read."""
+        """Even a forbidden name gets a certificate, so that the guest can read the refusal."""
         name = (name or "").lower().removesuffix(".")
         self.name = name if rules.is_name(name) else None
         tls.context = self._gateway.ca.context(self.name or _NO_NAME)
 
-    async def _http2(self, stream: Secure, group: TaskGroup) -> None:
+    async def _http2(self, stream: TlsConnection, group: TaskGroup) -> None:
         async def serve(channel: Stream) -> None:
-            with closing(channel), suppress(Broken), channel.wanted:
+            with closing(channel), suppress(Broken), channel.cancel_scope:
                 await self._exchange(channel)
                 with anyio.move_on_after(_LINGER):  # Some clients take any reset for a failure.
                     await channel.drain()
 
         await Http2(stream, lambda channel: group.start_soon(serve, channel)).run()
 
-    async def _http1(self, stream: Secure) -> None:
+    async def _http1(self, stream: TlsConnection) -> None:
         connection = Http1(stream, is_client=False)
         with suppress(Broken):
             await self._exchange(connection)
-            while connection.go_on():
+            while connection.start_next_exchange():
                 await self._exchange(connection)
 
     async def _exchange(self, guest: Channel) -> None:
@@ -123,30 +123,30 @@ class _Connection:
             request = await guest.receive()
         except Broken as error:
             if error.problem != CLOSED:
-                self._note_no_request(error, 400)
+                self._log_failure(error, 400)
                 await exchange.answer(guest, 400, "the request is malformed", has_body=True)
             raise
         assert isinstance(request, Request)
-        self._busy, self.scope.deadline = self._busy + 1, math.inf
+        self._active_requests, self.scope.deadline = self._active_requests + 1, math.inf
         self._gateway.requests += 1
         try:
             await self._answer(guest, request)
         finally:
             self._gateway.requests -= 1
-            self._busy -= 1
-            if not self._busy:
+            self._active_requests -= 1
+            if not self._active_requests:
                 self.scope.deadline = anyio.current_time() + IDLE_TIMEOUT
 
     async def _answer(self, guest: Channel, request: Request) -> None:
         swap = Swap(self._gateway.secrets.get(self.name or "", {}))
-        entry = _Entry(self._gateway.log_file, self.name, request, swap)
+        entry = _LogEntry(self._gateway.log_file, self.name, request, swap)
         try:
             rule = self._check(request)
             request = request._replace(
-                host=_plain(request.host), headers=swap.put_in(request.headers)
+                host=_normalize_host(request.host), headers=swap.put_in(request.headers)
             )
-            async with self._upstream.ask(rule, request) as upstream:
-                await exchange.carry(guest, upstream, swap, entry.write)
+            async with self._upstream.open_request(rule, request) as upstream:
+                await exchange.relay(guest, upstream, swap, entry.write)
         except (Refusal, Broken) as error:
             reason = swap.hide(str(error).encode()).decode()
             if entry.written or (isinstance(error, Broken) and error.peer == _GUEST):
@@ -159,7 +159,7 @@ class _Connection:
             entry.write(None, "it was cut short")
 
     def _check(self, request: Request) -> Rule:
-        gateway, host = self._gateway, _plain(request.host).decode("latin-1")
+        gateway, host = self._gateway, _normalize_host(request.host).decode("latin-1")
         if not self.name:
             raise Refusal(403, "the gateway goes by names, and TLS asked for none")
         if host != self.name:
@@ -177,8 +177,8 @@ class _Connection:
         return rule
 
 
-class _Entry:
-    """A request's line. It is written once, before the guest sees the answer."""
+class _LogEntry:
+    """A request's line in the log. It is written once, before the guest sees the response."""
 
     def __init__(self, file: Path, host: str | None, request: Request, swap: Swap) -> None:
         self._file, self._host, self._request, self._swap = file, host, request, swap
@@ -205,5 +205,5 @@ class _Entry:
         log.write(self._file, record)
 
 
-def _plain(host: bytes) -> bytes:
+def _normalize_host(host: bytes) -> bytes:
     return host.lower().removesuffix(b":443").removesuffix(b".")

@@ -1,4 +1,4 @@
-"""The connections to one name that stand behind one connection of the guest's."""
+"""The pool of connections to an upstream server. Each connection from the guest has its own."""
 
 import select
 import socket
@@ -17,10 +17,10 @@ from ..home.records import Rule
 from .http.http1 import Http1
 from .http.http2 import Http2
 from .http.messages import Broken, Channel, Refusal, Request
-from .http.streams import Secure
+from .http.streams import TlsConnection
 
 _DIAL_TIMEOUT = 30
-_ADDRESS_TIMEOUT = 4  # For each but the last, so that one dead address does not cost the rest.
+_ADDRESS_TIMEOUT = 4  # For all but the last address, so a dead one leaves time for the rest.
 _MAX_IDLE = 8
 
 
@@ -30,7 +30,7 @@ class Upstream:
         self._name = name
         self._shared: list[Http2] = []
         self._idle: list[tuple[Http1, Socket]] = []
-        self._first = anyio.Lock(fast_acquire=True)
+        self._dial_lock = anyio.Lock(fast_acquire=True)
         self._has_no_h2 = False
 
     def close(self) -> None:
@@ -38,11 +38,11 @@ class Upstream:
             self._idle.pop()[1].close()
 
     @asynccontextmanager
-    async def ask(self, rule: Rule, request: Request) -> AsyncIterator[Channel]:
-        """Send the request's head."""
-        with anyio.move_on_after(_DIAL_TIMEOUT) as patience:
+    async def open_request(self, rule: Rule, request: Request) -> AsyncIterator[Channel]:
+        """Send the request's head, and yield the channel for its body and the response."""
+        with anyio.move_on_after(_DIAL_TIMEOUT) as deadline:
             found = await self._connection(rule, request.websocket)
-        if patience.cancelled_caught:
+        if deadline.cancelled_caught:
             raise Broken(self._name, f"did not answer within {_DIAL_TIMEOUT} s")
         if isinstance(found, Http2):
             with closing(found.open()) as stream:
@@ -50,17 +50,17 @@ class Upstream:
                 yield stream
             return
         connection, sock = found
-        with ExitStack() as spent:
-            spent.enter_context(sock)
+        with ExitStack() as cleanup:
+            cleanup.enter_context(sock)
             await connection.send(request)
             yield connection
-            if connection.go_on() and len(self._idle) < _MAX_IDLE:
+            if connection.start_next_exchange() and len(self._idle) < _MAX_IDLE:
                 self._idle.append(found)
-                spent.pop_all()
+                cleanup.pop_all()
 
     async def _connection(self, rule: Rule, websocket: bool) -> Http2 | tuple[Http1, Socket]:
         if not (websocket or self._has_no_h2):
-            async with self._first:  # Or each of many first requests would dial.
+            async with self._dial_lock:  # So that simultaneous first requests share one connection.
                 if shared := next((c for c in self._shared if c.has_room), None):
                     return shared
                 if not self._has_no_h2:
@@ -68,31 +68,33 @@ class Upstream:
         while self._idle:
             connection, sock = self._idle.pop()
             (poll := select.poll()).register(sock.raw, select.POLLIN)
-            if not poll.poll(0):  # Between exchanges, anything to read is its end.
+            if not poll.poll(0):  # An idle connection is readable only if it is being closed.
                 return connection, sock
             sock.close()
         return await self._open(rule, offer_h2=False)
 
     async def _open(self, rule: Rule, *, offer_h2: bool) -> Http2 | tuple[Http1, Socket]:
         async def send(data: bytes) -> None:
-            with suppress(OSError):  # An upstream that takes no more may still have answered.
+            with suppress(
+                OSError
+            ):  # An upstream that has stopped reading may still have responded.
                 await sock.send(data)
 
         with ExitStack() as failed:
             sock = failed.enter_context(await _dial(rule, self._name))
-            stream = Secure(self._name)
-            await stream.shake_hands(send, sock.receive, _context(rule.ca, offer_h2), self._name)
+            stream = TlsConnection(self._name)
+            await stream.handshake(send, sock.receive, _context(rule.ca, offer_h2), self._name)
             failed.pop_all()
         if not stream.speaks_h2:
             self._has_no_h2 |= offer_h2
             return Http1(stream, is_client=True), sock
-        self._group.start_soon(self._share, shared := Http2(stream, None), sock)
-        await shared.settled.wait()
+        self._group.start_soon(self._run_shared, shared := Http2(stream, None), sock)
+        await shared.settings_received.wait()
         if shared.failure:
             raise Broken(self._name, shared.failure)
         return shared
 
-    async def _share(self, connection: Http2, sock: Socket) -> None:
+    async def _run_shared(self, connection: Http2, sock: Socket) -> None:
         self._shared.append(connection)
         with sock:
             await connection.run()
@@ -100,7 +102,7 @@ class Upstream:
 
 
 async def _dial(rule: Rule, name: str) -> Socket:
-    """Just the addresses that were checked are dialled, so a second answer changes nothing."""
+    """Resolve once and connect only to the checked addresses, which defeats DNS rebinding."""
     host, port = rule.route or (name, 443)
     try:
         found = await anyio.getaddrinfo(host, port, type=socket.SOCK_STREAM)

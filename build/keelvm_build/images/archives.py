@@ -15,7 +15,7 @@ from .. import cache
 from ..host import tools
 from ..host.progress import Progress
 from ..host.tools import BuildError
-from .tree import MAX_ENTRIES, XATTR, Node, Tree, steps
+from .tree import MAX_ENTRIES, XATTR, Node, Tree, components
 
 _WHITEOUT = ".wh."
 _OPAQUE = ".wh..wh..opq"
@@ -28,7 +28,11 @@ _NOT_TARS = (
 
 
 def open_tar(path: Path, title: str, resources: ExitStack, *, verified: bool = False) -> TarFile:
-    """Indexed, and whole. A `verified` one is our own copy, and has matched its digest."""
+    """Open a tar, index its members, and check that it is not truncated.
+
+    `title` names it in errors. `verified` means that the file is our own copy and has matched its
+    digest, so it may be padded in place.
+    """
     plain = _uncompressed(path, title, resources)
     if verified:  # Some tools write neither the last padding nor the end mark.
         os.truncate(plain, plain.stat().st_size + 3 * tarfile.BLOCKSIZE)
@@ -54,20 +58,20 @@ def add_tar(tree: Tree, tar: TarFile) -> None:
 
 
 def add_layer(tree: Tree, tar: TarFile) -> None:
-    """A whiteout hides only what lower layers made, wherever it stands in its own."""
+    """Add a container layer. Whiteouts are applied first, as they hide only lower layers' files."""
     entries = []
-    own = {"/".join(steps(info.name)) for info in tar if info.isdir()}
+    own = {"/".join(components(info.name)) for info in tar if info.isdir()}
     for info in tar:
-        *way, name = steps(info.name) or [""]
-        if not any(step.startswith(_WHITEOUT) for step in (*way, name)):
+        *parents, name = components(info.name) or [""]
+        if not any(component.startswith(_WHITEOUT) for component in (*parents, name)):
             entries.append(info)
             continue
         # A symlink on the way is followed, unless this layer puts a folder in its place.
         replaced = (
-            tree.find_link(path) for path in own.intersection(accumulate(way, "{}/{}".format))
+            tree.find_link(path) for path in own.intersection(accumulate(parents, "{}/{}".format))
         )
         if not any(node and node.info.issym() for node in replaced):
-            _white_out(tree.find("/".join(way)), name)
+            _white_out(tree.find("/".join(parents)), name)
     for info in entries:
         _add_member(tree, tar, info)
 
@@ -80,7 +84,7 @@ def _white_out(folder: Node | None, name: str) -> None:
 
 
 def add_folder(tree: Tree, top: Path, at: str = "") -> None:
-    """What is the caller's becomes root's, since only root could have made it so."""
+    """Add a folder's content. The caller's files become root's, since only root could chown."""
     describer = TarFile(fileobj=open(os.devnull, "wb"), mode="w")  # noqa: SIM115
     device = top.stat().st_dev
     with describer.fileobj:  # type: ignore[attr-defined]
@@ -91,7 +95,7 @@ def add_folder(tree: Tree, top: Path, at: str = "") -> None:
                 path, there = f"{source}/{name}", f"{place}/{name}"
                 if stat.S_ISSOCK((status := os.lstat(path)).st_mode):
                     continue
-                info = _as_roots(describer.gettarinfo(path, there), path)
+                info = _owned_by_root(describer.gettarinfo(path, there), path)
                 holes = max(0, info.size - status.st_blocks * 512) if _is_sparse(path, info) else 0
                 _add(tree, info, Node(info, partial(_open, path), holes))
                 if info.isdir() and status.st_dev == device:
@@ -101,7 +105,7 @@ def add_folder(tree: Tree, top: Path, at: str = "") -> None:
 
 
 def _is_sparse(path: str, info: TarInfo) -> bool:
-    """Few blocks alone may only mean a filesystem that compresses."""
+    """Look for a real hole: a low block count may only mean that the filesystem compresses."""
     if info.size < _PIECE:
         return False
     with open(path, "rb", buffering=0) as file:
@@ -112,7 +116,7 @@ def _open(path: str) -> IO[bytes]:
     return open(path, "rb")
 
 
-def _as_roots(info: TarInfo, path: str) -> TarInfo:
+def _owned_by_root(info: TarInfo, path: str) -> TarInfo:
     info.uid = 0 if info.uid == os.getuid() else info.uid
     info.gid = 0 if info.gid == os.getgid() else info.gid
     with suppress(OSError):  # Not every filesystem has extended attributes.
@@ -124,7 +128,7 @@ def _as_roots(info: TarInfo, path: str) -> TarInfo:
 
 
 def _add_member(tree: Tree, tar: TarFile, info: TarInfo) -> None:
-    if info.type in tarfile.SUPPORTED_TYPES:  # Not a volume's label, for one.
+    if info.type in tarfile.SUPPORTED_TYPES:  # Skip others, such as a volume label.
         extents = cast(list[tuple[int, int]] | None, info.sparse)
         holes = 0 if extents is None else info.size - sum(length for _, length in extents)
         _add(tree, info, Node(info, lambda: cast(IO[bytes], tar.extractfile(info)), holes))

@@ -49,7 +49,7 @@ class _Config(Struct):
 
 
 def is_reference(source: str) -> bool:
-    """A file that exists wins, and a mistyped file name is not sent to a registry."""
+    """Whether to pull `source`. Not if it exists as a file, or looks like a mistyped file name."""
     if source.startswith("docker://"):
         return bool(_REFERENCE.fullmatch(source.removeprefix("docker://")))
     plausible = _REFERENCE.fullmatch(source) and not _LIKE_A_FILE.search(source)
@@ -57,7 +57,7 @@ def is_reference(source: str) -> bool:
 
 
 def pin(reference: str) -> str:
-    """NAME@DIGEST. While the registry cannot be asked, a tag means what it last did."""
+    """Resolve to NAME@DIGEST. If the registry cannot be asked, use the tag's last known digest."""
     reference = reference.removeprefix("docker://")
     parts = _REFERENCE.fullmatch(reference)
     assert parts

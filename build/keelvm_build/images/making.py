@@ -16,17 +16,17 @@ from .. import cache, debian, disks
 from ..host.files import atomic_write
 from ..host.tools import BuildError
 from . import archives, containers, packages
-from .tree import Tree, file, steps
+from .tree import Tree, components, file
 
 PROGRAMS = ("bin/sh", "bin/busybox", "bin/dash", "bin/bash", "usr/bin/env", "sbin/init")
 
-_SIGNS_OF_A_ROOT = {"bin", "etc", "usr"}
+_ROOT_FOLDERS = {"bin", "etc", "usr"}
 _X86 = (b"\x3e\0", b"\x03\0")
 _MACHINES = {b"\xb7\0": "arm64", b"\x28\0": "arm", b"\xf3\0": "riscv", b"\x15\0": "ppc64"}
 
 
 class Recipe(NamedTuple):
-    """With no source, the root is Debian's. `defaults` are laid over the source's own."""
+    """What to build. With no source, the root is Debian's. `defaults` override the source's own."""
 
     source: str | None = None
     packages: Sequence[str] = ()
@@ -94,7 +94,7 @@ def _cached(name: str, inputs: list[str], recipe: Recipe) -> Path:
 
 
 def _fill(tree: Tree, recipe: Recipe, target: Path, resources: ExitStack) -> Defaults | None:
-    """Returns the defaults of a container image."""
+    """Add the recipe's source to the tree. Returns its defaults, if it is a container image."""
     if recipe.source is None:
         path = resources.enter_context(cache.scratch()) / "root.tar"
         packages.install(path, recipe.packages, recipe.script)
@@ -111,21 +111,21 @@ def _fill(tree: Tree, recipe: Recipe, target: Path, resources: ExitStack) -> Def
     if (path / "oci-layout").exists():
         return containers.add_saved(tree, "oci", path, resources)
     if path.is_dir():
-        if "manifest.json" in (tops := set(os.listdir(path))) and not tops & _SIGNS_OF_A_ROOT:
+        if "manifest.json" in (tops := set(os.listdir(path))) and not tops & _ROOT_FOLDERS:
             raise BuildError(f"{path} is an unpacked container image: give its archive instead")
         archives.add_folder(tree, path)
         return None
     tar = archives.open_tar(path, str(path), resources)
-    tops = {name for info in tar for name in steps(info.name)[:1]}
+    tops = {name for info in tar for name in components(info.name)[:1]}
     for mark, transport in (("manifest.json", "docker-archive"), ("oci-layout", "oci-archive")):
-        if mark in tops and not tops & _SIGNS_OF_A_ROOT:
+        if mark in tops and not tops & _ROOT_FOLDERS:
             return containers.add_saved(tree, transport, Path(str(tar.name)), resources)
     archives.add_tar(tree, tar)
     return None
 
 
 def _saved_defaults(tree: Tree) -> Defaults:
-    """An exported sandbox brings those of its image."""
+    """The defaults that are stored in the tree itself, as in an exported sandbox."""
     try:
         return msgspec.json.decode(tree.read(image.PATH, 1 << 20) or b"{}", type=Defaults)
     except ValueError as error:

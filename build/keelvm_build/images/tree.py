@@ -19,7 +19,7 @@ MAX_ENTRIES = 4_000_000
 _MAX_LINKS = 40
 _MAX_PATH = 4095
 _PIECE = 1 << 20
-_VAST = 1 << 30
+_WARN_HOLES = 1 << 30
 XATTR = "SCHILY.xattr."
 # Not `trusted.`, by which an image could steer the overlay, nor another machine's labels.
 _KEPT_XATTRS = (XATTR + "user.", XATTR + "security.capability")
@@ -28,7 +28,7 @@ Opener = Callable[[], IO[bytes]]
 
 
 class Node:
-    """Hard links are one node under several names."""
+    """An entry of the tree. Hard links are one node under several names."""
 
     __slots__ = ("children", "holes", "info", "open")
 
@@ -51,8 +51,8 @@ def file(content: bytes, mode: int = 0o644) -> Node:
     return Node(info, lambda: io.BytesIO(content))
 
 
-def steps(path: str) -> list[str]:
-    return [step for step in path.split("/") if step not in ("", ".")]
+def components(path: str) -> list[str]:
+    return [component for component in path.split("/") if component not in ("", ".")]
 
 
 class Tree:
@@ -61,17 +61,17 @@ class Tree:
         self._added = 0
 
     def add(self, path: str, node: Node) -> None:
-        """A folder keeps the content of the one that it replaces."""
-        if ".." in steps(path):
+        """Put `node` at `path`. A folder that replaces another keeps that one's content."""
+        if ".." in components(path):
             raise BuildError(f"the entry {path!r} leads out of the tree")
         if len(path) > _MAX_PATH or "\0" in path:
             raise BuildError(f"the entry {path[:80]!r} has a name that no file can have")
         self._added += 1
         if self._added > MAX_ENTRIES:
             raise BuildError(f"an image may have {MAX_ENTRIES:,} entries")
-        if steps(path):
-            *way, name = steps(path)
-            parent = self.make_folder("/".join(way))
+        if components(path):
+            *parents, name = components(path)
+            parent = self.make_folder("/".join(parents))
             if node.info.isdir() and name in parent.children:
                 node.children = parent.children[name].children
             parent.children[name] = node
@@ -87,18 +87,18 @@ class Tree:
 
     def find_link(self, path: str) -> Node | None:
         """As `find`, but a symlink at the end is not followed."""
-        way, _, name = "/".join(steps(path)).rpartition("/")
-        parent = self.find(way)
+        parents, _, name = "/".join(components(path)).rpartition("/")
+        parent = self.find(parents)
         return parent.children.get(name) if parent else None
 
-    def read(self, path: str, most: int) -> bytes:
+    def read(self, path: str, limit: int) -> bytes:
         if not (node := self.find(path)) or not node.info.isreg():
             return b""
         with node.open() as content:
-            return content.read(most)
+            return content.read(limit)
 
     def walk(self) -> Iterator[tuple[str, Node]]:
-        """In a fixed order, a folder before its content."""
+        """Yield each path and its node in a fixed order, with a folder before its content."""
         stack = sorted(self.root.children.items(), reverse=True)
         while stack:
             path, node = stack.pop()
@@ -111,7 +111,7 @@ class Tree:
         return sum(node.info.size - (0 if holes else node.holes) for node in nodes)
 
     def write(self, out: IO[bytes]) -> None:
-        """As a tar in which each folder on an entry's path is a real one."""
+        """Write the tree as a tar in which no entry's path goes through a symlink."""
         written: dict[Node, str] = {}
         with Progress("packing", self.size()) as progress:
             for path, node in self.walk():
@@ -122,8 +122,8 @@ class Tree:
         out.write(bytes(2 * tarfile.BLOCKSIZE))
 
     def _follow(self, path: str, *, create: bool) -> Node | None:
-        """Symlinks lead where they would in the guest."""
-        trail, left, links = [self.root], steps(path)[::-1], 0
+        """Find the node at `path`, resolving symlinks as the guest would."""
+        trail, left, links = [self.root], components(path)[::-1], 0
         while left:
             if not trail[-1].info.isdir():
                 return None
@@ -136,7 +136,7 @@ class Tree:
                 return None
             if node.info.issym():
                 links += 1
-                left += steps(node.info.linkname)[::-1]
+                left += components(node.info.linkname)[::-1]
                 if node.info.linkname.startswith("/"):
                     del trail[1:]
             else:
@@ -159,7 +159,7 @@ def _header(source: TarInfo, path: str, first: str) -> bytes:
 
 
 def _copy(node: Node, path: str, out: IO[bytes], progress: Progress) -> None:
-    if node.holes > _VAST:
+    if node.holes > _WARN_HOLES:
         log.warning("/%s has %d GiB of holes, which are slow to pack", path, node.holes >> 30)
     left = node.info.size
     with node.open() as content:

@@ -8,7 +8,7 @@ import h11
 
 from . import messages
 from .messages import Broken, End, Event, Headers, Request, Response
-from .streams import Secure
+from .streams import TlsConnection
 
 _MAX_HEAD = 128 << 10
 _WITH_BODY = (b"POST", b"PUT", b"PATCH")
@@ -16,25 +16,25 @@ _UPGRADE = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 
 
 class Http1:
-    """A connection, and the `Channel` of its one exchange at a time."""
+    """A connection. It carries one exchange at a time, so it is also that exchange's `Channel`."""
 
-    def __init__(self, stream: Secure, *, is_client: bool) -> None:
+    def __init__(self, stream: TlsConnection, *, is_client: bool) -> None:
         self.stream = stream
         self._h11 = h11.Connection(h11.CLIENT if is_client else h11.SERVER, _MAX_HEAD)
         self._takes_trailers = False
 
     async def send(self, event: Event) -> None:
-        with self.stream.blamed(h11.ProtocolError):
+        with self.stream.peer_errors(h11.ProtocolError):
             data = self._h11.send(self._encode(event))
         if data:
             await self.stream.send(data)
 
     async def receive(self) -> Event:
-        with self.stream.blamed(h11.ProtocolError):
+        with self.stream.peer_errors(h11.ProtocolError):
             if self._h11.their_state not in (h11.IDLE, h11.SEND_RESPONSE, h11.SEND_BODY):
                 if not self._h11.trailing_data[0]:
-                    self._h11.receive_data(await self._some())
-                await anyio.sleep_forever()  # That was the start of what comes next.
+                    self._h11.receive_data(await self._receive_or_raise())
+                await anyio.sleep_forever()  # Those bytes belong to the next exchange.
             while (event := self._h11.next_event()) is h11.NEED_DATA:
                 data = await self.stream.receive()
                 if not data and self._h11.their_state is not h11.SEND_BODY:
@@ -52,20 +52,20 @@ class Http1:
         raise Broken(self.stream.peer)
 
     def close(self) -> None:
-        """Nothing to do: an unfinished exchange leaves the connection unfit for `go_on`."""
+        """Nothing to do: after an unfinished exchange, `start_next_exchange` refuses reuse."""
 
-    def go_on(self) -> bool:
-        """Make ready for the next exchange, if there can be one."""
+    def start_next_exchange(self) -> bool:
+        """Prepare the connection for reuse. Returns False if it cannot be reused."""
         with suppress(h11.LocalProtocolError):
             self._h11.start_next_cycle()
             return True
         return False
 
-    def unread(self) -> bytes:
-        """After a switch of protocols, what came behind the head."""
+    def trailing_data(self) -> bytes:
+        """After a protocol switch, the bytes that were already received after the head."""
         return self._h11.trailing_data[0]
 
-    async def _some(self) -> bytes:
+    async def _receive_or_raise(self) -> bytes:
         if data := await self.stream.receive():
             return data
         raise Broken(self.stream.peer)

@@ -16,15 +16,15 @@ from vsock_rpc.internal import helper_tasks
 
 from . import messages
 from .messages import Broken, End, Event, Headers, Request, Response
-from .streams import Secure
+from .streams import TlsConnection
 
 MAX_STREAMS = 128
-_WINDOW = {True: 1 << 20, False: 256 << 10}  # For each stream, of an upstream and of the guest.
+_WINDOW = {True: 1 << 20, False: 256 << 10}  # Per stream. The key is whether we are the client.
 _BACKLOG = 256 << 10
 
 
-class _Graceful(H2ConnectionStateMachine):
-    """After a GOAWAY, h2 would refuse the rest of the streams that are under way."""
+class _IgnoreGoaway(H2ConnectionStateMachine):
+    """Lets streams in progress finish after a GOAWAY. h2 itself would refuse their frames."""
 
     def process_input(self, input_: ConnectionInputs) -> list[events.Event]:
         return [] if input_ is ConnectionInputs.RECV_GOAWAY else super().process_input(input_)
@@ -43,18 +43,20 @@ class _Signal:
 
 
 class Http2:
-    """A server is given `on_request`, which must not block."""
+    """A connection: a server's if `on_request` is given, which must not block, else a client's."""
 
-    def __init__(self, stream: Secure, on_request: Callable[["Stream"], object] | None) -> None:
+    def __init__(
+        self, stream: TlsConnection, on_request: Callable[["Stream"], object] | None
+    ) -> None:
         self.stream = stream
         self.h2 = H2Connection(H2Configuration(client_side=not on_request))
-        self.h2.state_machine = _Graceful()
+        self.h2.state_machine = _IgnoreGoaway()
         self.streams: dict[int, Stream] = {}
         self.failure: str | None = None
-        self.roomier = _Signal()
-        self.settled = anyio.Event()  # The peer's limits are known.
+        self.send_capacity = _Signal()  # Wakes senders when there may be room to send more.
+        self.settings_received = anyio.Event()  # The peer's limits are known.
         self._on_request = on_request
-        self._leaving = False
+        self._got_goaway = False
         self._backlog = bytearray()
         self._written = _Signal()
         self.h2.initiate_connection()
@@ -66,15 +68,15 @@ class Http2:
     @property
     def has_room(self) -> bool:
         limit = min(self.h2.remote_settings.max_concurrent_streams, MAX_STREAMS)
-        return not self.failure and not self._leaving and len(self.streams) < limit
+        return not self.failure and not self._got_goaway and len(self.streams) < limit
 
     @property
     def is_backed_up(self) -> bool:
         return len(self._backlog) > _BACKLOG
 
     def open(self) -> "Stream":
-        """Its request must be sent before another stream is opened."""
-        with self.stream.blamed(H2Error):
+        """Open a stream. Send its request before opening another, or both get the same id."""
+        with self.stream.peer_errors(H2Error):
             return Stream(self, self.h2.get_next_available_stream_id())
 
     def flush(self) -> None:
@@ -92,7 +94,7 @@ class Http2:
             self.failure = error.problem
         finally:
             self.failure = self.failure or messages.CLOSED
-            self.settled.set()
+            self.settings_received.set()
             for stream in self.streams.values():
                 stream.fail(self.failure)
 
@@ -102,52 +104,52 @@ class Http2:
                 await self._written.wait()
             await self.stream.send(data := bytes(self._backlog))
             del self._backlog[: len(data)]
-            self.roomier.send()
+            self.send_capacity.send()
 
     async def _read(self) -> None:
         while data := await self.stream.receive():
-            with self.stream.blamed(H2Error, ValueError):
+            with self.stream.peer_errors(H2Error, ValueError):
                 for event in self.h2.receive_data(data):
-                    self._take(event)
+                    self._dispatch(event)
             self.flush()
-            while len(self._backlog) > 4 * _BACKLOG:  # It pings, and does not read.
-                await self.roomier.wait()
+            while len(self._backlog) > 4 * _BACKLOG:  # The peer sends pings but reads no replies.
+                await self.send_capacity.wait()
 
-    def _take(self, event: events.Event) -> None:
+    def _dispatch(self, event: events.Event) -> None:
         if isinstance(event, events.RequestReceived) and self._on_request:
             self._on_request(Stream(self, event.stream_id))
         if isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
-            self.settled.set()
-            self.roomier.send()
+            self.settings_received.set()
+            self.send_capacity.send()
         elif isinstance(event, events.ConnectionTerminated):
-            self._leaving = True
+            self._got_goaway = True
             for number, stream in self.streams.items():
                 if event.error_code or (
                     not self._on_request and number > (event.last_stream_id or 0)
                 ):
                     stream.fail("is closing the connection")
         elif found := self.streams.get(getattr(event, "stream_id", 0)):
-            found.take(event)
+            found.handle_event(event)
 
 
 class Stream:
-    """A `Channel`. What it holds is bounded by the window, which opens only as that is read."""
+    """A `Channel`. Its buffer is bounded: the flow-control window reopens only as data is read."""
 
     def __init__(self, connection: Http2, number: int) -> None:
         self._connection = connection
         self._h2 = connection.h2
         self._number = number
-        self._heads: deque[Event] = deque(maxlen=8)  # A flood of 1xx loses its oldest.
+        self._heads: deque[Event] = deque(maxlen=8)  # A flood of 1xx responses drops the oldest.
         self._body = bytearray()
         self._unacknowledged = 0
         self._trailers: Headers = []
         self._has_ended = self._end_due = self._sent_end = False
         self._failure: str | None = None
         self._changed = _Signal()
-        self.wanted = anyio.CancelScope()  # Cancelled once the stream has failed.
+        self.cancel_scope = anyio.CancelScope()  # Cancelled once the stream has failed.
         connection.streams[number] = self
 
-    def take(self, event: events.Event) -> None:
+    def handle_event(self, event: events.Event) -> None:
         if isinstance(event, events.DataReceived):
             self._body += event.data
             self._unacknowledged += event.flow_controlled_length
@@ -163,9 +165,9 @@ class Stream:
 
     def fail(self, reason: str) -> None:
         self._failure = self._failure or reason
-        self.wanted.cancel()
+        self.cancel_scope.cancel()
         self._changed.send()
-        self._connection.roomier.send()
+        self._connection.send_capacity.send()
 
     async def receive(self) -> Event:
         while not (self._heads or self._body or self._end_due):
@@ -182,7 +184,7 @@ class Stream:
 
     async def send(self, event: Event) -> None:
         self._check()
-        with self._connection.stream.blamed(H2Error):
+        with self._connection.stream.peer_errors(H2Error):
             if isinstance(event, bytes):
                 await self._send_data(event)
             elif not isinstance(event, End):
@@ -204,7 +206,7 @@ class Stream:
         del self._connection.streams[self._number]
         self._acknowledge()
         answered = self._sent_end and not self._h2.config.client_side
-        with suppress(H2Error, KeyError):  # It has ended both ways.
+        with suppress(H2Error, KeyError):  # Both directions may have ended already.
             code = ErrorCodes.NO_ERROR if answered else ErrorCodes.CANCEL
             self._h2.reset_stream(self._number, code)
         self._connection.flush()
@@ -215,7 +217,7 @@ class Stream:
             self._check()
             window = self._h2.local_flow_control_window(self._number)
             if window <= 0 or self._connection.is_backed_up:
-                await self._connection.roomier.wait()
+                await self._connection.send_capacity.wait()
                 continue
             piece = left[: min(window, self._h2.max_outbound_frame_size)]
             self._h2.send_data(self._number, bytes(piece))

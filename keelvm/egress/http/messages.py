@@ -42,7 +42,7 @@ class Broken(Exception):
 
 
 class Refusal(Exception):
-    """The gateway answers by itself."""
+    """The gateway refuses a request, and responds with `status` itself."""
 
     def __init__(self, status: int, reason: str) -> None:
         super().__init__(reason)
@@ -50,12 +50,16 @@ class Refusal(Exception):
 
 
 class Channel(Protocol):
-    """Each way goes a head, pieces of a body, and an End. Both methods raise `Broken`."""
+    """One request and its response.
+
+    Each direction carries a head, pieces of a body, and an `End`. `send` and `receive` raise
+    `Broken` if the peer fails.
+    """
 
     async def send(self, event: Event) -> None: ...
 
     async def receive(self) -> Event:
-        """After the End, this only waits for the peer to give up."""
+        """After the `End`, this blocks, and raises `Broken` if the peer drops the exchange."""
 
     def close(self) -> None:
         """If the exchange is not over, the peer learns that it has failed."""
@@ -66,7 +70,7 @@ def get(headers: Headers, wanted: bytes) -> bytes | None:
 
 
 def end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
-    """Without what is about one connection, and with no length that chunks would contradict."""
+    """Drop hop-by-hop headers, and a Content-Length that comes with a Transfer-Encoding."""
     pairs = list(headers)
     named = (get(pairs, b"connection") or b"").lower().replace(b",", b" ").split()
     dropped = _HOP_BY_HOP | set(named) - {b"content-length"}

@@ -1,4 +1,4 @@
-"""TLS over a tunnel or a socket, with one kind of error."""
+"""TLS over a tunnel or a socket, with every failure of the peer raised as `Broken`."""
 
 import ssl
 from collections.abc import Awaitable, Callable, Iterator
@@ -21,10 +21,10 @@ class _Transport(ByteStream):
     ) -> None:
         self._send = send
         self._receive = receive
-        self._turn = anyio.Lock(fast_acquire=True)  # TLS also writes while it reads.
+        self._send_lock = anyio.Lock(fast_acquire=True)  # TLS also writes while it reads.
 
     async def send(self, item: bytes) -> None:
-        async with self._turn:
+        async with self._send_lock:
             await self._send(item)
 
     async def receive(self, max_bytes: int = 0) -> bytes:
@@ -33,18 +33,18 @@ class _Transport(ByteStream):
         raise anyio.EndOfStream
 
     async def send_eof(self) -> None:
-        """Whoever opened the tunnel or the socket ends it."""
+        """Nothing to do: the code that opened the tunnel or the socket closes it."""
 
     aclose = send_eof
 
 
-class Secure:
-    """`peer` names the other end in errors."""
+class TlsConnection:
+    """Call `handshake` first. `peer` is how error messages name the other end."""
 
     def __init__(self, peer: str) -> None:
         self.peer = peer
 
-    async def shake_hands(
+    async def handshake(
         self,
         send: Callable[[bytes], Awaitable[None]],
         receive: Callable[[], Awaitable[bytes]],
@@ -52,7 +52,7 @@ class Secure:
         hostname: str | None = None,
     ) -> None:
         """Without a `hostname`, we are the server."""
-        with self.blamed():
+        with self.peer_errors():
             self._tls = await TLSStream.wrap(
                 _Transport(send, receive),
                 server_side=hostname is None,
@@ -63,17 +63,18 @@ class Secure:
         self.speaks_h2 = self._tls.extra(TLSAttribute.alpn_protocol) == "h2"
 
     async def send(self, data: bytes) -> None:
-        with self.blamed():
+        with self.peer_errors():
             await self._tls.send(data)
 
     async def receive(self) -> bytes:
-        """Empty at the end."""
-        with self.blamed(), suppress(anyio.EndOfStream):
+        """Returns empty bytes at the end of the stream."""
+        with self.peer_errors(), suppress(anyio.EndOfStream):
             return await self._tls.receive(_PIECE)
         return b""
 
     @contextmanager
-    def blamed(self, *more: type[Exception]) -> Iterator[None]:
+    def peer_errors(self, *more: type[Exception]) -> Iterator[None]:
+        """Raise TLS and I/O errors, and those of the types in `more`, as `Broken`."""
         try:
             yield
         except ssl.SSLCertVerificationError as error:

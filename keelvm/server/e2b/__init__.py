@@ -1,1 +1,1 @@
-"""E2B's API, served from the host. The guest has no part in it beyond its own calls."""
+"""E2B's API, served from the host. The guest sees only keelvm's ordinary calls."""

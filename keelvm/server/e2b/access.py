@@ -1,4 +1,4 @@
-"""Which sandbox a request is for, and whether it may have it."""
+"""Finding the sandbox that a request is for, and checking the request's credentials."""
 
 import base64
 import binascii
@@ -14,7 +14,7 @@ from .http import web
 from .http.errors import ApiError, gone, unsupported
 from .session import Session
 
-_OUR_PORT = "49983"
+_ENVD_PORT = "49983"
 
 
 class Caller(NamedTuple):
@@ -23,26 +23,31 @@ class Caller(NamedTuple):
 
 
 def check_port(request: Request) -> None:
-    if request.headers.get("e2b-sandbox-port", _OUR_PORT) != _OUR_PORT:
+    if request.headers.get("e2b-sandbox-port", _ENVD_PORT) != _ENVD_PORT:
         raise unsupported("Reaching a sandbox's own ports")
 
 
 def check_key(request: Request, key: str) -> None:
     given = request.headers.get("x-api-key") or request.headers.get("authorization", "")
-    if not _same(given.removeprefix("Bearer "), key):
+    if not _equal_in_constant_time(given.removeprefix("Bearer "), key):
         raise ApiError(401, "The API key is wrong: `keelvm serve` prints it")
 
 
-async def admit(request: Request, fleet: Fleet, operation: str | None = None) -> Caller:
-    """With an `operation`, a signed URL will do in place of the token."""
+async def authorize(request: Request, fleet: Fleet, operation: str | None = None) -> Caller:
+    """Check the request's token, and resume its sandbox if that is set to resume on a call.
+
+    With an `operation` ("read" or "write"), a signed URL is accepted in place of the token.
+    """
     check_port(request)
     if operation and "signature" in request.query_params:
-        session = _signer(request, fleet, operation)
+        session = _session_by_signature(request, fleet, operation)
     else:
         sandbox = request.headers.get("e2b-sandbox-id", "")
         if not (found := fleet.sessions.get(sandbox)):
             raise gone(sandbox) if sandbox else ApiError(401, "The request names no sandbox")
-        if not _same(request.headers.get("x-access-token", ""), (session := found).lease.token):
+        if not _equal_in_constant_time(
+            request.headers.get("x-access-token", ""), (session := found).lease.token
+        ):
             raise ApiError(401, "The token is not this sandbox's")
     if session.is_listed and session.lease.auto_resume and not session.is_running:
         await fleet.connect(session, session.lease.timeout)
@@ -52,18 +57,18 @@ async def admit(request: Request, fleet: Fleet, operation: str | None = None) ->
     return Caller(session, named or session.lease.user)
 
 
-def _signer(request: Request, fleet: Fleet, operation: str) -> Session:
-    """A signed URL does not name its sandbox."""
+def _session_by_signature(request: Request, fleet: Fleet, operation: str) -> Session:
+    """A signed URL does not name its sandbox, so try the token of each."""
     query = request.query_params
     expiry = query.getlist("signature_expiration")[:1]
     if expiry and web.number(expiry[0], "signature_expiration", 0) < time.time():
         raise ApiError(401, "The signature has expired")
-    # The parts are joined by colons, so one in the last could shift them.
+    # The parts are joined by colons, so a colon in the user name would be ambiguous.
     if ":" not in (user := query.get("username", "")):
         for session in fleet.sessions.values():
             parts = [query.get("path", ""), operation, user, session.lease.token, *expiry]
             digest = base64.b64encode(hashlib.sha256(":".join(parts).encode()).digest())
-            if _same(query["signature"], "v1_" + digest.decode().rstrip("=")):
+            if _equal_in_constant_time(query["signature"], "v1_" + digest.decode().rstrip("=")):
                 return session
     raise ApiError(401, "The signature is that of no sandbox")
 
@@ -76,5 +81,5 @@ def _basic_user(request: Request) -> str:
         raise ApiError(400, "The Authorization header is garbled") from None
 
 
-def _same(given: str, known: str) -> bool:
+def _equal_in_constant_time(given: str, known: str) -> bool:
     return hmac.compare_digest(given.encode(), known.encode())

@@ -1,4 +1,4 @@
-"""The routes that E2B serves from inside a sandbox."""
+"""The routes of envd, the daemon that E2B runs inside each sandbox."""
 
 import posixpath
 from collections.abc import Awaitable, Callable
@@ -69,7 +69,7 @@ async def start(request: Request, caller: Caller) -> Response:
 async def connect(request: Request, caller: Caller) -> Response:
     call = await web.only_message(request, OnProcess)
     work = partial(caller.session.processes.connect, call.process)
-    return Stream(request, partial(_until, web.deadline(request), work), processes.KEEPALIVE)
+    return Stream(request, partial(_with_timeout, web.deadline(request), work), processes.KEEPALIVE)
 
 
 async def list_processes(request: Request, caller: Caller) -> Json:
@@ -145,7 +145,7 @@ async def list_dir(request: Request, caller: Caller) -> Json:
 
 async def remove(request: Request, caller: Caller) -> Json:
     call, files = await web.body(request, OnPath), await _files(caller)
-    if not call.path:  # It would stand for the home folder.
+    if not call.path:  # An empty path would resolve to the home folder.
         raise ApiError(400, "The path to remove is empty")
     await files.guest.remove(files.resolve(call.path), recursive=True, missing_ok=True, user=ROOT)
     return {}
@@ -162,7 +162,7 @@ async def watch_dir(request: Request, caller: Caller) -> Response:
                 for change in await watch.translate(event):
                     await stream.send({"filesystem": change})
 
-    return Stream(request, partial(_until, web.deadline(request), work), {"keepalive": {}})
+    return Stream(request, partial(_with_timeout, web.deadline(request), work), {"keepalive": {}})
 
 
 async def create_watcher(request: Request, caller: Caller) -> Json:
@@ -203,14 +203,14 @@ _METHODS: dict[str, Method] = {
 
 def routes(fleet: Fleet) -> list[Route]:
     async def call(method: Method, request: Request) -> Response:
-        caller = await access.admit(request, fleet)
+        caller = await access.authorize(request, fleet)
         if "proto" in request.headers.get("content-type", ""):
             raise unsupported("Binary protobuf")
         answer = await method(request, caller)
         return answer if isinstance(answer, Response) else web.json(answer)
 
     async def health(request: Request) -> Response:
-        await access.admit(request, fleet)
+        await access.authorize(request, fleet)
         return Response(status_code=204)
 
     async def transfer(request: Request) -> Response:
@@ -219,7 +219,7 @@ def routes(fleet: Fleet) -> list[Route]:
             if request.method == "POST"
             else ("read", transfers.download)
         )
-        return await work(request, await _files(await access.admit(request, fleet, operation)))
+        return await work(request, await _files(await access.authorize(request, fleet, operation)))
 
     return [
         Route("/health", web.guarded(health)),
@@ -235,7 +235,7 @@ async def _files(caller: Caller) -> Files:
     return await Files(caller.session.box.files, caller.user).load()
 
 
-async def _until(
+async def _with_timeout(
     seconds: float | None, work: Callable[[Stream], Awaitable[None]], stream: Stream
 ) -> None:
     with anyio.move_on_after(seconds):

@@ -17,7 +17,7 @@ from .session import Session
 
 T = TypeVar("T")
 
-ENVD_VERSION = "0.6.4"  # The SDK turns its features on by this.
+ENVD_VERSION = "0.6.4"  # The SDK decides from this which features to use.
 _PAGE = 100
 
 
@@ -30,8 +30,8 @@ def detail(session: Session) -> Json:
     if not config:
         raise ApiError(404, f"The sandbox {lease.id} was not found")
     return _identity(session) | {
-        "startedAt": _moment(lease.started),
-        "endAt": _moment(lease.ends),
+        "startedAt": _datetime(lease.started),
+        "endAt": _datetime(lease.ends),
         "cpuCount": config.cpus,
         "memoryMB": config.memory >> 20,
         "diskSizeMB": config.disk_size >> 20,
@@ -73,7 +73,11 @@ def page(
     key: Callable[[T], tuple[float, str]],
     show: Callable[[T], Json],
 ) -> Response:
-    """The token is the last item's place, so that what comes or goes meanwhile shifts nothing."""
+    """One page of a listing.
+
+    The next page's token is the last item's sort key, so items that are added or removed between
+    requests do not shift the pages.
+    """
     query, backwards = request.query_params, request.query_params.get("order") != "asc"
     limit = web.number(query.get("limit"), "limit", _PAGE) or _PAGE
     places = sorted(
@@ -88,7 +92,7 @@ def page(
 
 
 async def sample(session: Session) -> Json:
-    """The CPU's use is the mean since the sample before, or since the boot."""
+    """Measure the metrics. CPU use is the mean since the last sample, or since the boot."""
     info, now = await session.box.info(), time.time()
     cached = re.search(
         rb"\nCached: *(\d{1,15})", await session.box.files.read("/proc/meminfo", length=4096)
@@ -97,7 +101,7 @@ async def sample(session: Session) -> Json:
     session.cpu_before = info.uptime, info.cpu_time
     busy = (info.cpu_time - cpu_time) / max((info.uptime - uptime) * info.cpus, 0.01)
     return {
-        "timestamp": _moment(now),
+        "timestamp": _datetime(now),
         "timestampUnix": int(now),
         "cpuCount": info.cpus,
         "cpuUsedPct": round(min(max(busy, 0), 1) * 100, 2),
@@ -119,5 +123,5 @@ def _state(session: Session) -> str:
     return "running" if session.folder.in_use() else "paused"
 
 
-def _moment(unix_time: float) -> datetime.datetime:
+def _datetime(unix_time: float) -> datetime.datetime:
     return datetime.datetime.fromtimestamp(unix_time, datetime.UTC)

@@ -1,4 +1,4 @@
-"""Files by E2B's rules: root does the work, and the user gives the home and the owner."""
+"""File calls as E2B does them: as root, with the user deciding only home folder and owner."""
 
 import datetime
 import posixpath
@@ -22,7 +22,7 @@ _KINDS = {"dir": stat.S_IFDIR, "symlink": stat.S_IFLNK}
 
 
 class Files:
-    """For one request, since it holds the guest's accounts as they are now."""
+    """Make one for each request, since `load` caches the guest's users and groups."""
 
     def __init__(self, files: AsyncFiles, user: str | None) -> None:
         self.guest = files
@@ -87,7 +87,7 @@ class Files:
     async def _describe(self, info: FileInfo) -> Json:
         target, is_link = info, info.type == "symlink"
         if is_link:
-            with suppress(OSError):  # It dangles.
+            with suppress(OSError):  # The symlink may be dangling.
                 target = await self.guest.stat(info.path, user=ROOT)
         moment = min(max(info.mtime_ns / 1e9, 0), 1 << 37)
         link = info.target and posixpath.normpath(posixpath.join(info.path, "..", info.target))
@@ -107,7 +107,7 @@ class Files:
         }
 
     async def _metadata(self, path: str) -> dict[str, str]:
-        with suppress(OSError):  # It has gone, or its filesystem has no such attributes.
+        with suppress(OSError):  # The file may be gone, or its filesystem may lack xattrs.
             found = await self.guest.xattrs(path, user=ROOT)
             ours = {name: value for name, value in found.items() if name.startswith(_XATTR)}
             return {text(k[len(_XATTR) :]): v.decode(errors="replace") for k, v in ours.items()}
@@ -122,5 +122,5 @@ class Files:
 
 
 def text(name: str) -> str:
-    """JSON cannot hold a name's bytes if they are not UTF-8."""
+    """Replace a file name's bytes that are not UTF-8, since JSON cannot hold them."""
     return name.encode(errors="surrogateescape").decode(errors="replace")

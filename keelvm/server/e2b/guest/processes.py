@@ -17,7 +17,7 @@ from ..http.errors import ApiError
 from ..http.web import Json, Message, Stream
 
 KEEPALIVE: Json = {"event": {"keepalive": {}}}
-STALL = 60  # Seconds that a process waits for the client that started it.
+STALL = 60  # Seconds that a client may leave output unread before its process is detached.
 _PREFIX = "e2b-"
 _REMEMBERED = 1024
 
@@ -51,7 +51,7 @@ class Selector(Message):
 
 
 class Processes:
-    """The guest knows which are running. We remember only how each was started."""
+    """A sandbox's processes. The guest tracks which are running, and this how each was started."""
 
     def __init__(self, box: AsyncGuest) -> None:
         self._box = box
@@ -66,7 +66,7 @@ class Processes:
         timeout: float | None,
         stream: Stream,
     ) -> None:
-        """It loses no output while this client reads, and outlives that as a detached job."""
+        """Start a process and stream all its output. If the client leaves, detach the job."""
         config, size = call.process, call.pty and (call.pty.size or Size())
         cwd = config.cwd and (config.cwd if config.cwd[0] in "/~" else f"~/{config.cwd}")
         try:
@@ -97,7 +97,7 @@ class Processes:
         self.starts.pop(job.id, None)
 
     async def connect(self, selector: Selector, stream: Stream) -> None:
-        """From now on the job waits for no reader, or one could hold up the other."""
+        """Stream a process's new output. The job is detached, so no reader can block another."""
         info = await self.find(selector, finished_too=True)
         job = await self._box.attach(info.id, replay=False, max_output=0)
         if not info.outcome:
@@ -105,7 +105,7 @@ class Processes:
         await _relay(job, stream, is_pty=info.tty)
 
     async def find(self, selector: Selector, *, finished_too: bool = False) -> JobInfo:
-        for info in reversed(await self._ours()):
+        for info in reversed(await self._e2b_jobs()):
             start = self.starts.get(info.id)
             tagged = selector.tag is not None and start and start.tag == selector.tag
             if (tagged or info.pid == selector.pid) and (finished_too or info.pids):
@@ -113,7 +113,7 @@ class Processes:
         raise ApiError(404, f"No process has the pid or tag {selector.pid or selector.tag}")
 
     async def handle(self, selector: Selector) -> AsyncJob:
-        """Kept, so that each key that is typed costs one call."""
+        """The process's job handle. It is cached, so that a keystroke costs only one call."""
         if not (job := self._handles.get(selector.pid or 0)):
             job = await self._box.attach((await self.find(selector)).id, replay=False)
             self._handles[job.pid] = job
@@ -121,7 +121,7 @@ class Processes:
         return job
 
     async def write(self, selector: Selector, data: bytes | None) -> None:
-        """None ends the input."""
+        """Write to the process's input, or close it if `data` is None."""
         job = await self.handle(selector)
         try:
             await (job.stdin.close() if data is None else job.stdin.write(data))
@@ -135,7 +135,7 @@ class Processes:
 
     async def describe(self) -> list[Json]:
         found = []
-        for info in await self._ours():
+        for info in await self._e2b_jobs():
             if not info.outcome:
                 words = info.command.decode(errors="replace").split(" ", 3)  # After a restart.
                 start = self.starts.get(info.id) or Start(Config(words[0], words[1:]))
@@ -143,14 +143,14 @@ class Processes:
         return found
 
     async def detach_all(self) -> None:
-        for info in await self._ours():
+        for info in await self._e2b_jobs():
             if not info.detached and not info.outcome:
                 await (await self._box.attach(info.id)).detach()
 
     def forget_handles(self) -> None:
         self._handles.clear()
 
-    async def _ours(self) -> list[JobInfo]:
+    async def _e2b_jobs(self) -> list[JobInfo]:
         return [info for info in await self._box.jobs() if info.id.startswith(_PREFIX)]
 
 
@@ -167,7 +167,7 @@ async def _relay(job: AsyncJob, stream: Stream, *, is_pty: bool) -> None:
     async def send(name: str, data: bytes) -> None:
         await stream.send({"event": {"data": {"pty" if is_pty else name: data}}})
 
-    async def own_up(missed: int) -> None:
+    async def report_missed(missed: int) -> None:
         nonlocal reported
         if missed:
             reported += missed
@@ -178,10 +178,10 @@ async def _relay(job: AsyncJob, stream: Stream, *, is_pty: bool) -> None:
         group.start_soon(detach_if_stalled)
         async for chunk in chunks:
             sending_since = anyio.current_time()
-            await own_up(chunk.missed)
+            await report_missed(chunk.missed)
             await send(chunk.stream, chunk.data)
             sending_since = float("inf")
-    await own_up((result := await job.wait()).missed - reported)
+    await report_missed((result := await job.wait()).missed - reported)
     await stream.send({"event": {"end": _end(result)}})
 
 

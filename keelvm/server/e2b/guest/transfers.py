@@ -18,7 +18,7 @@ _RANGE = re.compile(r"bytes=(\d{1,18})-(\d{0,18})")
 
 async def download(request: Request, files: Files) -> Response:
     path = files.resolve(_path(request.query_params.get("path")))
-    # Whatever it holds, a browser must not run it as a page of ours.
+    # A browser must never render the guest's file as a page from this server.
     headers = {"content-disposition": "attachment", "x-content-type-options": "nosniff"}
     offset, length = 0, None
     if asked := _RANGE.fullmatch(request.headers.get("range", "")):
@@ -28,7 +28,7 @@ async def download(request: Request, files: Files) -> Response:
             raise ApiError(416, f"{path} has {size} bytes")
         headers["content-range"] = f"bytes {offset}-{last}/{size}"
     stream = files.guest.stream(path, offset=offset, length=length, user=ROOT)
-    first = await anext(stream, b"")  # While an error can still be a status.
+    first = await anext(stream, b"")  # Read before responding, so an error can set the status.
 
     async def pieces() -> AsyncIterator[bytes]:
         async with stream:

@@ -15,7 +15,7 @@ from .files import ROOT, Files, text
 
 MAX_WATCHES = 128
 _MAX_POLLED = 10_000
-_POLL = 0.2  # A change that was made just before is on its way still.
+_POLL = 0.2  # Seconds to wait, since the event for a very recent change may still be in transit.
 
 
 class WatchDir(Message):
@@ -29,7 +29,7 @@ class Watch:
         self._files = files
         self._call = call
         self._top = files.resolve(call.path)
-        self._turn = anyio.Lock()
+        self._poll_lock = anyio.Lock()
         self._found: list[Json] = []
 
     async def open(self) -> Self:
@@ -39,13 +39,13 @@ class Watch:
         return self
 
     async def poll(self) -> list[Json]:
-        async with self._turn:
+        async with self._poll_lock:
             wait = _POLL
             # What was found before an error is kept for the next poll.
             while len(self._found) < _MAX_POLLED and (batch := await self.events.poll(wait)):
                 for event in batch:
                     self._found += await self.translate(event)
-                wait /= 2  # Or a folder that is never quiet would hold the call.
+                wait /= 2  # So that a folder that changes constantly cannot block the call.
             found, self._found = self._found, []
         return found
 
@@ -71,14 +71,14 @@ class Watch:
 
 
 class Watches:
-    """Those that are polled. Their events wait in the guest, which bounds them."""
+    """A sandbox's polled watches. Their events queue in the guest, which limits the queue."""
 
     def __init__(self) -> None:
         self._open: dict[str, Watch] = {}
 
     async def add(self, watch: Watch) -> str:
         if len(self._open) >= MAX_WATCHES:
-            await self.remove(next(iter(self._open)))  # A client that has exited stops none.
+            await self.remove(next(iter(self._open)))  # Clients can exit and leave watches behind.
         self._open[name := os.urandom(8).hex()] = await watch.open()
         return name
 

@@ -17,7 +17,7 @@ Pieces = AsyncIterator[bytes]
 
 
 async def files(request: Request) -> AsyncIterator[tuple[str | None, Pieces]]:
-    """Each with its own name, if it has one. One that is cut short raises in place of ending."""
+    """Yield each file's name, if it has one, and its content, which raises if it is truncated."""
     pieces: Pieces = request.stream()
     if (encoding := request.headers.get("content-encoding", "identity")) == "gzip":
         pieces = _gunzip(pieces)

@@ -57,7 +57,7 @@ def unsupported(what: str) -> ApiError:
 
 
 def gone(sandbox: str) -> ApiError:
-    """The SDK looks for these words."""
+    """The error for a sandbox that is not running. The SDK matches on this wording."""
     return ApiError(502, f"The sandbox {sandbox} was not found")
 
 
@@ -65,7 +65,7 @@ def translate(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, vsock_rpc.GuestLost):
-        # Or the SDK would ask for its health, which can resume a sandbox that was just paused.
+        # On any other error the SDK checks the sandbox's health, which can resume a paused one.
         return gone("of this call")
     if isinstance(error, OSError):
         return ApiError(_BY_ERRNO.get(error.errno or 0, 500), str(error))

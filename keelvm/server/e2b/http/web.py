@@ -22,7 +22,7 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 MAX_MESSAGE = 16 << 20
 STREAMING = "application/connect+json"
 _ENVELOPE = struct.Struct(">BI")
-_LAST = 2
+_END_OF_STREAM = 2
 
 
 class Message(msgspec.Struct, rename="camel"):
@@ -34,6 +34,8 @@ def json(value: object, status: int = 200, headers: dict[str, str] | None = None
 
 
 def guarded(endpoint: Endpoint, *, is_rpc: bool = False) -> Endpoint:
+    """Wrap an endpoint so that its exceptions become E2B's error responses."""
+
     async def answer(request: Request) -> Response:
         try:
             return await endpoint(request)
@@ -94,7 +96,7 @@ def deadline(request: Request) -> float | None:
 
 
 class Stream(Response):
-    """`work` sends its messages through this, and is cancelled if the client leaves."""
+    """A streaming response. `work` sends the messages, and is cancelled if the client leaves."""
 
     def __init__(
         self,
@@ -113,7 +115,7 @@ class Stream(Response):
         self._begun = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def until_it_leaves() -> None:
+        async def cancel_on_disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
             group.cancel_scope.cancel()
@@ -123,14 +125,14 @@ class Stream(Response):
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             async with helper_tasks() as group:
-                group.start_soon(until_it_leaves)
+                group.start_soon(cancel_on_disconnect)
                 group.start_soon(self._keep_alive)
                 await self._work(self)
         except Exception as error:
             failure = translate(error)
             last = {"error": {"code": failure.code, "message": failure.message}}
         with suppress(OSError):
-            await self.send(last, _LAST)
+            await self.send(last, _END_OF_STREAM)
 
     async def _keep_alive(self) -> None:
         while self._keepalive:
