@@ -4,6 +4,8 @@ from typing import Any, Literal, assert_type
 
 import vsock_rpc as rpc
 from keelvm import AsyncSandbox, Sandbox
+from vsock_rpc.client.transport.link import Link
+from vsock_rpc.wire.files import Stat, Status
 
 
 def takes_text(piece: str) -> None: ...
@@ -38,3 +40,7 @@ async def awaiting() -> None:
 def bare_annotations(guest: rpc.Guest) -> list[rpc.Result]:
     job: rpc.Job = guest.spawn("x", text=True)
     return [job.wait(), guest.run("x")]
+
+
+async def reply_types(link: Link) -> None:
+    assert_type(await link.call(Stat(b"x")), Status)

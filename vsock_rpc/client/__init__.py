@@ -1,1 +1,1 @@
-"""The host's side: written once on anyio, with a blocking face."""
+"""The host's side: written once on anyio, with blocking classes generated from it."""

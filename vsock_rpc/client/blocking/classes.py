@@ -18,7 +18,7 @@ from ..jobs.results import MAX_OUTPUT, Chunk, Data_co, Result
 from ..sources import Content
 from ..streams import AsyncStream, T
 from ..tunnels.forwards import AsyncForward
-from ..tunnels.tunnel import _PIECE, AsyncTunnel
+from ..tunnels.tunnel import MAX_PIECE, AsyncTunnel
 from .portal import next_item, run_blocking, run_on_loop
 
 
@@ -345,7 +345,7 @@ class Tunnel:
         """Close the sending side. The peer reads the end of the stream, and can still answer."""
         run_blocking(self._inner.send_eof)
 
-    def receive(self, size: int = _PIECE) -> bytes:
+    def receive(self, size: int = MAX_PIECE) -> bytes:
         """Return up to `size` bytes, or b"" once the peer has closed its side.
 
         Cancelling this loses nothing.

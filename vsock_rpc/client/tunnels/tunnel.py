@@ -17,7 +17,7 @@ from ..transport.connection import Disconnected
 from ..transport.link import Link
 from ..transport.retries import Exchange
 
-_PIECE = 1 << 20
+MAX_PIECE = 1 << 20
 _CLOSE_TIMEOUT = 1.0
 
 
@@ -61,8 +61,8 @@ class AsyncTunnel:
         """
         if self._sent_eof:
             raise os_error(errno.EPIPE, "send")
-        for start in range(0, len(data), _PIECE):
-            piece = memoryview(data)[start : start + _PIECE]
+        for start in range(0, len(data), MAX_PIECE):
+            piece = memoryview(data)[start : start + MAX_PIECE]
             await self._send(frames.header(Kind.DATA, len(piece)), piece)
 
     async def send_eof(self) -> None:
@@ -71,7 +71,7 @@ class AsyncTunnel:
             self._sent_eof = True
             await self._send(frames.END)
 
-    async def receive(self, size: int = _PIECE) -> bytes:
+    async def receive(self, size: int = MAX_PIECE) -> bytes:
         """Return up to `size` bytes, or b"" once the peer has closed its side.
 
         Cancelling this loses nothing.
