@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from vsock_rpc import __version__ as __version__
 
     from .blocking import Sandbox
+    from .config.generated import VmOptions
     from .egress.log import EgressRecord
-    from .listing import SandboxInfo, SnapshotInfo
+    from .home.listing import SandboxInfo, SnapshotInfo
     from .sandbox import AsyncSandbox
 else:
 
@@ -49,4 +50,5 @@ __all__ = [
     "SandboxError",
     "SandboxInfo",
     "SnapshotInfo",
+    "VmOptions",
 ]

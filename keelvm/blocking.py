@@ -7,14 +7,18 @@ from typing import Self, Unpack
 from vsock_rpc import Guest
 from vsock_rpc.internal import run_blocking
 
-from .config.options import Duration, File, VmOptions
+from .config.generated import VmOptions
+from .config.kinds import Duration, File
 from .egress.log import EgressRecord
-from .listing import SandboxInfo, SnapshotInfo
+from .home.listing import SandboxInfo, SnapshotInfo
 from .sandbox import AsyncSandbox
 
 
 class Sandbox(Guest):
-    """Made by `start` or `connect`. Leaving `with` stops the VM only if this booted it."""
+    """A guest and the VM around it. Get one from `start` or `connect`.
+
+    Leaving its `with` block stops the VM if this object booted it, and otherwise only disconnects.
+    """
 
     _inner: AsyncSandbox
 
@@ -28,44 +32,67 @@ class Sandbox(Guest):
     ) -> Self:
         """Boot a sandbox, or resume a paused one, and return when it is ready.
 
-        With a `name`, its disk and options are kept for the next start, and it runs until it is
-        stopped. Without, it is thrown away when stopped, and dies with this process at the
-        latest. With `exist_ok`, one that is already running is joined as it is.
+        A sandbox with a `name` keeps its disk and options for the next start, and runs until it is
+        stopped. One without is deleted when it is stopped, and ends with this process at the
+        latest. If the name is running already, this raises `AlreadyRunning` or, with `exist_ok`,
+        joins that sandbox as it is.
+
+        It raises `BootError` if the guest does not become ready, and `CannotRestore` if saved
+        memory cannot be loaded. After an error or a cancel, a new sandbox does not exist.
         """
         return cls(run_blocking(lambda: AsyncSandbox.start(name, exist_ok=exist_ok, **options)))
 
     @classmethod
     def connect(cls, name: str, *, stopped_ok: bool = False) -> Self:
-        """Join a running sandbox. With `stopped_ok`, also one to resume, export or remove."""
+        """Join a running sandbox, after waiting for a start that is under way.
+
+        It raises `NoSuchSandbox` or `NotRunning`. With `stopped_ok`, a stopped or paused sandbox is
+        returned too, for `resume`, `export`, `remove` and the like.
+        """
         return cls(run_blocking(lambda: AsyncSandbox.connect(name, stopped_ok=stopped_ok)))
 
     @staticmethod
     def list() -> builtins.list[SandboxInfo]:
+        """Describe all sandboxes. One whose record is damaged is logged and left out."""
         return run_blocking(AsyncSandbox.list)
 
     @staticmethod
     def list_snapshots() -> builtins.list[SnapshotInfo]:
+        """Describe all snapshots. One whose record is damaged is logged and left out."""
         return run_blocking(AsyncSandbox.list_snapshots)
 
     @staticmethod
     def remove_snapshot(name: str) -> None:
-        """Sandboxes that were started from it are not affected."""
+        """Delete a snapshot, or raise `NoSuchSnapshot`. Its copies are not affected."""
         run_blocking(lambda: AsyncSandbox.remove_snapshot(name))
 
     def snapshot(self, name: str | None = None) -> str:
-        """Save memory and disk as of one instant, and go on. Returns the snapshot's name."""
+        """Save the memory and the disk as of one instant, and return the snapshot's name.
+
+        The sandbox goes on running, also if this fails. Without a `name`, one is made up.
+        """
         return run_blocking(lambda: self._inner.snapshot(name))
 
     def fork(self, count: int = 1) -> builtins.list[Self]:
-        """Start throwaway copies of this sandbox as it is now: all of them, or none."""
+        """Start throwaway copies of this sandbox as it is now. Stop each when you are done.
+
+        After an error or a cancel, none of them is left.
+        """
         return [type(self)(inner) for inner in run_blocking(lambda: self._inner.fork(count))]
 
     def pause(self) -> None:
-        """Write the memory to disk and end the VMM. Jobs go on after `resume`."""
+        """Save the memory to disk and end the VM. Its jobs go on after `resume`.
+
+        If this fails, the sandbox goes on running. A cancel does not stop the pause.
+        """
         run_blocking(self._inner.pause)
 
     def resume(self, *, cold: bool = False) -> None:
-        """`cold` drops the saved memory, and boots the disk. A running sandbox is left as it is."""
+        """Run a paused sandbox again. A running one is left as it is.
+
+        If its memory cannot be loaded, this raises `CannotRestore` and it stays paused. `cold`
+        discards the memory and boots the disk.
+        """
         run_blocking(lambda: self._inner.resume(cold=cold))
 
     def extend(
@@ -78,11 +105,14 @@ class Sandbox(Guest):
         run_blocking(lambda: self._inner.extend(lifetime, idle_timeout=idle_timeout))
 
     def allow(self, *rules: str) -> None:
-        """Add rules for the gateway, each NAME[=HOST:PORT][,ca=FILE]. They are remembered."""
+        """Let the guest reach these names over HTTPS. Each is NAME[=HOST:PORT][,ca=FILE].
+
+        The sandbox remembers them, and need not be running.
+        """
         run_blocking(lambda: self._inner.allow(*rules))
 
     def deny(self, *names: str) -> None:
-        """Remove the rules for these names, and cut what is under way by them."""
+        """Remove the rules for these names, and end the connections that they allowed."""
         run_blocking(lambda: self._inner.deny(*names))
 
     def egress_log(self) -> builtins.list[EgressRecord]:
@@ -94,7 +124,11 @@ class Sandbox(Guest):
         run_blocking(lambda: self._inner.export(path))
 
     def stop(self, *, force: bool = False) -> None:
-        """Shut the VM down and wait for it. `force` pulls the plug: unsynced writes are lost."""
+        """Shut the VM down, and return when it has gone. A throwaway sandbox is deleted too.
+
+        Jobs get SIGTERM and 5 s to end. With `force` the VM is killed at once: writes that were not
+        synced are lost, and so is the memory of a paused sandbox.
+        """
         run_blocking(lambda: self._inner.stop(force=force))
 
     def remove(self) -> None:

@@ -1,5 +1,8 @@
 """What can go wrong on the host."""
 
+from collections.abc import Sequence
+from importlib.util import find_spec
+
 
 class SandboxError(Exception):
     """A sandbox could not be made, started, stopped or removed."""
@@ -27,6 +30,13 @@ class NoSuchSnapshot(SandboxError, LookupError):
 
 class CannotRestore(SandboxError):
     """Saved memory cannot be loaded here. Nothing is lost, and `cold=True` boots the disk."""
+
+
+def require_extra(feature: str, extra: str, packages: Sequence[str]) -> None:
+    """Raise unless the packages of one of our extras are installed."""
+    if not all(find_spec(name.replace("-", "_")) for name in packages):
+        command = f"pip install {' '.join(packages)}"
+        raise SandboxError(f"{feature} needs the packages of keelvm's extra `{extra}`: {command}")
 
 
 def cannot_restore(title: str, reason: str) -> CannotRestore:

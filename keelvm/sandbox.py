@@ -1,13 +1,12 @@
 """`AsyncSandbox`: a guest, and the VM around it."""
 
 import builtins
-import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar, Unpack
+from typing import Self, Unpack
 
 import anyio
 
@@ -17,26 +16,28 @@ from keelvm_build.host.tools import BuildError
 from vsock_rpc import AsyncGuest, InvalidArgument, internal
 from vsock_rpc.internal import Opening, helper_tasks, in_thread
 
-from . import lifecycle, listing
-from .config import options as vm_options
-from .config.options import Duration, File, VmOptions
+from .config import kinds, secrets
+from .config.generated import VmOptions
+from .config.kinds import Duration, File
+from .config.options import check
 from .egress import log as egress_log
 from .egress.log import EgressRecord
 from .errors import AlreadyRunning, NotRunning, SandboxError
-from .home import folders, snapshots
+from .home import folders, listing, snapshots
 from .home.folders import Folder
-from .listing import SandboxInfo, SnapshotInfo
-from .orders import Extend
-
-T = TypeVar("T")
+from .home.listing import SandboxInfo, SnapshotInfo
+from .start.request import Request
+from .supervisor import client
+from .supervisor.protocol import Extend
 
 MAX_FORKS = 256
 
-log = logging.getLogger("keelvm")
-
 
 class AsyncSandbox(AsyncGuest):
-    """Made by `start` or `connect`. Leaving `async with` stops the VM only if this booted it."""
+    """A guest and the VM around it. Get one from `start` or `connect`.
+
+    Leaving its `with` block stops the VM if this object booted it, and otherwise only disconnects.
+    """
 
     def __init__(self, folder: Folder, supervisor: int | None = None) -> None:
         super().__init__(folder.address)
@@ -46,31 +47,39 @@ class AsyncSandbox(AsyncGuest):
         self._secrets: Mapping[str, str] = {}  # For a resume or a fork.
         internal.tolerate_silence(self, folder.is_saving)
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r}>"
+
     @classmethod
     def start(
         cls, name: str | None = None, *, exist_ok: bool = False, **options: Unpack[VmOptions]
     ) -> Opening[Self]:
         """Boot a sandbox, or resume a paused one, and return when it is ready.
 
-        With a `name`, its disk and options are kept for the next start, and it runs until it is
-        stopped. Without, it is thrown away when stopped, and dies with this process at the
-        latest. With `exist_ok`, one that is already running is joined as it is.
+        A sandbox with a `name` keeps its disk and options for the next start, and runs until it is
+        stopped. One without is deleted when it is stopped, and ends with this process at the
+        latest. If the name is running already, this raises `AlreadyRunning` or, with `exist_ok`,
+        joins that sandbox as it is.
+
+        It raises `BootError` if the guest does not become ready, and `CannotRestore` if saved
+        memory cannot be loaded. After an error or a cancel, a new sandbox does not exist.
         """
 
-        from .egress import secrets
-
         async def start_or_join() -> Self:
-            vm_options.check(options)
+            check(options)
             folder = Folder.named(name)
             snapshot = options.get("snapshot")
             source = None if snapshot is None else snapshots.existing(snapshot)
+            request = Request(
+                options, source, exist_ok, secrets=secrets.passed(options.get("secrets"))
+            )
             while True:
                 try:
-                    return cls(folder, await _boot(folder, options, source, exist_ok=exist_ok))
+                    return cls(folder, await _start(folder, request))
                 except AlreadyRunning:
                     if not exist_ok:
                         raise
-                if await lifecycle.wait_until_ready(folder):
+                if await client.wait_until_ready(folder):
                     return cls(folder)
 
         async def start() -> Self:
@@ -90,60 +99,72 @@ class AsyncSandbox(AsyncGuest):
 
     @classmethod
     def connect(cls, name: str, *, stopped_ok: bool = False) -> Opening[Self]:
-        """Join a running sandbox. With `stopped_ok`, also one to resume, export or remove."""
+        """Join a running sandbox, after waiting for a start that is under way.
+
+        It raises `NoSuchSandbox` or `NotRunning`. With `stopped_ok`, a stopped or paused sandbox is
+        returned too, for `resume`, `export`, `remove` and the like.
+        """
 
         async def connect() -> Self:
             folder = Folder.existing(name)
-            if not folder.unnamed:  # The sweep could take that very one.
+            if not folder.is_throwaway:  # The sweep could take that very one.
                 await anyio.to_thread.run_sync(folders.sweep)
             if not stopped_ok:
-                await lifecycle.require_running(folder)
+                await client.require_running(folder)
             return cls(folder)
 
         return Opening(connect())
 
     @staticmethod
     async def list() -> builtins.list[SandboxInfo]:
+        """Describe all sandboxes. One whose record is damaged is logged and left out."""
         await anyio.to_thread.run_sync(folders.sweep)
-        return _readable([partial(listing.describe, folder) for folder in folders.every()])
+        return listing.all_sandboxes()
 
     @staticmethod
     async def list_snapshots() -> builtins.list[SnapshotInfo]:
-        return _readable([partial(listing.describe_snapshot, path) for path in snapshots.every()])
+        """Describe all snapshots. One whose record is damaged is logged and left out."""
+        return listing.all_snapshots()
 
     @staticmethod
     async def remove_snapshot(name: str) -> None:
-        """Sandboxes that were started from it are not affected."""
+        """Delete a snapshot, or raise `NoSuchSnapshot`. Its copies are not affected."""
         await in_thread(partial(snapshots.remove, snapshots.existing(name)))
 
     async def snapshot(self, name: str | None = None) -> str:
-        """Save memory and disk as of one instant, and go on. Returns the snapshot's name."""
+        """Save the memory and the disk as of one instant, and return the snapshot's name.
+
+        The sandbox goes on running, also if this fails. Without a `name`, one is made up.
+        """
         name = f"{self.name.lstrip('_')[:50]}-{os.urandom(4).hex()}" if name is None else name
         snapshots.check_free(name)
-        await lifecycle.require_running(self._folder)
+        await client.require_running(self._folder)
         with snapshots.draft() as draft:
-            await lifecycle.save(self._folder, draft)
+            await client.snapshot(self._folder, draft)
             await in_thread(partial(snapshots.publish, draft, snapshots.path_of(name)))
         return name
 
     async def fork(self, count: int = 1) -> builtins.list[Self]:
-        """Start throwaway copies of this sandbox as it is now: all of them, or none."""
+        """Start throwaway copies of this sandbox as it is now. Stop each when you are done.
+
+        After an error or a cancel, none of them is left.
+        """
         if not 1 <= count <= MAX_FORKS:
             raise SandboxError(f"a fork makes 1 to {MAX_FORKS} copies, not {count}")
-        await lifecycle.require_running(self._folder)
+        await client.require_running(self._folder)
         copies: list[Self] = []
         at_once = anyio.Semaphore(2 * len(os.sched_getaffinity(0)))
 
         async def start(source: Path) -> None:
             async with at_once:
                 folder = Folder.named(None)
-                supervisor = await _boot(folder, {}, source, known_secrets=self._secrets)
+                supervisor = await _start(folder, Request({}, source, secrets=self._secrets))
                 copies.append(type(self)(folder, supervisor))
                 copies[-1]._secrets = self._secrets
 
         try:
             with _explained(), snapshots.draft() as draft:
-                await lifecycle.save(self._folder, draft)
+                await client.snapshot(self._folder, draft)
                 async with helper_tasks(), anyio.create_task_group() as group:
                     for _ in range(count):
                         group.start_soon(start, draft)
@@ -155,24 +176,33 @@ class AsyncSandbox(AsyncGuest):
         return copies
 
     async def pause(self) -> None:
-        """Write the memory to disk and end the VMM. Jobs go on after `resume`."""
-        if self._folder.unnamed and not self._supervisor:
+        """Save the memory to disk and end the VM. Its jobs go on after `resume`.
+
+        If this fails, the sandbox goes on running. A cancel does not stop the pause.
+        """
+        if self._folder.is_throwaway and not self._supervisor:
             raise SandboxError("a throwaway sandbox can be paused only by whoever started it")
-        if await lifecycle.wait_until_ready(self._folder):
-            await lifecycle.save(self._folder, None)
+        if await client.wait_until_ready(self._folder):
+            await client.pause(self._folder)
         elif not self._folder.paused.exists():
             raise NotRunning(self._folder.why_not_running())
 
     async def resume(self, *, cold: bool = False) -> None:
-        """`cold` drops the saved memory, and boots the disk. A running sandbox is left as it is."""
-        await self._resume({"cold": cold}, known_secrets=self._secrets)
+        """Run a paused sandbox again. A running one is left as it is.
 
-    async def _resume(self, options: VmOptions, **how: Any) -> None:
-        while not await lifecycle.wait_until_ready(self._folder):
-            if not self._folder.paused.exists() or (self._folder.unnamed and not self._supervisor):
+        If its memory cannot be loaded, this raises `CannotRestore` and it stays paused. `cold`
+        discards the memory and boots the disk.
+        """
+        await self._resume(Request({"cold": cold}, secrets=self._secrets))
+
+    async def _resume(self, request: Request) -> None:
+        while not await client.wait_until_ready(self._folder):
+            if not self._folder.paused.exists() or (
+                self._folder.is_throwaway and not self._supervisor
+            ):
                 raise NotRunning(f"sandbox {self.name!r} is not paused")
             with _explained(), suppress(AlreadyRunning):
-                supervisor = await _boot(self._folder, options, **how)
+                supervisor = await _start(self._folder, request)
                 self._supervisor = self._supervisor and supervisor
         await internal.keep_jobs(self)
 
@@ -184,21 +214,20 @@ class AsyncSandbox(AsyncGuest):
         Neither is ever shortened, and the change lasts until the sandbox stops.
         """
         given = {"lifetime": lifetime, "idle_timeout": idle_timeout}
-        order = Extend(*(None if v is None else vm_options.seconds(k, v) for k, v in given.items()))
-        await lifecycle.require_running(self._folder)
-        await lifecycle.order(self._folder, order, "could not be extended")
+        request = Extend(*(None if v is None else kinds.seconds(k, v) for k, v in given.items()))
+        await client.require_running(self._folder)
+        await client.send(self._folder, request, "could not be extended")
 
     async def allow(self, *rules: str) -> None:
-        """Add rules for the gateway, each NAME[=HOST:PORT][,ca=FILE]. They are remembered."""
-        from .egress import control
+        """Let the guest reach these names over HTTPS. Each is NAME[=HOST:PORT][,ca=FILE].
 
-        await control.change(self._folder, add=rules)
+        The sandbox remembers them, and need not be running.
+        """
+        await client.change_rules(self._folder, add=rules)
 
     async def deny(self, *names: str) -> None:
-        """Remove the rules for these names, and cut what is under way by them."""
-        from .egress import control
-
-        await control.change(self._folder, remove=names)
+        """Remove the rules for these names, and end the connections that they allowed."""
+        await client.change_rules(self._folder, remove=names)
 
     async def egress_log(self) -> builtins.list[EgressRecord]:
         """The requests that have come to the gateway, oldest first."""
@@ -208,22 +237,30 @@ class AsyncSandbox(AsyncGuest):
         """Write the whole root as a tar. A stopped sandbox is booted for it, without services."""
         with _explained(), atomic_write(Path(path)) as draft:
             booted = None
-            if not await lifecycle.wait_until_ready(self._folder):
+            if not await client.wait_until_ready(self._folder):
                 if self._folder.paused.exists() or not self._folder.config():
                     raise NotRunning(self._folder.why_not_running())
-                booted = await _boot(self._folder, {}, configure=False)
+                booted = await _start(self._folder, Request({}, purpose="bare"))
             try:
                 await internal.export(self, draft)
             finally:
                 if booted:
                     with anyio.CancelScope(shield=True):
-                        await lifecycle.stop(self._folder, force=False, only=booted)
+                        await client.stop(self._folder, force=False, only=booted)
 
     async def stop(self, *, force: bool = False) -> None:
-        """Shut the VM down and wait for it. `force` pulls the plug: unsynced writes are lost."""
+        """Shut the VM down, and return when it has gone. A throwaway sandbox is deleted too.
+
+        Jobs get SIGTERM and 5 s to end. With `force` the VM is killed at once: writes that were not
+        synced are lost, and so is the memory of a paused sandbox.
+        """
         folder = self._folder
-        if folder.paused.exists() and not folder.in_use() and not folder.unnamed:
-            await (in_thread(self._forget_memory) if force else self._resume({}, online=False))
+        if folder.paused.exists() and not folder.in_use() and not folder.is_throwaway:
+            await (
+                in_thread(self._forget_memory)
+                if force
+                else self._resume(Request({}, purpose="stop"))
+            )
         await self._stop(force=force)
 
     async def remove(self) -> None:
@@ -242,24 +279,24 @@ class AsyncSandbox(AsyncGuest):
     async def _stop(self, *, force: bool, only: int | None = None) -> None:
         try:
             # No one will read a throwaway disk again, so it need not be left clean.
-            await lifecycle.stop(self._folder, force=force or self._folder.unnamed, only=only)
+            await client.stop(self._folder, force=force or self._folder.is_throwaway, only=only)
         finally:
             await internal.disconnect(self)
-        if self._folder.unnamed:
+        if self._folder.is_throwaway:
             await anyio.to_thread.run_sync(self._folder.remove)
 
     def _forget_memory(self) -> None:
-        lock = self._folder.claim()
+        lock = self._folder.lock()
         try:
             snapshots.remove(self._folder.paused)
         finally:
             os.close(lock)
 
 
-async def _boot(folder: Folder, options: VmOptions, source: Path | None = None, **how: Any) -> int:
-    from .starting import Start  # It brings in the builder, which joining a sandbox does not need.
+async def _start(folder: Folder, request: Request) -> int:
+    from .start.run import start  # It brings in the builder, which joining a sandbox does not need.
 
-    return await Start(folder, options, source, **how).run()
+    return await start(folder, request)
 
 
 @contextmanager
@@ -268,13 +305,3 @@ def _explained() -> Iterator[None]:
         yield
     except (BuildError, HarnessError, InvalidArgument) as error:
         raise SandboxError(str(error)) from None
-
-
-def _readable(describers: list[Callable[[], T | None]]) -> list[T]:
-    found = []
-    for describe in describers:
-        try:
-            found.append(describe())
-        except SandboxError as error:  # One bad record must not hide the others.
-            log.warning("%s", error)
-    return [info for info in found if info]

@@ -122,7 +122,7 @@ def test_a_failed_snapshot_leaves_the_source_running_and_no_trace(box, monkeypat
 
 
 def test_a_fork_that_fails_in_part_leaves_no_copy(box, monkeypatch):
-    real, made = snapshots.lend_memory, []
+    real, made = snapshots.link_memory, []
 
     def fail_the_second(*args):
         made.append(real(*args))
@@ -130,7 +130,7 @@ def test_a_fork_that_fails_in_part_leaves_no_copy(box, monkeypatch):
             raise SandboxError("no room")
 
     before = sandbox_folders()
-    monkeypatch.setattr(snapshots, "lend_memory", fail_the_second)
+    monkeypatch.setattr(snapshots, "link_memory", fail_the_second)
     with pytest.raises(SandboxError, match="no room"):
         box.fork(3)
     assert sandbox_folders() == before

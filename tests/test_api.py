@@ -62,7 +62,7 @@ def test_a_blocking_class_has_the_signatures_and_docstrings_of_its_async_one(blo
             assert doc == async_doc
 
 
-@pytest.mark.parametrize("name", vsock_rpc.__all__)
+@pytest.mark.parametrize("name", EXPORTS)
 def test_each_export_and_each_of_its_methods_is_documented(name):
     thing = EXPORTS[name]
     assert thing.__doc__

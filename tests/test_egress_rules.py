@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from initd.network import resolver
 from keelvm import SandboxError
 from keelvm.config import nic, rules
+from keelvm.config.rules import Rule
+from keelvm.config.secrets import bindings, values
 from keelvm.egress import secrets
-from keelvm.home.records import Rule
 
 INWARD = """
     127.0.0.1 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.169.254 100.100.100.200 224.0.0.1
@@ -83,17 +84,17 @@ def test_a_routes_ca_is_kept_without_its_key(tmp_path):
 )
 def test_a_badly_given_secret_is_refused_and_not_shown(spec):
     with pytest.raises(SandboxError) as refusal:
-        secrets.bindings([spec])
+        bindings([spec])
     assert "hunter2" not in str(refusal.value)
 
 
 def test_a_secrets_value_comes_from_the_caller_or_the_environment(monkeypatch):
     monkeypatch.setenv("A", "from-env\r\n")
     monkeypatch.delenv("C", raising=False)
-    assert secrets.values({"A": [], "B": []}, {"B": "passed"}) == {"A": "from-env", "B": "passed"}
+    assert values({"A": [], "B": []}, {"B": "passed"}) == {"A": "from-env", "B": "passed"}
     for known in ({}, {"C": "two\nlines"}):
         with pytest.raises(SandboxError, match="the secret C"):
-            secrets.values({"C": []}, known)
+            values({"C": []}, known)
 
 
 @settings(derandomize=True, database=None, deadline=None)

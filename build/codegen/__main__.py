@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from . import blocking
+from . import blocking, options
 from .formatting import ROOT
 
 # Each returns its files' text, by their paths from the repository's root.
-GENERATORS: list[Callable[[], Mapping[Path, str]]] = [blocking.generate]
+GENERATORS: list[Callable[[], Mapping[Path, str]]] = [options.generate, blocking.generate]
 
 
 def main() -> None:

@@ -1,104 +1,144 @@
-"""A VM's options, as the caller gives them."""
+"""Every VM option, declared once.
 
-import os
-from collections.abc import Mapping, Sequence
-from typing import TypedDict
+An option's flag, its key in a config file, its checks, its field in `sandbox.json` and in a
+listing all follow from its row in `OPTIONS`. After changing a row, run `make generate`.
+"""
 
-from vsock_rpc.internal import format_size, parse_duration, parse_size
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
 
 from ..errors import SandboxError
-from . import nic
+from . import kinds
+from .kinds import MIB, Kind
 
-CHOICES: dict[str, tuple[str, ...]] = {
-    "accel": ("auto", "kvm", "tcg"),
-    "vmm": ("auto", "qemu", "firecracker"),
-}
-CHOICES["guest_init"] = ("none", "systemd")
-
-MIB = 1 << 20
-_TEN_YEARS = 3653 * 86400
-_RANGES = {"memory": (192 * MIB, 1 << 40), "disk_size": (256 * MIB, 8 << 40)}
-
-File = str | os.PathLike[str]
-Duration = float | str
-HarnessEnv = Mapping[str, Mapping[str, str]]
+NO_DEFAULT = object()
 
 
-class VmOptions(TypedDict, total=False):
-    image: File | None
-    root_disk: File | None
-    harnesses: Sequence[File] | None
-    kernel: File | None
-    cpus: int | None
-    memory: int | str | None
-    disk_size: int | str | None
-    vmm: str | None
-    accel: str | None
-    privileged: bool | None
-    net: str | None
-    allow: Sequence[str] | None
-    secrets: Mapping[str, str | None] | Sequence[str] | None
-    guest_init: str | None
-    lifetime: Duration | None
-    idle_timeout: Duration | None
-    # These are for one start, and are not remembered.
-    harness_env: HarnessEnv | None
-    wait: bool | None
-    warm: bool | None
-    snapshot: str | None
-    cold: bool | None
+class Option(NamedTuple):
+    name: str
+    kind: Kind
+    # "hardware": the sandbox remembers it, and saved memory can be loaded only if it is unchanged.
+    # "setting": the sandbox remembers it, and it may change at a resume.
+    # "start": it applies to one start.
+    scope: Literal["hardware", "setting", "start"]
+    help: str
+    default: object = None  # In the stored form. Records that lack the option get it too.
+    flag: str | None = None  # If it is not the name.
+    listed: bool = True  # Whether `SandboxInfo` shows it, if it is stored.
+
+    @property
+    def is_stored(self) -> bool:
+        return self.scope != "start" and self.kind.stored is not None
+
+    @property
+    def is_listed(self) -> bool:
+        return self.is_stored and self.listed
 
 
-def check(options: Mapping[str, object]) -> dict[str, object]:
-    """The plain settings among the options, as `Config` holds them."""
-    if unknown := options.keys() - VmOptions.__annotations__:
+OPTIONS = (
+    Option(
+        "image",
+        kinds.IMAGE,
+        "hardware",
+        "The root filesystem: a built image or a registry's reference. By default, Debian 13.",
+        default=NO_DEFAULT,
+    ),
+    Option("root_disk", kinds.ROOT_DISK, "hardware", "Boot a copy of this ext4, with no image."),
+    Option("harnesses", kinds.HARNESSES, "hardware", "Harness disks to mount.", {}, "harness"),
+    Option("kernel", kinds.KERNEL, "hardware", "The kernel to boot.", "debian"),
+    Option("cpus", kinds.whole_number(1, 255), "hardware", "The number of CPUs.", 1),
+    Option("memory", kinds.size(192 * MIB, 1 << 40), "hardware", "The guest's RAM.", 1 << 30),
+    Option(
+        "disk_size",
+        kinds.size(256 * MIB, 8 << 40),
+        "hardware",
+        "The size of the persistent disk, which is sparse.",
+        256 << 30,
+    ),
+    # A listing shows what these two came to in the running VM. `check_restorable` holds them
+    # against saved memory.
+    Option(
+        "vmm",
+        kinds.one_of("auto", "qemu", "firecracker"),
+        "setting",
+        "The virtual machine monitor.",
+        "auto",
+        listed=False,
+    ),
+    Option(
+        "accel",
+        kinds.one_of("auto", "kvm", "tcg"),
+        "setting",
+        "Hardware virtualization (kvm) or emulation (tcg).",
+        "auto",
+        listed=False,
+    ),
+    Option(
+        "privileged",
+        kinds.SWITCH,
+        "hardware",
+        "Lift the seal, so that root can do anything in the guest.",
+        False,
+    ),
+    Option("net", kinds.NIC, "hardware", "Give the guest a network card.", "none"),
+    Option("allow", kinds.RULES, "setting", "Names that the guest may reach over HTTPS.", []),
+    Option(
+        "secrets",
+        kinds.SECRETS,
+        "setting",
+        "Your $NAME, which the gateway puts into requests to HOST. The guest never sees it.",
+        {},
+        "secret",
+    ),
+    Option(
+        "guest_init",
+        kinds.one_of("none", "systemd"),
+        "hardware",
+        "Also run the image's own init. This lifts the seal.",
+        "none",
+    ),
+    Option("lifetime", kinds.TIME_LIMIT, "setting", "Shut down this long after each start."),
+    Option("idle_timeout", kinds.TIME_LIMIT, "setting", "Shut down when unused for this long."),
+    Option("harness_env", kinds.HARNESS_ENV, "start", "Variables for a harness's service alone."),
+    Option("wait", kinds.START_SWITCH, "start", "Wait until the harnesses' services are ready."),
+    Option("warm", kinds.START_SWITCH, "start", "Start a new sandbox from a cached boot."),
+    Option(
+        "snapshot",
+        Kind(str, metavar="SNAPSHOT"),
+        "start",
+        "Start a new sandbox as a copy of this snapshot.",
+        flag="from",
+    ),
+    Option("cold", Kind(bool), "start", "Boot the disk, without the saved memory."),
+)
+BY_NAME = {option.name: option for option in OPTIONS}
+
+
+def check(given: Mapping[str, object]) -> dict[str, object]:
+    """The options that are not None, in normal form. This reads no file."""
+    if unknown := given.keys() - BY_NAME:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    given = {name: value for name, value in options.items() if value is not None}
-    for name in ("harnesses", "allow", "secrets"):
-        if isinstance(given.get(name), str | os.PathLike):
-            raise TypeError(f"{name} takes a list, and not one item")
-    if "image" in given and "root_disk" in given:
+    present = {name: value for name, value in given.items() if value is not None}
+    if "image" in present and "root_disk" in present:
         raise SandboxError("a root disk is the whole root: give it or an image, not both")
-    settings: dict[str, object] = {n: _size(n, given[n]) for n in _RANGES if n in given}
-    if "cpus" in given:
-        if not isinstance(cpus := given["cpus"], int) or not 1 <= cpus <= 255:
-            raise SandboxError(f"cpus must be a whole number from 1 to 255, not {cpus!r}")
-        settings["cpus"] = cpus
-    for name in CHOICES.keys() & given.keys():
-        if given[name] not in CHOICES[name]:
-            raise SandboxError(f"{name} must be {' or '.join(CHOICES[name])}, not {given[name]!r}")
-        settings[name] = given[name]
-    if "privileged" in given:
-        if not isinstance(given["privileged"], bool):  # The text "false" must not lift the seal.
-            raise TypeError(f"privileged is True or False, not {given['privileged']!r}")
-        settings["privileged"] = given["privileged"]
-    if "net" in given:
-        nic.parse(str(given["net"]))
-        settings["net"] = given["net"]
-    for name in given.keys() & {"lifetime", "idle_timeout"}:
-        settings[name] = seconds(name, given[name]) or None
-    return settings
+    return {name: BY_NAME[name].kind.check(name, value) for name, value in present.items()}
 
 
-def seconds(name: str, value: object) -> float:
-    number = parse_duration(value) if isinstance(value, str) else value
-    if isinstance(number, bool) or not isinstance(number, int | float):
-        raise TypeError(f"{name} is a number of seconds or text such as '30m', not {value!r}")
-    if not 0 <= number <= _TEN_YEARS:
-        raise SandboxError(
-            f"{name.replace('_', ' ')} is up to ten years, or 0 for none: not {value}"
-        )
-    return number
+def to_stored(given: Mapping[str, object]) -> dict[str, object]:
+    """The fields of `sandbox.json` that these options set, but for files that go into the store."""
+    return {
+        name: convert(value)
+        for name, value in check(given).items()
+        if BY_NAME[name].is_stored and (convert := BY_NAME[name].kind.to_stored)
+    }
 
 
-def _size(name: str, value: object) -> int:
-    size = parse_size(value) if isinstance(value, str) else value
-    low, high = _RANGES[name]
-    if not isinstance(size, int | float):
-        raise TypeError(f"{name} is a number of bytes or text such as '2G', not {value!r}")
-    if not low <= size <= high:
-        raise SandboxError(
-            f"{name.replace('_', ' ')} must be {format_size(low)} to {format_size(high)}, "
-            f"not {format_size(size)}; write it as 512M or 2G"
-        )
-    return int(-(-size // MIB) * MIB)
+def to_listed(stored: object) -> dict[str, object]:
+    """The fields of `SandboxInfo` that come from a sandbox's record."""
+    return {o.name: o.kind.to_listed(getattr(stored, o.name)) for o in OPTIONS if o.is_listed}
+
+
+def hardware_changes(old: object, new: object) -> list[str]:
+    """The options in which two records differ such that saved memory would not fit."""
+    names = [option.name for option in OPTIONS if option.scope == "hardware" and option.is_stored]
+    return [name for name in names if getattr(old, name) != getattr(new, name)]

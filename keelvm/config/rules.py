@@ -6,12 +6,11 @@ import ssl
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import idna
+from msgspec import Struct
 
 from vsock_rpc.internal import matches
 
-from ..errors import SandboxError
-from ..home.records import Rule
+from ..errors import SandboxError, require_extra
 
 MAX_RULES = 1000
 
@@ -24,6 +23,24 @@ _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _UNICAST = ipaddress.ip_network("2000::/3")
 
 
+class Rule(Struct, frozen=True, omit_defaults=True):
+    """One name or wildcard that the gateway lets the guest reach."""
+
+    name: str
+    route: tuple[str, int] | None = None  # Where to connect, in place of the name's own address.
+    ca: str | None = None  # PEM, in place of the host's roots.
+
+    def __str__(self) -> str:
+        if not self.route:
+            return self.name
+        host, port = self.route
+        return f"{self.name}={f'[{host}]' if ':' in host else host}:{port}"
+
+
+def require_gateway() -> None:
+    require_extra("the gateway", "gateway", ["cryptography", "h11", "h2"])
+
+
 def is_name(text: str) -> bool:
     return bool(_NAME.fullmatch(text))
 
@@ -34,11 +51,8 @@ def parse_name(text: str, *, wildcard: bool = True) -> str:
     if wildcard and name == "*":
         return name
     prefix = "*." if wildcard and name.startswith("*.") else ""
-    try:
-        name = name.removeprefix(prefix).removesuffix(".")
-        name = name if name.isascii() else idna.encode(name, uts46=True).decode()
-    except idna.IDNAError:
-        name = ""
+    name = name.removeprefix(prefix).removesuffix(".")
+    name = name if name.isascii() else _to_ascii(name)
     if not is_name(name):
         example = "api.example.com or *.example.com" if wildcard else "api.example.com"
         raise SandboxError(
@@ -89,6 +103,16 @@ def forbidden_address(rule: Rule, addresses: Iterable[str]) -> str | None:
     if rule.route or not rule.name.startswith("*"):
         return None
     return next((address for address in addresses if not _is_public(address)), None)
+
+
+def _to_ascii(name: str) -> str:
+    """Empty if it is no valid international name."""
+    import idna  # Here, to keep it off the start of every command.
+
+    try:
+        return idna.encode(name, uts46=True).decode()
+    except idna.IDNAError:
+        return ""
 
 
 def _is_public(text: str) -> bool:

@@ -14,7 +14,7 @@ from anyio.abc import TaskGroup
 from vsock_rpc.internal import AsyncTunnel, helper_tasks
 
 from ..config import rules
-from ..home.records import Rule
+from ..config.rules import Rule
 from . import authority, exchange, log
 from .authority import Authority
 from .http.http1 import Http1

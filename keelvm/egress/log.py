@@ -11,6 +11,8 @@ _LIMIT = 8 << 20
 
 
 class EgressRecord(msgspec.Struct, kw_only=True, frozen=True):
+    """One request or connection that came to the gateway, from `Sandbox.egress_log`."""
+
     time: float  # Unix time, when the request came.
     host: str | None  # The name that the guest asked for in TLS.
     method: str | None = None  # None if no request came, as when the guest distrusts our CA.

@@ -1,58 +1,18 @@
-"""Secrets that stay on the host. The guest gets a placeholder for each."""
+"""Replacing a guest's placeholders with the real secrets, and hiding those in the answers."""
 
 import base64
 import binascii
-import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 
-from ..config import rules
-from ..errors import SandboxError
 from .http.messages import Headers
 
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
-_VALUE = re.compile(r"[ -~]{1,16384}")
 _HELD_BACK = 8  # A shorter start of a secret is let through, or plain text would be kept waiting.
-
-Given = Mapping[str, str | None] | Sequence[str]
 
 
 def placeholder(name: str) -> str:
     """The same at each start, since running programs keep it across a pause and a fork."""
     return f"keelvm-secret-{name}-placeholder"
-
-
-def bindings(given: Given) -> dict[str, list[str]]:
-    """From each NAME@HOST, the hosts by the names."""
-    hosts: dict[str, list[str]] = {}
-    for spec in given:
-        name, at, host = spec.strip().partition("@")
-        if not at or not _VARIABLE.fullmatch(name) or "=" in host:
-            # It is not shown, since someone may have put the value into it.
-            raise SandboxError("a secret is given as NAME@HOST, with its value apart from that")
-        hosts.setdefault(name, []).append(rules.parse_name(host, wildcard=False))
-    return hosts
-
-
-def passed(given: Given | None) -> dict[str, str]:
-    values: dict[str, str] = {}
-    for spec, value in given.items() if isinstance(given, Mapping) else ():
-        name = spec.strip().partition("@")[0]
-        if value is not None and values.setdefault(name, value) != value:
-            raise SandboxError(f"the secret {name} is given two values")
-    return values
-
-
-def values(bound: Mapping[str, list[str]], known: Mapping[str, str]) -> dict[str, str]:
-    """Those that the caller has not passed come from our environment."""
-    found = {name: known.get(name, os.environ.get(name, "")).strip() for name in bound}
-    for name, value in found.items():
-        if not value:
-            raise SandboxError(f"the secret {name} has no value: set ${name} on the host")
-        if not _VALUE.fullmatch(value):
-            raise SandboxError(f"the secret {name} must be one line of ASCII, to go into a header")
-    return found
 
 
 class Swap:

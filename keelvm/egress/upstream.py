@@ -13,7 +13,7 @@ from anyio.abc import TaskGroup
 from vsock_rpc.internal import Socket
 
 from ..config import rules
-from ..home.records import Rule
+from ..config.rules import Rule
 from .http.http1 import Http1
 from .http.http2 import Http2
 from .http.messages import Broken, Channel, Refusal, Request

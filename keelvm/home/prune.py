@@ -42,7 +42,7 @@ def _prune_cache() -> None:
 
 def _space_used() -> int:
     blocks = {}
-    for top in (cache.folder(), *map(home.area, ("store", "warm"))):
+    for top in (cache.folder(), *map(home.subfolder, ("store", "warm"))):
         for folder, _, names in os.walk(top):
             for path in (Path(folder, name) for name in names):
                 with suppress(FileNotFoundError):

@@ -9,56 +9,31 @@ from msgspec import Struct
 
 from keelvm_build.host.files import sync
 
+from ..config.generated import StoredOptions
 from ..errors import SandboxError
-from ..vmm.machine import Machine
+from ..vmm.machine import Accel, Machine, VmmName
 
 T = TypeVar("T")
 
 FORMAT = 1
 
 
-class Rule(Struct, frozen=True, omit_defaults=True):
-    name: str
-    route: tuple[str, int] | None = None  # Where to connect, in place of the name's own address.
-    ca: str | None = None  # PEM, in place of the host's roots.
-
-    def __str__(self) -> str:
-        if not self.route:
-            return self.name
-        host, port = self.route
-        return f"{self.name}={f'[{host}]' if ':' in host else host}:{port}"
-
-
-class Config(Struct, kw_only=True):
-    """`sandbox.json`: what a sandbox keeps from boot to boot. Disks go by their digests."""
+class Config(StoredOptions, kw_only=True):
+    """`sandbox.json`: what a sandbox keeps from boot to boot."""
 
     format: int = FORMAT
-    image: str | None  # None if the persistent disk is the whole root.
     source: str | None = None  # The reference or the root disk that it was made from.
-    kernel: str = "debian"  # Or "tuned", or a digest.
-    harnesses: dict[str, str] = {}
-    cpus: int = 1
-    memory: int = 1 << 30
-    disk_size: int = 256 << 30
-    vmm: str = "auto"
-    accel: str = "auto"
-    privileged: bool = False
-    net: str = "none"
-    allow: list[Rule] = []
-    secrets: dict[str, list[str]] = {}  # The hosts that each is for. Never its value.
-    guest_init: str = "none"
-    lifetime: float | None = None
-    idle_timeout: float | None = None
 
     @property
     def has_image(self) -> bool:
+        """False if the persistent disk is the whole root."""
         return self.image is not None
 
     def digests(self) -> set[str | None]:
         return {self.image, self.kernel, *self.harnesses.values()}
 
 
-class Saved(Struct, kw_only=True):
+class SavedMachine(Struct, kw_only=True):
     """`snapshot.json`: what it takes to run a saved machine again."""
 
     format: int = FORMAT
@@ -70,12 +45,12 @@ class Saved(Struct, kw_only=True):
     forked: bool = False  # Its guest does not know yet that it is a copy.
 
 
-class Run(Struct, kw_only=True):
+class RunState(Struct, kw_only=True):
     """`run.json`: the boot that is under way, or the last one."""
 
-    vmm: str = "qemu"
+    vmm: VmmName = "qemu"
     vmm_pid: int
-    accel: str
+    accel: Accel
     ready: bool = False
     saving: bool = False
     ends_at: float | None = None

@@ -14,9 +14,9 @@ from keelvm_build.host.files import atomic_remove, sync
 
 from ..errors import NoSuchSnapshot, SandboxError, cannot_restore
 from ..vmm.machine import MEMORY, ROOT_DISK, STATE
-from . import area, check_name, records
+from . import check_name, records, subfolder
 from .folders import CA, Folder
-from .records import Saved
+from .records import SavedMachine
 
 RECORD = "snapshot.json"
 
@@ -24,7 +24,7 @@ _DRAFT = ".draft-"
 
 
 def path_of(name: str) -> Path:
-    return area("snapshots") / check_name(name)
+    return subfolder("snapshots") / check_name(name)
 
 
 def existing(name: str) -> Path:
@@ -39,16 +39,16 @@ def check_free(name: str) -> None:
 
 
 def every() -> list[Path]:
-    return sorted(area("snapshots").glob("[!.]*"))
+    return sorted(subfolder("snapshots").glob("[!.]*"))
 
 
-def read(path: Path) -> Saved:
-    if not (saved := records.load(path / RECORD, Saved)):
+def read(path: Path) -> SavedMachine:
+    if not (saved := records.load(path / RECORD, SavedMachine)):
         raise SandboxError(f"{path / RECORD} is missing")
     return saved
 
 
-def check_whole(path: Path, saved: Saved, title: str) -> None:
+def check_whole(path: Path, saved: SavedMachine, title: str) -> None:
     for name in (MEMORY, STATE):
         if not (path / name).exists() or (path / name).stat().st_size != saved.sizes.get(name):
             raise cannot_restore(title, f"{path / name} is missing or truncated")
@@ -56,7 +56,7 @@ def check_whole(path: Path, saved: Saved, title: str) -> None:
 
 def draft() -> AbstractContextManager[Path]:
     """An empty folder, which goes at the end of the block unless it has been published."""
-    return locks.held_folder(area("snapshots"), _DRAFT)
+    return locks.held_folder(subfolder("snapshots"), _DRAFT)
 
 
 def publish(draft: Path, target: Path) -> None:
@@ -72,22 +72,22 @@ def publish(draft: Path, target: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    atomic_remove(path, area("snapshots"), _DRAFT)
+    atomic_remove(path, subfolder("snapshots"), _DRAFT)
 
 
 def drop_drafts() -> None:
-    locks.drop_unheld(area("snapshots"), _DRAFT)
+    locks.drop_unheld(subfolder("snapshots"), _DRAFT)
 
 
-def copy_disks(source: Path, saved: Saved, target: Path) -> None:
+def copy_disks(source: Path, saved: SavedMachine, target: Path) -> None:
     _link(source, saved.machine.read_only_files, target)
     tools.copy_sparse(source / ROOT_DISK, target / ROOT_DISK)
     if (source / CA).exists():  # Programs that are running have read it already.
         _link(source, [CA], target)
 
 
-def lend_memory(source: Path, saved: Saved, folder: Folder) -> None:
-    """Make the folder that of a paused copy. No VMM writes to these files, so they are shared."""
+def link_memory(source: Path, saved: SavedMachine, folder: Folder) -> None:
+    """Make `folder` a paused copy of the snapshot. No VMM writes these, so they are shared."""
     shutil.rmtree(folder.paused, ignore_errors=True)
     folder.paused.mkdir()
     _link(source, (MEMORY, STATE), folder.paused)

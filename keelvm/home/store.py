@@ -11,12 +11,12 @@ from pathlib import Path
 from keelvm_build.host import locks
 from keelvm_build.host.files import stamp, sync
 
-from . import area
+from . import subfolder
 
 
 def add(source: Path) -> str:
     """Copy a file in, if its content is new, and return its digest."""
-    store = area("store")
+    store = subfolder("store")
     # A note of each source file saves reading a large image again at every start.
     note = store / _note_name(source)
     if not note.exists():
@@ -29,7 +29,7 @@ def add(source: Path) -> str:
 
 
 def link(digest: str, target: Path) -> None:
-    stored = area("store") / digest
+    stored = path(digest)
     if target.exists() and (not stored.exists() or target.samefile(stored)):
         return
     draft = target.with_name(".link")
@@ -38,29 +38,29 @@ def link(digest: str, target: Path) -> None:
     draft.replace(target)
 
 
-def read(digest: str) -> bytes:
-    return (area("store") / digest).read_bytes()
+def path(digest: str) -> Path:
+    return subfolder("store") / digest
 
 
 def has(source: Path) -> bool:
-    return (area("store") / _note_name(source)).exists()
+    return (subfolder("store") / _note_name(source)).exists()
 
 
 def shared() -> AbstractContextManager[None]:
     """Held by a start, from adding its files until its folder links to them."""
-    return locks.locked(area("store") / ".users", fcntl.LOCK_SH)
+    return locks.locked(subfolder("store") / ".users", fcntl.LOCK_SH)
 
 
 def exclusive() -> AbstractContextManager[None]:
-    return locks.locked(area("store") / ".users")
+    return locks.locked(subfolder("store") / ".users")
 
 
 def keep_only(named: Container[str | None]) -> None:
-    """And all that a folder links to, such as the kernel of a paused sandbox."""
-    store = area("store")
-    for path in store.glob("[!.]*"):
-        if path.name not in named and path.stat().st_nlink == 1:
-            path.unlink()
+    """Remove each file that is not named, unless a sandbox or a snapshot links to it."""
+    store = subfolder("store")
+    for file in store.glob("[!.]*"):
+        if file.name not in named and file.stat().st_nlink == 1:
+            file.unlink()
     for note in store.glob(".from-*"):
         if not note.exists():
             note.unlink()

@@ -9,7 +9,7 @@ import msgspec
 
 from keelvm_build.host import locks
 
-from . import area, snapshots
+from . import snapshots, subfolder
 
 MAX_TOTAL = 4 << 30
 
@@ -17,10 +17,10 @@ _STAMPS = "stamps"
 
 
 def path_for(*parts: object) -> Path:
-    return area("warm") / hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]
+    return subfolder("warm") / hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]
 
 
-def is_sound(path: Path) -> bool:
+def is_intact(path: Path) -> bool:
     """Whether it is there, and as it was made."""
     with suppress(OSError):
         if (path / _STAMPS).read_bytes() == _stamps(path):
@@ -30,11 +30,11 @@ def is_sound(path: Path) -> bool:
 
 
 def publish(draft: Path, path: Path) -> None:
-    """Those used longest ago make room."""
+    """Move a snapshot into the cache. Those that were used longest ago are removed to make room."""
     (draft / _STAMPS).write_bytes(_stamps(draft))
     discard(path)
     snapshots.publish(draft, path)
-    with locks.locked(area("warm") / ".lock"):
+    with locks.locked(subfolder("warm") / ".lock"):
         total = snapshots.space_used(path)
         for other in sorted(set(every()) - {path}, key=os.path.getmtime, reverse=True):
             total += snapshots.space_used(other)
@@ -48,7 +48,7 @@ def discard(path: Path) -> None:
 
 
 def every() -> list[Path]:
-    return list(area("warm").glob("[!.]*"))
+    return list(subfolder("warm").glob("[!.]*"))
 
 
 def _stamps(path: Path) -> bytes:

@@ -1,4 +1,5 @@
 """The one process behind a running sandbox. It holds the VMM, the vsock device and the console.
 
-It says on its stdout why a boot failed, or READY. SIGTERM stops the VM in order.
+`process` is that process, `client` is how others control it, and `protocol` is what they exchange.
+SIGTERM shuts the VM down, and SIGKILL ends it at once.
 """

@@ -11,22 +11,22 @@ from ..egress import secrets
 from ..egress.authority import Authority
 from ..egress.gateway import Gateway
 from ..home.folders import Folder
-from ..orders import Orders
-from . import gate
+from . import endpoint
+from .protocol import Launch
 
 
 class Egress:
-    def __init__(self, folder: Folder, orders: Orders) -> None:
+    def __init__(self, folder: Folder, launch: Launch) -> None:
         by_host: dict[str, dict[str, str]] = {}
-        for name, hosts in orders.config.secrets.items():
+        for name, hosts in launch.config.secrets.items():
             for host in hosts:
-                by_host.setdefault(host, {})[name] = orders.secrets[name]
-        self._env = {name.encode(): secrets.placeholder(name).encode() for name in orders.secrets}
+                by_host.setdefault(host, {})[name] = launch.secrets[name]
+        self._env = {name.encode(): secrets.placeholder(name).encode() for name in launch.secrets}
         self._gateway = Gateway(folder.name, Authority(folder.ca_file), folder.egress_log, by_host)
         self._serving: Background | None = None
         sys.unraisablehook = lambda _: None  # A bad name in TLS makes one, and could fill our log.
         self.set_rules = self._gateway.set_rules
-        self.set_rules(orders.config.allow)
+        self.set_rules(launch.config.allow)
 
     async def join(self, guest: AsyncGuest) -> None:
         names = [rule.name for rule in self._gateway.rules]
@@ -43,7 +43,10 @@ class Egress:
         self._serving = None
 
     async def _serve(self) -> None:
-        async with gate.quietly() as guest, anyio.create_task_group() as group:
+        async with (
+            internal.without_pings(endpoint.DIRECT) as guest,
+            anyio.create_task_group() as group,
+        ):
             while tunnel := await internal.accept_egress(guest):
                 group.start_soon(self._gateway.serve, tunnel)
         self._serving = None  # The guest has no listener, until a later `join`.

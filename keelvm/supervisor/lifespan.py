@@ -10,43 +10,43 @@ import anyio
 from vsock_rpc import GuestError, internal
 
 from ..home.records import Config
-from ..orders import Expire, Extend
-from . import gate
+from . import endpoint
+from .protocol import Expire, Extend
 
 _RETRY = 1.0
 
 
 class Lifespan:
-    """Our own clock ends the lifetime. Whether it is idle is the guest's word."""
+    """The lifetime goes by the host's clock. Only the guest can tell whether it is idle."""
 
     def __init__(self, config: Config) -> None:
         self.idle_timeout = config.idle_timeout
         self.pauses = False
         self._end = anyio.CancelScope(deadline=anyio.current_time() + (config.lifetime or math.inf))
-        self._asking = anyio.CancelScope()
+        self._idle_call = anyio.CancelScope()
 
     @property
     def ends_at(self) -> float | None:
         left = self._end.deadline - anyio.current_time()
         return None if left == math.inf else time.time() + left
 
-    def change(self, order: Extend | Expire) -> None:
-        if isinstance(order, Expire):
-            self._end.deadline, self.pauses = anyio.current_time() + order.seconds, order.pause
+    def change(self, request: Extend | Expire) -> None:
+        if isinstance(request, Expire):
+            self._end.deadline, self.pauses = anyio.current_time() + request.seconds, request.pause
             return
-        if order.lifetime is not None:
-            wanted = anyio.current_time() + (order.lifetime or math.inf)
+        if request.lifetime is not None:
+            wanted = anyio.current_time() + (request.lifetime or math.inf)
             self._end.deadline = max(self._end.deadline, wanted)
-        if order.idle_timeout is not None and self.idle_timeout:
+        if request.idle_timeout is not None and self.idle_timeout:
             self.idle_timeout = (
-                max(self.idle_timeout, order.idle_timeout) if order.idle_timeout else None
+                max(self.idle_timeout, request.idle_timeout) if request.idle_timeout else None
             )
-            self._asking.cancel()
+            self._idle_call.cancel()
 
     async def watch(self, on_end: Callable[[str], None]) -> None:
         with self._end:
             while self.idle_timeout:
-                with anyio.CancelScope() as self._asking:
+                with anyio.CancelScope() as self._idle_call:
                     await _idle_for(self.idle_timeout)
                     on_end(f"it was idle for {self.idle_timeout:g} s")
                     return
@@ -55,7 +55,7 @@ class Lifespan:
 
 
 async def _idle_for(seconds: float) -> None:
-    async with gate.quietly() as guest:
+    async with internal.without_pings(endpoint.DIRECT) as guest:
         while True:
             with suppress(GuestError, OSError):  # As during a snapshot.
                 await internal.wait_until_idle(guest, seconds)

@@ -1,4 +1,16 @@
-"""Saving the running machine, for a snapshot or for a pause."""
+"""Saving the running machine, for a snapshot or for a pause.
+
+Invariants:
+- Memory and disk are saved as of one instant: the guest is frozen for both.
+- No client is served between the freeze and the correction of the guest's clock.
+- A save that fails at any step leaves the guest running, and nothing of the save behind.
+- Once `paused/` exists, the guest never runs again in this VMM, or its disk would move on from the
+  saved memory. That folder appears whole, by a rename.
+
+The order: the guest syncs its disk, clients are held, the VMM freezes, memory and state are
+written, and a snapshot copies the disks. Then, unless it is a pause, the VMM thaws, the clock is
+set and clients are admitted.
+"""
 
 import time
 from collections.abc import AsyncIterator, Callable
@@ -11,18 +23,18 @@ from vsock_rpc.internal import in_thread
 
 from ..home import records, snapshots
 from ..home.folders import Folder
-from ..home.records import Saved
-from ..orders import Orders
+from ..home.records import SavedMachine
 from ..vmm.machine import MEMORY, STATE, Vmm
-from . import gate
+from . import endpoint
+from .protocol import Launch
 
 
 class Saver:
     def __init__(
-        self, folder: Folder, orders: Orders, vmm: Vmm, set_saving: Callable[[bool], None]
+        self, folder: Folder, launch: Launch, vmm: Vmm, set_saving: Callable[[bool], None]
     ) -> None:
         self._folder = folder
-        self._orders = orders
+        self._launch = launch
         self._vmm = vmm
         self._set_saving = set_saving
 
@@ -35,7 +47,7 @@ class Saver:
     async def pause(self) -> None:
         """Leaves the guest frozen, for the caller to end."""
         with snapshots.draft() as draft:
-            async with self._frozen(for_good=True):
+            async with self._frozen(stay_frozen=True):
                 await self._save(draft)
                 await self._vmm.compact(draft)
                 try:
@@ -45,11 +57,11 @@ class Saver:
                     if not self._folder.paused.exists():
                         raise
 
-    async def _save(self, into: Path) -> Saved:
+    async def _save(self, into: Path) -> SavedMachine:
         await self._vmm.save(into)
-        saved = Saved(
-            config=self._orders.config,
-            machine=self._orders.machine,
+        saved = SavedMachine(
+            config=self._launch.config,
+            machine=self._launch.machine,
             sandbox=self._folder.name,
             created=time.time(),
             sizes={name: (into / name).stat().st_size for name in (MEMORY, STATE)},
@@ -58,28 +70,28 @@ class Saver:
         return saved
 
     @asynccontextmanager
-    async def _frozen(self, *, for_good: bool = False) -> AsyncIterator[None]:
-        """Whatever fails, the guest goes on."""
-        async with gate.past() as guest:
+    async def _frozen(self, *, stay_frozen: bool = False) -> AsyncIterator[None]:
+        """The guest runs again afterwards, unless `stay_frozen` is set and the block succeeds."""
+        async with endpoint.connect_directly() as guest:
             await internal.sync(guest)  # So that the disk alone is whole, too.
-        stays = False
-        with gate.closed():
+        saved = False
+        with endpoint.hold_clients():
             try:
                 self._set_saving(True)
                 await self._vmm.freeze()
                 yield
-                stays = for_good
+                saved = stay_frozen
             finally:
-                if not stays:
-                    await self._go_on()
+                if not saved:
+                    await self._resume()
 
-    async def _go_on(self) -> None:
+    async def _resume(self) -> None:
         try:
             await self._vmm.thaw()
-            async with gate.past() as guest:
-                if self._orders.configure:
+            async with endpoint.connect_directly() as guest:
+                if self._launch.purpose != "bare":
                     await guest.configure()  # Its clock has stood still.
         finally:
-            gate.open_up()
+            endpoint.admit_clients()
             with suppress(OSError):  # A full disk is the likeliest reason to be here.
                 self._set_saving(False)

@@ -11,7 +11,7 @@ from keelvm_build.host.files import stamp
 from ..errors import SandboxError, cannot_restore
 from . import accel, firecracker
 from .firecracker import Firecracker
-from .machine import Machine, Vmm
+from .machine import Accel, Machine, Vmm, VmmName
 from .qemu import Qemu
 
 log = logging.getLogger("keelvm")
@@ -22,9 +22,9 @@ _versions: dict[str, str] = {}
 
 
 class Choice(NamedTuple):
-    vmm: str
+    vmm: VmmName
     version: str
-    accel: str
+    accel: Accel
     host_cpu: str = ""
 
     def __str__(self) -> str:
@@ -45,8 +45,9 @@ def choose(vmm: str, asked: str) -> Choice:
         return Choice("firecracker", version(program), "kvm", accel.host_cpu())
     if problem:
         log.warning("using emulation, which is slower than KVM: %s", problem)
-    chosen = ("tcg", "") if problem or asked == "tcg" else ("kvm", accel.host_cpu())
-    return Choice("qemu", version(tools.find(accel.QEMU)), *chosen)
+    if problem or asked == "tcg":
+        return Choice("qemu", version(tools.find(accel.QEMU)), "tcg")
+    return Choice("qemu", version(tools.find(accel.QEMU)), "kvm", accel.host_cpu())
 
 
 def check_restorable(saved: Machine, vmm: str, asked: str, title: str) -> None:

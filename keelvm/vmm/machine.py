@@ -4,6 +4,7 @@ import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 
@@ -19,6 +20,9 @@ SOCKET = "vmm.sock"
 MEMORY = "memory"
 STATE = "state"
 
+VmmName = Literal["qemu", "firecracker"]
+Accel = Literal["kvm", "tcg"]
+
 
 class VmmError(SandboxError):
     """The VMM refused, in its own words."""
@@ -27,9 +31,9 @@ class VmmError(SandboxError):
 class Machine(Struct, kw_only=True, frozen=True):
     """Part of the stored format: a saved machine is started again from just this."""
 
-    vmm: str
+    vmm: VmmName
     version: str
-    accel: str
+    accel: Accel
     host_cpu: str = ""  # Under KVM the guest has seen it, and depends on it.
     cpus: int
     memory: int
@@ -43,7 +47,12 @@ class Machine(Struct, kw_only=True, frozen=True):
 
 
 class Vmm(ABC):
-    """Making one starts its process, with the console on its stdout."""
+    """A driver for one VMM. It runs in the supervisor, in the sandbox's folder.
+
+    Making one starts the VMM's process, which inherits `keep_open` and has the guest's console on
+    its stdout. The guest's vsock is reached at SOCKET, by Firecracker's handshake. `saved` is a
+    folder with MEMORY and STATE to load, or None to boot.
+    """
 
     process: subprocess.Popen[bytes]
 
@@ -55,7 +64,8 @@ class Vmm(ABC):
         """Boot or, if there is a saved machine, load it and leave it frozen."""
 
     @abstractmethod
-    async def freeze(self) -> None: ...
+    async def freeze(self) -> None:
+        """Stop the guest's CPUs."""
 
     @abstractmethod
     async def save(self, into: Path) -> None:
@@ -63,20 +73,20 @@ class Vmm(ABC):
 
     @abstractmethod
     async def thaw(self) -> None:
-        """Go on, also after a `freeze` or a `save` that has failed."""
+        """Let the guest run, also after a `freeze` or a `save` that has failed."""
 
     async def compact(self, saved: Path) -> None:  # noqa: B027
-        """What is left of a save that need not keep the guest waiting."""
+        """Shrink the files of a save. The guest may be running again meanwhile."""
 
 
-def tethered(command: Sequence[str]) -> list[str]:
+def tied_to_parent(command: Sequence[str]) -> list[str]:
     """The same command, as one that cannot outlive the thread that starts it."""
     return [tools.find("setpriv"), "--pdeathsig", "KILL", *command]
 
 
 def spawn(command: Sequence[str], keep_open: Sequence[int]) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        tethered(command),
+        tied_to_parent(command),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         pass_fds=keep_open,

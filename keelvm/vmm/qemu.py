@@ -43,7 +43,7 @@ _POLL = 0.005
 class Qemu(Vmm):
     def __init__(self, machine: Machine, keep_open: Sequence[int], saved: Path | None) -> None:
         self._saved = saved
-        self._late: Background | None = None
+        self._replugging: Background | None = None
         self._plugged = saved is None
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(SOCKET)
@@ -72,14 +72,14 @@ class Qemu(Vmm):
 
     async def freeze(self) -> None:
         # QEMU will not save a machine that has a vhost-user device.
-        if self._late:
-            await self._late.stop()
+        if self._replugging:
+            await self._replugging.stop()
         if not await self._is_unplugged():
             self._plugged = False
             await self._monitor.call("device_del", {"id": "vsock"})
-        with anyio.move_on_after(_UNPLUG_TIMEOUT) as patience:
+        with anyio.move_on_after(_UNPLUG_TIMEOUT) as deadline:
             await self._wait_unplugged(_POLL)
-        if patience.cancelled_caught:
+        if deadline.cancelled_caught:
             raise VmmError("the guest kept its vsock device: its kernel needs HOTPLUG_PCI_ACPI")
         await self._monitor.call("stop")
 
@@ -96,7 +96,7 @@ class Qemu(Vmm):
             self._saved = None
             await self._plug()
         elif not self._plugged:
-            self._late = Background(self._plug_once_free)
+            self._replugging = Background(self._plug_once_free)
 
     async def _plug(self) -> None:
         await self._monitor.call("device_add", _VSOCK)

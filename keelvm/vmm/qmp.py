@@ -16,11 +16,11 @@ class Monitor:
         self._socket = Socket(sock)
         self._buffer = b""
         self._count = 0
-        self._turn = anyio.Lock()
+        self._lock = anyio.Lock()
         self.deleted: set[str] = set()  # Devices that the guest has let go of.
 
     async def call(self, command: str, arguments: Any = None, fd: int | None = None) -> Any:
-        async with self._turn:
+        async with self._lock:
             self._count += 1
             request = {"execute": command, "arguments": arguments or {}, "id": self._count}
             line = json.dumps(request).encode() + b"\n"

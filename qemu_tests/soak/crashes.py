@@ -173,7 +173,7 @@ def killed_builds(rng, scratch, rounds):
 
 def living_supervisor():
     folder = Folder.named("saved")
-    return folder.in_use() and folder.supervisor()
+    return folder.in_use() and folder.supervisor_pid()
 
 
 def killed_saves(rng, scratch, rounds):

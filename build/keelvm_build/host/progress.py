@@ -1,9 +1,10 @@
 """Saying how far a long step has come."""
 
+import logging
 import time
 from typing import Self
 
-from ..cache import log
+log = logging.getLogger("keelvm")
 
 _INTERVAL = 2.0
 

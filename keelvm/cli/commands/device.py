@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import click
 
 from ...errors import SandboxError
-from ...vmm.machine import tethered
+from ...vmm.machine import tied_to_parent
 from ...vmm.vhost.device import Device
 from ...vmm.vhost.rings import DeviceError
 
@@ -35,7 +35,7 @@ def vsock_device(path: str, command: Sequence[str]) -> int:
         stack.callback(os.unlink, path)
         listener.listen(socket.SOMAXCONN)
         moved = f'exec "$@" {_DESCRIPTOR}<&{theirs.fileno()}'
-        words = tethered(["bash", "-c", moved, "keelvm", *command])
+        words = tied_to_parent(["bash", "-c", moved, "keelvm", *command])
         vmm = stack.enter_context(subprocess.Popen(words, pass_fds=[theirs.fileno()]))
         theirs.close()
         stack.callback(vmm.terminate)

@@ -13,8 +13,8 @@ from vsock_rpc.internal import format_size
 from ...blocking import Sandbox
 from ...errors import NotRunning
 from ...home.folders import Folder
+from ...home.listing import describe
 from ...home.prune import remove_unused
-from ...listing import describe
 from .. import params, vm
 from ..output import say, show_json, show_table, write
 from . import jobs

@@ -4,13 +4,12 @@ import resource
 import shlex
 import signal
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import anyio
 import click
 
-from ...errors import SandboxError
+from ...errors import require_extra
 from .. import vm
 from ..output import say, show
 
@@ -24,8 +23,7 @@ _PER_SANDBOX = ("lifetime", "idle_timeout", "snapshot", "cold")
 @vm.options
 def serve(port: int, max_sandboxes: int, templates: Sequence[str], **arguments: Any) -> None:
     """Serve E2B's API on loopback. The VM options are those of every sandbox."""
-    if not all(map(find_spec, ("starlette", "uvicorn", "python_multipart"))):
-        raise SandboxError("serve needs more packages: pip install 'keelvm[e2b]'")
+    require_extra("serve", "e2b", ["python-multipart", "starlette", "uvicorn"])
     from ...server.e2b import server
 
     options = vm.take(arguments)

@@ -88,8 +88,8 @@ def forward(name: str, local: Sequence[str], reverse: Sequence[str]) -> None:
             listener = box.reverse((host.strip("[]"), int(port)), int(guest_port))
             say(f"port {listener.port} in {name} leads to {host}:{port}")
         folder = Folder.existing(name)
-        supervisor = folder.supervisor()  # Asking the guest would keep it from being idle.
-        while folder.in_use() and folder.supervisor() == supervisor:
+        supervisor = folder.supervisor_pid()  # Asking the guest would keep it from being idle.
+        while folder.in_use() and folder.supervisor_pid() == supervisor:
             time.sleep(2)
         raise click.ClickException(f"{name} has stopped")
 

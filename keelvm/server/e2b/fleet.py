@@ -13,12 +13,12 @@ import anyio
 
 from vsock_rpc import GuestError, UnknownUser
 
-from ... import lifecycle
-from ...config.options import VmOptions
+from ...config.generated import VmOptions
 from ...errors import SandboxError
 from ...home import records, snapshots
-from ...orders import Expire
 from ...sandbox import AsyncSandbox
+from ...supervisor import client
+from ...supervisor.protocol import Expire
 from . import stored
 from .http.errors import ApiError
 from .session import Session
@@ -83,7 +83,7 @@ class Fleet:
         """From the lease's template or, for a fork, from the snapshot `source`."""
         for other in list(self.sessions.values()) if lease.request else ():
             if other.lease.request == lease.request:
-                async with other.turn:
+                async with other.lock:
                     return self.get(other.lease.id)
         options = self._how_to_start(source or lease.template) | sizes
         if (name := options.get("snapshot")) and (
@@ -93,7 +93,7 @@ class Fleet:
         with self._room_for(lease.id):
             # Noted first, so that a sandbox is never left with no one to expire it.
             self.sessions[lease.id] = session = Session(lease)
-            async with session.turn:
+            async with session.lock:
                 try:
                     session.save()
                     await self._start(
@@ -111,9 +111,9 @@ class Fleet:
 
     async def connect(self, session: Session, timeout: int, **options: Any) -> bool:
         """Returns whether it had to be resumed. Its time is never shortened."""
-        async with session.turn:
+        async with session.lock:
             self.get(session.lease.id)
-            if await lifecycle.wait_until_ready(session.folder):
+            if await client.wait_until_ready(session.folder):
                 await self._set_end(session, max(timeout, session.lease.ends - time.time()))
                 return False
             with self._room_for(session.lease.id):
@@ -126,29 +126,27 @@ class Fleet:
             return True
 
     async def set_timeout(self, session: Session, timeout: int) -> None:
-        async with session.turn:
-            await lifecycle.require_running(session.folder)
+        async with session.lock:
+            await client.require_running(session.folder)
             await self._set_end(session, timeout)
 
     async def pause(self, session: Session, *, memory: bool) -> None:
-        async with session.turn:
-            if not await lifecycle.wait_until_ready(session.folder):
+        async with session.lock:
+            if not await client.wait_until_ready(session.folder):
                 self.get(session.lease.id)
                 raise ApiError(409, f"The sandbox {session.lease.id} is paused already")
             await session.processes.detach_all()
             session.lease.paused = True  # First, or a crash now would let a paused one expire.
             session.save()
             try:
-                await (
-                    session.box.pause() if memory else lifecycle.stop(session.folder, force=False)
-                )
+                await (session.box.pause() if memory else client.stop(session.folder, force=False))
             except Exception:  # If we are only cancelled, the pause goes on without us.
                 session.lease.paused = not session.is_running
                 session.save()
                 raise
 
     async def kill(self, session: Session) -> None:
-        async with session.turn:
+        async with session.lock:
             await self._remove(session)
 
     async def expire_forever(self) -> None:
@@ -156,7 +154,7 @@ class Fleet:
         while True:
             self._changed = anyio.Event()
             for session in list(self.sessions.values()):
-                if session.seconds_left <= 0 and not session.turn.locked():
+                if session.seconds_left <= 0 and not session.lock.locked():
                     try:
                         await self._expire(session)
                     except (SandboxError, OSError) as error:
@@ -166,7 +164,7 @@ class Fleet:
                 await self._changed.wait()
 
     async def _expire(self, session: Session) -> None:
-        async with session.turn:
+        async with session.lock:
             if session.seconds_left > 0:
                 return
             if session.lease.auto_pause and session.folder.config():
@@ -205,7 +203,7 @@ class Fleet:
 
     async def _set_end(self, session: Session, seconds: float) -> None:
         lease = session.lease
-        await lifecycle.order(session.folder, Expire(seconds, lease.auto_pause), "took no timeout")
+        await client.send(session.folder, Expire(seconds, lease.auto_pause), "took no timeout")
         lease.ends, lease.paused = time.time() + seconds, False
         session.save()
         self._changed.set()

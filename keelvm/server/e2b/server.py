@@ -9,9 +9,9 @@ from starlette.applications import Starlette
 
 from vsock_rpc.internal import helper_tasks
 
-from ...config.options import VmOptions
+from ...config.generated import VmOptions
 from ...errors import SandboxError
-from ...home import area
+from ...home import subfolder
 from . import control, envd, stored
 from .fleet import Fleet
 
@@ -26,7 +26,7 @@ async def serve(
     on_ready: Callable[[Mapping[str, str]], None],
 ) -> None:
     """`on_ready` gets the environment that leads the SDK here. Sandboxes outlive this."""
-    with open(area("e2b") / "lock", "a") as lock, _listen(port) as listener:  # noqa: ASYNC230
+    with open(subfolder("e2b") / "lock", "a") as lock, _listen(port) as listener:  # noqa: ASYNC230
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -21,7 +21,7 @@ class Session:
         self.lease = lease
         self.folder = Folder.named(lease.name)
         self.box = AsyncSandbox(self.folder)  # It lasts across pauses and boots.
-        self.turn = anyio.Lock()  # For whatever starts, stops or saves it.
+        self.lock = anyio.Lock()  # For whatever starts, stops or saves it.
         self.processes = Processes(self.box)
         self.watches = Watches()
         self.metrics: deque[dict[str, Any]] = deque(maxlen=720)
@@ -29,7 +29,7 @@ class Session:
 
     @property
     def is_running(self) -> bool:
-        return bool((run := self.folder.run()) and run.ready and self.folder.in_use())
+        return bool((run := self.folder.run_state()) and run.ready and self.folder.in_use())
 
     @property
     def seconds_left(self) -> float:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from keelvm_build.host.files import atomic_write
 
-from ...home import area, check_name, records
+from ...home import check_name, records, subfolder
 
 
 class Lease(Struct, kw_only=True):
@@ -43,20 +43,20 @@ class Template(Struct, kw_only=True):
 
 
 def lease_file(sandbox: str) -> Path:
-    return area("e2b") / f"sandbox-{check_name(sandbox)}.json"
+    return subfolder("e2b") / f"sandbox-{check_name(sandbox)}.json"
 
 
 def template_file(snapshot: str) -> Path:
-    return area("e2b") / f"snapshot-{check_name(snapshot)}.json"
+    return subfolder("e2b") / f"snapshot-{check_name(snapshot)}.json"
 
 
 def lease_files() -> list[Path]:
-    return sorted(area("e2b").glob("sandbox-*.json"))
+    return sorted(subfolder("e2b").glob("sandbox-*.json"))
 
 
 def api_key() -> str:
     """Made on first use, in the form that older SDKs insist on."""
-    path = area("e2b") / "key"
+    path = subfolder("e2b") / "key"
     if not path.exists() or not path.read_text().strip():
         with atomic_write(path) as draft:
             draft.touch(0o600)

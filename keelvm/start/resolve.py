@@ -12,34 +12,32 @@ from keelvm_build.images import containers, making
 from keelvm_build.kernels import kernel
 from vsock_rpc.internal import format_size
 
-from .config import rules
-from .config.options import MIB, File, VmOptions, check
-from .egress import control, secrets
-from .errors import SandboxError
-from .home import store
-from .home.records import Config
+from ..config import rules
+from ..config.generated import VmOptions
+from ..config.kinds import MIB, File
+from ..config.options import to_stored
+from ..errors import SandboxError
+from ..home import store
+from ..home.records import Config
 
+DEFAULT_IMAGE = ""  # In place of its digest, until it has been built.
 MAX_HARNESSES = 12  # Firecracker has 17 devices in all.
 
 
 def resolve(options: VmOptions, saved: Config | None) -> Config:
-    """Lay the options over the saved ones. An empty `image` stands for the default one."""
-    settings = check(options)
+    """Lay the options over the saved ones."""
+    settings = to_stored(options)
     kept = saved.harnesses if saved else {}
     settings["harnesses"] = _harnesses(options.get("harnesses") or (), kept)
     if (choice := options.get("kernel")) is not None:
         settings["kernel"] = _kernel(choice)
-    if (allow := options.get("allow")) is not None:
-        settings["allow"] = rules.merge(map(rules.parse, allow))
-    if (given := options.get("secrets")) is not None:
-        settings["secrets"] = secrets.bindings(given)
     base = _same_root(options, saved) if saved else _new_root(options)
     config = structs.replace(base, **settings)
     if (saved or not config.has_image) and config.disk_size < base.disk_size:
         raise SandboxError(f"the disk is {format_size(base.disk_size)}, and cannot shrink")
     if config.allow or config.secrets:
-        control.require_extra()
-    for name, hosts in config.secrets.items() if given else ():
+        rules.require_gateway()
+    for name, hosts in config.secrets.items() if options.get("secrets") else ():
         for host in hosts:
             if not rules.find(config.allow, host):
                 raise SandboxError(f"the secret {name} is for {host}, so allow that name too")
@@ -54,7 +52,7 @@ def _new_root(options: VmOptions) -> Config:
         rootfs.check_architecture(Path(disk))
         return Config(image=None, source=os.path.abspath(disk), disk_size=-(-size // MIB) * MIB)
     if (image := options.get("image")) is None:
-        return Config(image="")
+        return Config(image=DEFAULT_IMAGE)
     return Config(image=_image(image), source=_reference(image))
 
 

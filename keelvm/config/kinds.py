@@ -1,0 +1,208 @@
+"""The kinds of value that an option can take, such as a size or one of a few words."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from vsock_rpc.internal import format_size, parse_duration, parse_size
+
+from ..errors import SandboxError
+from . import nic, rules, secrets
+
+MIB = 1 << 20
+_TEN_YEARS = 3653 * 86400
+
+File = str | os.PathLike[str]
+Duration = float | str
+HarnessEnv = Mapping[str, Mapping[str, str]]
+# Finds a file that a config file names, or raises ValueError.
+Locate = Callable[[str], Path]
+
+
+class Kind(NamedTuple):
+    """The forms that a value takes on its way from the user to `sandbox.json`."""
+
+    # Its types.
+    argument: object  # As an argument of `Sandbox.start`.
+    in_file: object = None  # In a config file. None if it cannot stand there.
+    stored: object = None  # In `sandbox.json`. None if it is not stored under its own name.
+    listed: object = None  # In `SandboxInfo`, if that differs from `stored`.
+    # Its flag.
+    metavar: str | None = None
+    from_text: Callable[[str], object] = str
+    choices: tuple[str, ...] = ()
+    repeated: bool = False
+    must_exist: bool = False  # The text is a path, and a missing file is a usage error.
+    # Given the option's name and an argument, returns it in normal form or raises. No I/O.
+    check: Callable[[str, Any], object] = lambda name, value: value
+    # From the normal form to the stored one. It may read files. None for a file that goes into
+    # the store, which `start.resolve` sees to.
+    to_stored: Callable[[Any], object] | None = lambda value: value
+    to_listed: Callable[[Any], object] = lambda value: value
+    # Makes the paths in a config file's value independent of the working folder.
+    locate: Callable[[Any, Locate], object] = lambda value, locate: value
+
+
+def whole_number(low: int, high: int) -> Kind:
+    def check(name: str, value: object) -> int:
+        if not isinstance(value, int) or not low <= value <= high:
+            raise SandboxError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+        return value
+
+    return Kind(int, in_file=int, stored=int, from_text=int, check=check)
+
+
+def size(low: int, high: int) -> Kind:
+    """It is rounded up to whole MiB."""
+
+    def check(name: str, value: object) -> int:
+        size = parse_size(value) if isinstance(value, str) else value
+        if not isinstance(size, int | float):
+            raise TypeError(f"{name} is a number of bytes or text such as '2G', not {value!r}")
+        if not low <= size <= high:
+            raise SandboxError(
+                f"{name.replace('_', ' ')} must be {format_size(low)} to {format_size(high)}, "
+                f"not {format_size(size)}; write it as 512M or 2G"
+            )
+        return int(-(-size // MIB) * MIB)
+
+    return Kind(
+        int | str, in_file=str | int, stored=int, metavar="SIZE", from_text=parse_size, check=check
+    )
+
+
+def one_of(*words: str) -> Kind:
+    def check(name: str, value: object) -> object:
+        if value not in words:
+            raise SandboxError(f"{name} must be {' or '.join(words)}, not {value!r}")
+        return value
+
+    return Kind(
+        Literal[words], in_file=str, stored=str, listed=Literal[words], choices=words, check=check
+    )
+
+
+def seconds(name: str, value: object) -> float:
+    """A duration, given as a number or as text. 0 stands for no limit."""
+    number = parse_duration(value) if isinstance(value, str) else value
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        raise TypeError(f"{name} is a number of seconds or text such as '30m', not {value!r}")
+    if not 0 <= number <= _TEN_YEARS:
+        raise SandboxError(
+            f"{name.replace('_', ' ')} is up to ten years, or 0 for none: not {value}"
+        )
+    return number
+
+
+def _check_switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):  # The text "false" must not lift the seal.
+        raise TypeError(f"{name} is True or False, not {value!r}")
+    return value
+
+
+def _check_list(name: str, value: object) -> object:
+    if isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} takes a list, and not one item")
+    return value
+
+
+def _check_nic(name: str, value: object) -> object:
+    nic.parse(str(value))
+    return value
+
+
+def _locate_image(image: str, locate: Locate) -> File:
+    from keelvm_build.images import containers  # Here, to keep the builder out of a mere join.
+
+    try:
+        return locate(image)
+    except ValueError:
+        if containers.is_reference(image):
+            return image
+        raise
+
+
+def _locate_kernel(choice: str, locate: Locate) -> File:
+    from keelvm_build.kernels import kernel
+
+    return choice if choice in kernel.OURS else locate(choice)
+
+
+def _locate_ca(rule: str, locate: Locate) -> str:
+    start, has_ca, file = rule.partition(",ca=")
+    return f"{start},ca={locate(file)}" if has_ca else rule
+
+
+SWITCH = Kind(bool, in_file=bool, stored=bool, check=_check_switch)
+START_SWITCH = Kind(bool, in_file=bool)
+TIME_LIMIT = Kind(
+    Duration,
+    in_file=str | float,
+    stored=float | None,
+    metavar="TIME",
+    from_text=parse_duration,
+    check=seconds,
+    to_stored=lambda seconds: seconds or None,
+)
+NIC = Kind(str, in_file=str, stored=str, metavar="none|nat|tap:NAME", check=_check_nic)
+IMAGE = Kind(
+    File,
+    in_file=str,
+    stored=str | None,
+    metavar="FILE|REFERENCE",
+    to_stored=None,
+    locate=_locate_image,
+)
+ROOT_DISK = Kind(
+    File,
+    in_file=str,
+    metavar="EXT4",
+    from_text=Path,
+    to_stored=None,
+    locate=lambda name, locate: locate(name),
+)
+KERNEL = Kind(
+    File,
+    in_file=str,
+    stored=str,
+    metavar="debian|tuned|FILE",
+    to_stored=None,
+    locate=_locate_kernel,
+)
+HARNESSES = Kind(
+    Sequence[File],
+    in_file=list[str],
+    stored=dict[str, str],
+    listed=list[str],
+    repeated=True,
+    must_exist=True,
+    check=_check_list,
+    to_stored=None,
+    to_listed=list,
+    locate=lambda names, locate: list(map(locate, names)),
+)
+HARNESS_ENV = Kind(HarnessEnv, metavar="HARNESS:NAME[=VALUE]", repeated=True)
+RULES = Kind(
+    Sequence[str],
+    in_file=list[str],
+    stored=list[rules.Rule],
+    listed=list[str],
+    metavar="HOST",
+    repeated=True,
+    check=_check_list,
+    to_stored=lambda texts: rules.merge(map(rules.parse, texts)),
+    to_listed=lambda stored: list(map(str, stored)),
+    locate=lambda texts, locate: [_locate_ca(text, locate) for text in texts],
+)
+SECRETS = Kind(
+    secrets.Given,
+    in_file=list[str],
+    stored=dict[str, list[str]],
+    listed=list[str],
+    metavar="NAME@HOST",
+    repeated=True,
+    check=_check_list,
+    to_stored=secrets.bindings,
+    to_listed=lambda bound: [f"{name}@{host}" for name, hosts in bound.items() for host in hosts],
+)

@@ -1,0 +1,46 @@
+"""The `secrets` option: which secret is for which host, and where its value comes from."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from ..errors import SandboxError
+from . import rules
+
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
+_VALUE = re.compile(r"[ -~]{1,16384}")
+
+Given = Mapping[str, str | None] | Sequence[str]
+
+
+def bindings(given: Given) -> dict[str, list[str]]:
+    """From each NAME@HOST, the hosts by the names."""
+    hosts: dict[str, list[str]] = {}
+    for spec in given:
+        name, at, host = spec.strip().partition("@")
+        if not at or not _VARIABLE.fullmatch(name) or "=" in host:
+            # It is not shown, since someone may have put the value into it.
+            raise SandboxError("a secret is given as NAME@HOST, with its value apart from that")
+        hosts.setdefault(name, []).append(rules.parse_name(host, wildcard=False))
+    return hosts
+
+
+def passed(given: Given | None) -> dict[str, str]:
+    """The values that the caller gave along with the names."""
+    values: dict[str, str] = {}
+    for spec, value in given.items() if isinstance(given, Mapping) else ():
+        name = spec.strip().partition("@")[0]
+        if value is not None and values.setdefault(name, value) != value:
+            raise SandboxError(f"the secret {name} is given two values")
+    return values
+
+
+def values(bound: Mapping[str, list[str]], known: Mapping[str, str]) -> dict[str, str]:
+    """Those that the caller has not passed come from our environment."""
+    found = {name: known.get(name, os.environ.get(name, "")).strip() for name in bound}
+    for name, value in found.items():
+        if not value:
+            raise SandboxError(f"the secret {name} has no value: set ${name} on the host")
+        if not _VALUE.fullmatch(value):
+            raise SandboxError(f"the secret {name} must be one line of ASCII, to go into a header")
+    return found

@@ -1,0 +1,104 @@
+"""Describing sandboxes and snapshots from their files alone."""
+
+import logging
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Literal, TypeVar, cast
+
+from msgspec import Struct
+
+from ..config import options
+from ..config.generated import ListedOptions
+from ..errors import SandboxError
+from ..vmm.machine import Accel, VmmName
+from . import folders, snapshots
+from .folders import Folder
+
+log = logging.getLogger("keelvm")
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class SandboxInfo(ListedOptions, kw_only=True, frozen=True):
+    """A sandbox's state and its remembered options, from `Sandbox.list`.
+
+    `image` is the SHA-256 of the image's file, or None with a root disk. Each of `secrets` is
+    NAME@HOST. The fields from `address` on are None unless the sandbox has a VM.
+    """
+
+    folder: str
+    address: str | None
+    vmm: VmmName | None
+    vmm_pid: int | None
+    accel: Accel | None
+    ends_at: float | None  # Unix time, if it has a lifetime.
+
+
+class SnapshotInfo(Struct, kw_only=True, frozen=True):
+    """A snapshot, and the VMM that it needs, from `Sandbox.list_snapshots`."""
+
+    name: str
+    sandbox: str  # The one that it was taken of.
+    created: float  # Unix time.
+    size: int  # What its memory and disk take on the host.
+    vmm: VmmName
+    vmm_version: str
+    accel: Accel
+
+
+def all_sandboxes() -> list[SandboxInfo]:
+    return _readable(describe, folders.every())
+
+
+def all_snapshots() -> list[SnapshotInfo]:
+    return _readable(_describe_snapshot, snapshots.every())
+
+
+def describe(folder: Folder) -> SandboxInfo | None:
+    """None while the sandbox is still being made."""
+    if not (config := folder.config()):
+        return None
+    in_use = folder.in_use()
+    run = folder.run_state() if in_use else None
+    state: Literal["starting", "running", "stopping", "paused", "stopped"]
+    if not in_use:
+        state = "paused" if folder.paused.exists() else "stopped"
+    elif run and run.ready:
+        state = "running"
+    else:
+        state = "stopping" if run and run.stopping is not None else "starting"
+    return SandboxInfo(
+        name=folder.name,
+        state=state,
+        **cast(dict[str, Any], options.to_listed(config)),
+        folder=str(folder.path),
+        address=folder.address if in_use else None,
+        vmm=run.vmm if run else None,
+        vmm_pid=run.vmm_pid if run else None,
+        accel=run.accel if run else None,
+        ends_at=run.ends_at if run else None,
+    )
+
+
+def _describe_snapshot(path: Path) -> SnapshotInfo:
+    saved = snapshots.read(path)
+    return SnapshotInfo(
+        name=path.name,
+        sandbox=saved.sandbox,
+        created=saved.created,
+        size=snapshots.space_used(path),
+        vmm=saved.machine.vmm,
+        vmm_version=saved.machine.version,
+        accel=saved.machine.accel,
+    )
+
+
+def _readable(describe: Callable[[T], U | None], items: Iterable[T]) -> list[U]:
+    found = []
+    for item in items:
+        try:
+            found.append(describe(item))
+        except SandboxError as error:  # One bad record must not hide the others.
+            log.warning("%s", error)
+    return [info for info in found if info]

@@ -1,0 +1,183 @@
+"""Deciding how a sandbox is to start, and checking that it can.
+
+This may build parts and add them to the store, but it leaves the sandbox's folder alone. So a
+mistake in the options costs nothing, and the work can be abandoned at any point.
+"""
+
+import os
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import structs
+
+from harness_loader.image import is_variable
+from keelvm_build import disks, initramfs
+from keelvm_build.images import making
+from keelvm_build.kernels import drivers, kernel
+
+from ..config import nic, options, secrets
+from ..config.generated import VmOptions
+from ..errors import SandboxError, cannot_restore
+from ..home import snapshots, store
+from ..home.folders import Folder
+from ..home.records import Config, SavedMachine
+from ..vmm import choice
+from ..vmm.machine import INITRAMFS, KERNEL, Machine
+from .request import Request
+from .resolve import DEFAULT_IMAGE, resolve
+
+ARGUMENTS = ["quiet", "keelvm.init", "keelvm.hold", "keelvm.root=/dev/vda"]
+# At random addresses, an emulator has to translate each program anew for each run.
+# docs/security.md says what these give up.
+_EMULATED = ["norandmaps", "mitigations=off", "init_on_alloc=0", "noreplace-smp", "no_timer_check"]
+_EMULATED += ["cryptomgr.notests"]
+
+
+class Source(NamedTuple):
+    """A snapshot that a new sandbox is copied from."""
+
+    path: Path
+    saved: SavedMachine
+
+
+class Plan(NamedTuple):
+    config: Config
+    machine: Machine
+    files: dict[str, str] = {}  # For a cold boot: digests in the store, by their names in the VM.
+    source: Source | None = None
+    restores: str | None = None  # Whose memory is loaded, for messages. None for a cold boot.
+    secrets: dict[str, str] = {}
+
+
+def make_plan(folder: Folder, request: Request) -> Plan:
+    """The caller holds the folder's lock."""
+    plan = _new(request) if folder.is_new() else _existing(folder, request)
+    _check_harness_env(folder, plan, request.options)
+    _check_tap(plan.machine)
+    if request.purpose != "use":
+        return plan
+    return plan._replace(secrets=secrets.values(plan.config.secrets, request.secrets))
+
+
+def _new(request: Request) -> Plan:
+    if not request.snapshot:
+        return _cold(request.options, None)
+    source = Source(request.snapshot, snapshots.read(request.snapshot))
+    if request.options.get("cold"):
+        plan = _cold(request.options, source.saved.config)
+    else:
+        plan = _restore(request.options, *source, f"snapshot {source.path.name!r}")
+    return plan._replace(source=source)
+
+
+def _existing(folder: Folder, request: Request) -> Plan:
+    if not (config := folder.config()):
+        raise SandboxError(f"{folder.config_file} is missing; the disk is left as it is")
+    if request.snapshot and not request.exist_ok:
+        raise SandboxError(f"sandbox {folder.name!r} exists, and a snapshot makes a new one")
+    if not folder.paused.exists() or request.options.get("cold"):
+        return _cold(request.options, config)
+    # With the sandbox's own record, since its rules may have changed during the pause.
+    saved = structs.replace(snapshots.read(folder.paused), config=config)
+    return _restore(request.options, folder.paused, saved, f"sandbox {folder.name!r}")
+
+
+def _restore(given: VmOptions, path: Path, saved: SavedMachine, title: str) -> Plan:
+    config = resolve(given, saved.config)
+    if changed := options.hardware_changes(saved.config, config):
+        raise cannot_restore(title, f"it was saved with other {' and '.join(changed)}")
+    choice.check_restorable(saved.machine, config.vmm, config.accel, title)
+    snapshots.check_whole(path, saved, title)
+    return Plan(config, saved.machine, restores=title)
+
+
+def _cold(given: VmOptions, stored: Config | None) -> Plan:
+    config = resolve(given, stored)  # First, so that a mistake does not wait for a build.
+    network = nic.parse(config.net)
+    if config.net == nic.NAT and config.vmm == "firecracker":
+        raise SandboxError("Firecracker has no NAT of its own: give it a tap, as in --net tap:tap0")
+    chosen = choice.choose("qemu" if config.net == nic.NAT else config.vmm, config.accel)
+    if config.kernel not in kernel.OURS:
+        _check_drivers(str(given.get("kernel") or "this sandbox's kernel"), config, chosen.vmm)
+    building = _in_background(lambda: _boot_files(config.kernel))  # Both may take minutes at first.
+    if config.image == DEFAULT_IMAGE:
+        config.image = store.add(making.default_image())
+    disks = {"image.sqfs": config.image} if config.image else {}
+    disks |= {_harness_file(name): digest for name, digest in config.harnesses.items()}
+    arguments = [*ARGUMENTS, f"keelvm.disks={len(disks)}"]
+    if network:
+        arguments += network.arguments
+    if chosen.accel == "tcg":
+        arguments += _EMULATED
+    if config.guest_init != "none":
+        arguments.append(f"keelvm.guest_init={config.guest_init}")
+    if config.privileged:
+        arguments.append("keelvm.privileged")
+    machine = Machine(
+        **chosen._asdict(),
+        cpus=config.cpus,
+        memory=config.memory,
+        read_only_disks=list(disks),
+        arguments=arguments,
+        nic=network.device if network else None,
+    )
+    return Plan(config, machine, building.result() | disks)
+
+
+def _in_background(work: Callable[[], dict[str, str]]) -> Future[dict[str, str]]:
+    """An executor's thread would keep an interrupted program from exiting until it is done."""
+    future: Future[dict[str, str]] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _harness_file(name: str) -> str:
+    return f"harness-{name}.sqfs"  # A manifest's name is safe as a QEMU option.
+
+
+def _boot_files(name: str) -> dict[str, str]:
+    """Each cold boot takes the installed runtime and, unless the sandbox has its own, kernel."""
+    built = kernel.find(name) if name in kernel.OURS else None
+    runtime = initramfs.initramfs(built.modules if built else ())
+    return {KERNEL: store.add(built.elf) if built else name, INITRAMFS: store.add(runtime)}
+
+
+def _check_drivers(title: str, config: Config, vmm: str) -> None:
+    needed = [*drivers.FOR_INITRAMFS, *drivers.FOR_VMM[vmm]]
+    needed += drivers.FOR_IMAGES if config.has_image else ["SQUASHFS"] * bool(config.harnesses)
+    with suppress(FileNotFoundError):  # The store was emptied, and the sandbox has its own link.
+        drivers.require(title, drivers.missing_from(store.path(config.kernel).read_bytes()), needed)
+
+
+def _check_harness_env(folder: Folder, plan: Plan, given: VmOptions) -> None:
+    """The guest would refuse these too, but only after it had run and used up its saved memory."""
+    for name, env in (given.get("harness_env") or {}).items():
+        if name not in plan.config.harnesses:
+            raise SandboxError(f"there is environment for {name!r}, but no harness of that name")
+        disk = store.path(plan.config.harnesses[name])
+        if not disk.exists():  # The store was emptied, but each of its users has its own link.
+            disk = (plan.source or folder).path / _harness_file(name)
+        if not disks.read_manifest(disk).command:
+            raise SandboxError(f"there is environment for harness {name!r}, but it has no command")
+        if not all(is_variable(*map(os.fsdecode, pair)) for pair in env.items()):
+            raise SandboxError(f"the environment for harness {name!r} has a bad name or a NUL")
+
+
+def _check_tap(machine: Machine) -> None:
+    """As root, a VMM would make a missing one, which would lead nowhere."""
+    if machine.nic and machine.nic.startswith("tap:"):
+        name = machine.nic.removeprefix("tap:")
+        if name not in (known for _, known in socket.if_nameindex()):
+            raise SandboxError(f"there is no tap device {name}: make it with `ip tuntap add`")

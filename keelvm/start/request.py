@@ -1,0 +1,16 @@
+"""What a caller asks of one start."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ..config.generated import VmOptions
+from ..supervisor.protocol import Purpose
+
+
+class Request(NamedTuple):
+    options: VmOptions
+    snapshot: Path | None = None  # The saved machine that a new sandbox is to be a copy of.
+    exist_ok: bool = False  # If the sandbox exists, start it as it is and ignore `snapshot`.
+    purpose: Purpose = "use"
+    secrets: Mapping[str, str] = {}  # Values that the caller holds. The rest are in `os.environ`.

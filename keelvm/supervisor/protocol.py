@@ -1,0 +1,60 @@
+"""The messages between a sandbox's supervisor and the processes that start and control it.
+
+A supervisor outlives an upgrade of keelvm, so the control requests are as fixed as a stored
+format: their tags and fields never change.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ..config.rules import Rule
+from ..home.records import Config
+from ..vmm.machine import Machine
+
+READY = b"ready\n"  # On the supervisor's stdout. Anything else there says why the boot failed.
+DONE = b"done\n"  # On the control socket. Any other answer says why the request failed.
+
+# "use": a sandbox as its user knows it.
+# "stop": a paused sandbox that is resumed only to be shut down. It gets no gateway or time limit.
+# "bare": as "stop", and the guest is not configured, so it has no name and runs no service.
+Purpose = Literal["use", "stop", "bare"]
+
+
+class Launch(Struct, kw_only=True):
+    """What to run. It comes on stdin, since anyone can read a command line."""
+
+    config: Config
+    machine: Machine
+    purpose: Purpose
+    harness_env: dict[str, dict[bytes, bytes]]
+    secrets: dict[str, str]
+    lock_fd: int
+    owner_fd: int | None = None  # A pidfd. The VM is killed when that process ends.
+
+
+class Save(Struct, tag="Save"):
+    into: bytes | None  # An empty folder for a snapshot, or None to pause.
+
+
+class ChangeRules(Struct, tag="ChangeRules"):
+    add: list[Rule]
+    remove: list[str]
+
+
+class Extend(Struct, tag="Extend"):
+    """None leaves a limit as it is, and 0 lifts it."""
+
+    lifetime: float | None
+    idle_timeout: float | None
+
+
+class Expire(Struct, tag="Expire"):
+    """Unlike `Extend`, this may also shorten the lifetime."""
+
+    seconds: float
+    pause: bool = False
+
+
+# Each is sent as one line of JSON, on a connection of its own to the control socket.
+ControlRequest = Save | ChangeRules | Extend | Expire

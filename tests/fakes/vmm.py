@@ -1,0 +1,180 @@
+"""A VMM driver with no VM. Its guest is a few threads that answer the calls of a lifecycle.
+
+The guest's files under /run are in its memory, and the rest are on its disk. Like a real one, it
+is corrupted by memory that is older than its disk, and then says so and ends.
+"""
+
+import errno
+import json
+import os
+import socket
+import subprocess
+import threading
+import time
+from contextlib import suppress
+
+import anyio
+
+from keelvm.vmm.machine import MEMORY, ROOT_DISK, SOCKET, STATE, Vmm, VmmError, tied_to_parent
+from tests.fakes import steps
+from vsock_rpc.wire import frames
+from vsock_rpc.wire.errors import os_error, to_failure
+from vsock_rpc.wire.frames import FrameReader, Kind
+
+CORRUPT = "the memory does not fit the disk"
+ROOM = 1024  # An ext4 leaves its first bytes unused.
+
+
+class FakeVmm(Vmm):
+    def __init__(self, machine, keep_open, saved):
+        steps.report("vmm.spawn")
+        for name in machine.read_only_files:
+            os.stat(name)
+        self.process = subprocess.Popen(
+            tied_to_parent(["cat"]), bufsize=0, stdin=-1, stdout=-1, pass_fds=keep_open
+        )
+        self._saved = saved
+        self._guest = Guest(self.process.stdin)
+
+    async def start(self):
+        await _step("start")
+        if self._saved:
+            self._guest.memory = json.loads((self._saved / MEMORY).read_text())
+        else:
+            self._guest.boot()
+
+    async def freeze(self):
+        await _step("freeze")
+        self._guest.freeze()
+
+    async def save(self, into):
+        await _step("save")
+        (into / STATE).write_text("state")
+        (into / MEMORY).write_text(json.dumps(self._guest.memory))
+
+    async def thaw(self):
+        await _step("thaw")
+        self._guest.run()
+
+    async def compact(self, saved):
+        await _step("compact")
+
+
+async def _step(name):
+    try:
+        await anyio.to_thread.run_sync(steps.report, f"vmm.{name}", abandon_on_cancel=True)
+    except OSError as error:
+        raise VmmError(f"the fake VMM refused {name}: {error.strerror}") from None
+
+
+class Guest:
+    def __init__(self, console):
+        self.memory = None
+        self._console = console
+        self._running = False
+        self._lock = threading.Lock()
+        self._connections = set()
+        self._disk = os.open(ROOT_DISK, os.O_RDWR)
+        listener = socket.create_server(SOCKET, family=socket.AF_UNIX)
+        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+
+    def boot(self):
+        self.memory = {"boot": os.urandom(8).hex(), "runs": self._read_disk()["runs"], "files": {}}
+        self.run()
+        self._console.write(b"keelvm: listening\n")
+
+    def run(self):
+        disk = self._read_disk()
+        if disk["runs"] != self.memory["runs"]:
+            self._console.write(f"keelvm: fatal: {CORRUPT}\n".encode())
+            self._console.close()
+            return
+        self.memory["runs"] += 1
+        self._write_disk(disk | {"runs": self.memory["runs"]})
+        self._running = True
+
+    def freeze(self):
+        with self._lock:
+            self._running = False
+            for sock in list(self._connections):
+                with suppress(OSError):
+                    sock.shutdown(socket.SHUT_RDWR)
+
+    def _read_disk(self):
+        data = os.pread(self._disk, ROOM, 0).rstrip(b"\0")
+        return json.loads(data) if data else {"runs": 0, "files": {}}
+
+    def _write_disk(self, disk):
+        os.pwrite(self._disk, json.dumps(disk).encode().ljust(ROOM, b"\0"), 0)
+
+    def _accept(self, listener):
+        while True:
+            threading.Thread(target=self._serve, args=[listener.accept()[0]], daemon=True).start()
+
+    def _serve(self, sock):
+        self._connections.add(sock)
+        with sock, suppress(OSError):
+            if self._running and sock.recv(32) == b"CONNECT 2024\n":
+                hello = {"version": 1, "boot": self.memory["boot"], "capabilities": ["init"]}
+                sock.sendall(b"OK 1\n" + frames.encode(Kind.HELLO, hello))
+                incoming = _frames(sock)
+                for kind, body in incoming:
+                    if kind is Kind.CALL:
+                        sock.sendall(self._answer(frames.decode(body, dict), incoming))
+        self._connections.remove(sock)
+
+    def _answer(self, call, incoming):
+        method, content = call["method"], b""
+        if method in ("idle", "accept"):  # It is never idle, and never dials out.
+            list(incoming)
+            return b""
+        while method == "write" and (frame := next(incoming, (Kind.END,)))[0] is Kind.DATA:
+            content += frame[1]
+        try:
+            if method in ("configure", "egress", "sync"):
+                steps.report(f"guest.{method}")
+            with self._lock:
+                if not self._running:
+                    return b""
+                return self._carry_out(call, content) + frames.encode(Kind.REPLY, {})
+        except OSError as error:
+            return frames.encode(Kind.ERROR, to_failure(error, method))
+
+    def _carry_out(self, call, content):
+        disk, path = self._read_disk(), call.get("path", b"").decode()
+        files = (self.memory if path.startswith("/run/") else disk)["files"]
+        match call["method"]:
+            case "configure":
+                self.memory["files"]["/run/configured"] = "yes"
+                if "hostname" in call:
+                    self.memory["files"]["/run/hostname"] = call["hostname"]
+                if call.get("forked"):
+                    self.memory["boot"] = os.urandom(8).hex()
+            case "egress":
+                self.memory["files"]["/run/allowed"] = " ".join(call.get("names", ()))
+            case "write":
+                files[path] = content.decode()
+                self._write_disk(disk)
+            case "read" if path not in files:
+                raise os_error(errno.ENOENT, "open", path)
+            case "read":
+                data = files[path].encode()
+                opened = frames.encode(Kind.EVENT, {"size": len(data), "mode": 0, "version": ""})
+                return opened + frames.header(Kind.DATA, len(data)) + data
+            case "shutdown":
+                threading.Thread(target=self._shut_down, daemon=True).start()
+        return b""
+
+    def _shut_down(self):
+        time.sleep(0.005)  # The reply goes out first.
+        with suppress(OSError):
+            steps.report("guest.shutdown")
+        self._console.write(b"keelvm: stopped\n")
+        self._console.close()
+
+
+def _frames(sock):
+    reader = FrameReader()
+    while data := sock.recv(1 << 16):
+        reader.feed(data)
+        yield from iter(reader.next, None)

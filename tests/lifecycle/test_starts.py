@@ -1,0 +1,138 @@
+"""Each way to start, save and end a sandbox, on the fake driver."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from keelvm import AlreadyRunning, BootError, CannotRestore, NotRunning, Sandbox, SandboxError
+from keelvm.home import warm
+from tests.lifecycle.support import contents, start, states, used
+from tests.support import eventually
+
+BOTH = {"disk", "memory"}
+
+
+def test_a_cold_start_keeps_the_disk_and_the_options_but_not_the_memory(host):
+    with used("dev", cpus=2, allow=["example.com"]) as box:
+        assert box.files.read("/run/hostname") == b"dev"
+    assert host.steps[:4] == ["vmm.spawn", "vmm.start", "guest.egress", "guest.configure"]
+    assert (host.steps[-1], states()) == ("guest.shutdown", {"dev": "stopped"})
+    with Sandbox.start("dev") as box:
+        assert contents(box) == {"disk"}
+        assert (box.files.read("/run/allowed"), Sandbox.list()[0].cpus) == (b"example.com", 2)
+
+
+@pytest.mark.parametrize(("cold", "expected"), [(False, BOTH), (True, {"disk"})])
+def test_a_resume_and_a_copy_have_the_memory_unless_cold(cold, expected):
+    with used("dev") as box:
+        with start(snapshot=box.snapshot(), cold=cold) as copy:
+            assert contents(copy) == expected
+            assert copy.files.read("/run/hostname").startswith(b"keelvm-")
+        box.pause()
+        assert states() == {"dev": "paused"}
+        box.resume(cold=cold)
+        assert contents(box) == expected
+
+
+def test_forks_are_independent():
+    with used() as box:
+        one, two = box.fork(2)
+        with one, two:
+            one.files.write("/new", "")
+            assert contents(one) == contents(two) == BOTH
+            for other in (box, two):
+                with pytest.raises(FileNotFoundError):
+                    other.files.read("/new")
+    assert states() == {}
+
+
+def test_warm_starts_share_one_boot_of_a_guest_that_was_never_configured(host):
+    with ThreadPoolExecutor() as pool:
+        boxes = list(pool.map(lambda name: start(name, warm=True), "abc"))
+    assert [box.files.read_text("/run/hostname") for box in boxes] == list("abc")
+    assert (host.steps.count("vmm.save"), host.steps.count("guest.configure")) == (1, 3)
+    for box in boxes:
+        box.remove()
+
+
+def test_a_warm_guest_that_does_not_load_is_made_again(host):
+    start(warm=True).stop()
+    [entry] = warm.every()
+    before = entry.stat().st_ino, (entry / "memory").read_text()
+    host.fail("vmm.start")
+    with start(warm=True) as box:
+        box.ping()
+    assert (entry.stat().st_ino, (entry / "memory").read_text()) != before
+
+
+@pytest.mark.parametrize("step", ["vmm.spawn", "vmm.start"])
+def test_a_failed_boot_leaves_no_new_sandbox_and_remembers_no_option(host, step):
+    used("old").stop()
+    for name in ("old", "new"):
+        host.fail(step)
+        with pytest.raises(BootError, match="Input/output error"):
+            start(name, cpus=3)
+    assert [(info.name, info.state, info.cpus) for info in Sandbox.list()] == [
+        ("old", "stopped", 1)
+    ]
+
+
+def test_memory_that_does_not_load_stays_paused(host):
+    with used("dev") as box:
+        box.pause()
+        host.fail("vmm.start")
+        with pytest.raises(CannotRestore, match=r"(?s)refused start.*--cold"):
+            box.resume()
+        with pytest.raises(CannotRestore, match="other cpus and privileged"):
+            start("dev", cpus=2, privileged=True)
+        box.resume()
+        assert contents(box) == BOTH
+
+
+@pytest.mark.parametrize("verb", ["snapshot", "pause", "fork"])
+@pytest.mark.parametrize("step", ["guest.sync", "vmm.freeze", "vmm.save", "vmm.compact"])
+def test_a_failed_save_leaves_the_guest_running(host, verb, step):
+    with used("dev") as box:
+        host.fail(step)
+        with pytest.raises(SandboxError, match="could not be saved"):
+            getattr(box, verb)()
+        assert (states(), Sandbox.list_snapshots()) == ({"dev": "running"}, [])
+        assert contents(box) == BOTH
+
+
+def test_a_second_start_is_refused_or_waits_for_the_first(host):
+    with ThreadPoolExecutor() as pool:
+        with host.holding("vmm.start") as reached:
+            first = pool.submit(start, "dev")
+            assert reached.wait(60)
+            assert states() == {"dev": "starting"}
+            with pytest.raises(AlreadyRunning):
+                start("dev")
+            second = pool.submit(start, "dev", exist_ok=True)
+        with first.result(), second.result() as joined:
+            joined.ping()
+    assert host.steps.count("vmm.spawn") == 1
+
+
+def test_a_lifetime_ends_in_a_shutdown_and_is_only_ever_extended(host):
+    with start("dev", lifetime=1000) as box:
+        first = Sandbox.list()[0].ends_at
+        box.extend(1)
+        assert Sandbox.list()[0].ends_at == pytest.approx(first, abs=1)
+        box.extend(2000)
+        assert Sandbox.list()[0].ends_at > first + 900
+    start("dev", lifetime=0.01).close()
+    eventually(lambda: states() == {"dev": "stopped"})
+    with pytest.raises(NotRunning, match="its lifetime was over"):
+        Sandbox.connect("dev")
+    assert host.steps.count("guest.shutdown") == 2
+
+
+def test_rules_change_while_it_runs_and_while_it_is_paused():
+    with start("dev") as box:
+        box.allow("a.example.com", "b.example.com")
+        assert box.files.read("/run/allowed") == b"a.example.com b.example.com"
+        box.pause()
+        box.deny("a.example.com")
+        box.resume()
+        assert box.files.read("/run/allowed") == b"b.example.com"
