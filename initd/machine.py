@@ -7,6 +7,7 @@ from collections.abc import Callable
 from msgspec import Struct, field
 
 from harness_loader.manifest import Manifest
+from vsock_rpc.wire.base import VERSION, Hello
 
 from .jobs.groups import Group, ProcessGroup
 from .linux.fds import read_file
@@ -37,7 +38,11 @@ class Machine(Struct):
         ours = ["init", "cgroups", "egress"] if self.is_init else []
         return ["jobs", "files", "tunnels", "services", *ours, *(["sealed"] if self.sealed else [])]
 
-    def mark(self, step: str) -> None:
+    def hello(self) -> Hello:
+        return Hello(VERSION, self.boot, self.capabilities)
+
+    def record_step(self, step: str) -> None:
+        """Note in the boot's timeline that `step` has just finished."""
         self.timeline[step] = round(uptime(), 3)
 
 

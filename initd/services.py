@@ -54,7 +54,7 @@ async def serve(machine: Machine, listener: socket.socket) -> None:
             **tunnels.handlers(),
             **network.handlers(),
         }
-        server = Server(tasks, ledger, machine, activity, handlers)
+        server = Server(tasks, ledger, machine.hello, activity, handlers)
         # A sealed PID 1 takes no job's word to stop. With no handler, it is not even told.
         stoppers = () if machine.sealed else (signal.SIGTERM, signal.SIGINT)
         await nursery.start(_handle_signals, children, stoppers, system.stopping)
@@ -65,7 +65,7 @@ async def serve(machine: Machine, listener: socket.socket) -> None:
         if not machine.hold:
             harnesses.start()
         nursery.start_soon(server.accept_forever, listener)
-        machine.mark("listening")
+        machine.record_step("listening")
 
         await system.stopping.wait()
         harnesses.stop()

@@ -25,10 +25,9 @@ from ..jobs.groups import Cgroups
 from ..linux import accounts, syscalls
 from ..linux.fds import write_setting
 from ..machine import Machine, memory
-from ..network import etc
+from ..network import etc, hostnames
 from ..rpc import activity, listening
 from ..services import serve
-from ..system import identity
 from . import guard, mounts, seal, settings, systemd
 from .root import Root
 from .settings import RUNTIME, BootError
@@ -75,15 +74,15 @@ def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
         is_init=True, sealed=sealed, hold=options.hold, owner_grace=options.owner_grace
     )
     machine.timeline["init"] = round(began, 3)
-    machine.mark("imports")
+    machine.record_step("imports")
     mounts.mount_early()
     _prepare_process()
     _load_modules(with_nic=bool(options.address))
-    machine.mark("modules")
+    machine.record_step("modules")
     if options.address:
         _set_up_nic(options)
         machine.has_nic, machine.resolvers = True, options.dns.replace(",", " ").split()
-        machine.mark("network")
+        machine.record_step("network")
     _close_imports()
     stage = mounts.Stage(f"{RUNTIME}/mnt")
     layout = root.assemble(options, stage)
@@ -94,7 +93,7 @@ def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
     machine.harnesses = harness_disks.mount_all(
         layout.harnesses, lambda disk, target: mounts.bind(layout.folders[disk], target)
     )
-    machine.mark("mounts")
+    machine.record_step("mounts")
     machine.image_env = layout.defaults.env
     # Even a read-only mount would do for a job to start a child in another cgroup.
     place = stage.folder("cgroup") if sealed or options.guest_init else "/sys/fs/cgroup"
@@ -103,14 +102,14 @@ def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
     activity.make_awake_file()
     write_setting("/proc/sys/fs/inotify/max_user_instances", 1024)  # Each watch is one.
     _raise_loopback()
-    identity.check_names(options.hostname, {})
+    hostnames.check(options.hostname, {})
     socket.sethostname(options.hostname)
     etc.set_resolvers(machine.resolvers)
     if sealed:
         seal.close(stage, [spec.mount_point for spec in machine.harnesses])
     if options.guest_init:
         machine.guest_init = systemd.start(cgroups.for_guest_init())
-        machine.mark("systemd")
+        machine.record_step("systemd")
     accounts.set_defaults(layout.defaults.user, layout.defaults.workdir)
     return machine
 

@@ -33,9 +33,11 @@ class Job:
     stdio: Stdio
     _child: Child
 
-    def __init__(self, name: str, mark: int, owner: str | None, log: Log, group: Group) -> None:
+    def __init__(
+        self, name: str, fingerprint: int, owner: str | None, log: Log, group: Group
+    ) -> None:
         self.id = name
-        self.fingerprint = mark
+        self.fingerprint = fingerprint
         self.owner = owner
         self.service: str | None = None
         self.log = log

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 
 import trio
 
-from vsock_rpc.wire.errors import Conflict, GuestError, LimitExceeded, NoSuchJob
+from vsock_rpc.wire.errors import GuestError, LimitExceeded, NoSuchJob
 from vsock_rpc.wire.jobs import Start
 
 from ..rpc.activity import Activity
-from ..rpc.ledger import Ledger, fingerprint
+from ..rpc.ledger import InFlight, Ledger, check_same_arguments, fingerprint_of
 from ..tasks import Tasks
 from . import launch
 from .children import Children
@@ -44,7 +44,7 @@ class JobTable:
         self._activity = activity
         self._new_group = new_group
         self._pool = Pool()
-        self._starting: dict[str, trio.Event] = {}
+        self._starting = InFlight()
         self._jobs: dict[str, Job] = {}  # In the order of their starts.
         self._running: set[Job] = set()
         self._open: set[Job] = set()  # Running, or holding output for an owner.
@@ -63,23 +63,18 @@ class JobTable:
     async def start(self, call: Start, *, is_use: bool = True) -> Job:
         """Without `is_use`, the guest can be idle while the job runs."""
         call.command.env = dict(sorted(call.command.env.items()))  # Order is no difference.
-        mark = fingerprint((call.command, call.owner is None))
+        fingerprint = fingerprint_of((call.command, call.owner is None))
         if job := await self._find(call.id):
-            if job.fingerprint != mark:
-                raise Conflict(f"job {call.id!r} was started with other arguments")
+            check_same_arguments(job.fingerprint, fingerprint, f"job {call.id!r} was started")
             job.owner = job.owner and call.owner  # One that was detached since stays so.
             return job
-        self._admit(call, mark)
+        self._admit(call, fingerprint)
         log = Log(self._pool, held=call.owner is not None)
-        job = Job(call.id, mark, call.owner, log, self._new_group())
-        self._starting[job.id] = started = trio.Event()
-        try:
+        job = Job(call.id, fingerprint, call.owner, log, self._new_group())
+        with self._starting.track(job.id):
             env = {name: value for part in self.env.values() for name, value in part.items()}
             await job.start(call.command, env, self._children)
-        finally:
-            del self._starting[job.id]
-            started.set()
-        self._ledger.record(job.id, mark)
+        self._ledger.record(job.id, fingerprint)
         self._jobs[job.id] = job
         self._running.add(job)
         self._open.add(job)
@@ -99,39 +94,34 @@ class JobTable:
             self.release(None, [job.id])
 
     async def detach_all(self) -> None:
-        await self._wait_for_starts()
+        await self._starting.wait_all()
         for job in list(self._open):
             self.detach(job)
 
     async def dismiss(self, owner: str) -> None:
         """Kill the owner's unfinished jobs. What a finished one left running stays."""
-        await self._wait_for_starts()
+        await self._starting.wait_all()
         jobs = [job for job in self._open if job.owner == owner]
         self.release(owner, [job.id for job in jobs])
         await _kill([job for job in jobs if job.outcome is None], KILL_GRACE)
 
     async def close(self, grace: float) -> None:
         self._closed = True
-        await self._wait_for_starts()
+        await self._starting.wait_all()
         await _kill(list(self._running), grace)
 
-    def _admit(self, call: Start, mark: int) -> None:
+    def _admit(self, call: Start, fingerprint: int) -> None:
         if self._closed:
             raise GuestError("the guest is shutting down")
         launch.check(call.command)
-        if self._ledger.find(call.id, mark, call.age):
+        if self._ledger.find(call.id, fingerprint, call.age):
             raise NoSuchJob(f"job {call.id!r} has run, and has since left the history")
         if len(self._open) + len(self._starting) >= MAX_OPEN_JOBS:
             raise LimitExceeded(f"{MAX_OPEN_JOBS} jobs are running or have not been waited for")
 
     async def _find(self, name: str) -> Job | None:
-        while name in self._starting:
-            await self._starting[name].wait()
+        await self._starting.wait(name)
         return self._jobs.get(name)
-
-    async def _wait_for_starts(self) -> None:
-        for starting in list(self._starting.values()):
-            await starting.wait()
 
     async def _run(self, job: Job, is_use: bool) -> None:
         try:

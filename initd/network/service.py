@@ -15,9 +15,8 @@ from ..jobs.table import JobTable
 from ..machine import Machine
 from ..rpc.connection import Connection
 from ..rpc.server import Handlers
-from ..system import identity
 from ..tasks import Tasks
-from . import etc, resolver
+from . import etc, hostnames, resolver
 from .tunnels import TunnelService
 
 ADDRESS = "127.0.0.2"  # The guest's own servers keep 127.0.0.1.
@@ -54,7 +53,7 @@ class NetworkService:
         if not self._machine.is_init:
             raise Unsupported("a plain service has no gateway")
         check_env(call.env)
-        identity.check_names(None, {name.replace("*", "x", 1): ADDRESS for name in call.names})
+        hostnames.check(None, {name.replace("*", "x", 1): ADDRESS for name in call.names})
         if self._names is None:
             self._open()
         self._names, self._jobs.env["egress"] = call.names, call.env

@@ -10,7 +10,7 @@ import msgspec
 import trio
 
 from vsock_rpc.wire import frames
-from vsock_rpc.wire.base import VERSION, Call, Change, Empty, Hello
+from vsock_rpc.wire.base import Call, Change, Empty, Hello
 from vsock_rpc.wire.errors import (
     GuestError,
     InvalidArgument,
@@ -24,7 +24,6 @@ from vsock_rpc.wire.jobs import Start
 
 from .. import console
 from ..linux import syscalls
-from ..machine import Machine
 from ..tasks import Tasks
 from .activity import Activity
 from .connection import Connection, Disconnected
@@ -43,12 +42,18 @@ class _Envelope(msgspec.Struct):
 
 class Server:
     def __init__(
-        self, tasks: Tasks, ledger: Ledger, machine: Machine, activity: Activity, handlers: Handlers
+        self,
+        tasks: Tasks,
+        ledger: Ledger,
+        hello: Callable[[], Hello],
+        activity: Activity,
+        handlers: Handlers,
     ) -> None:
+        """`hello` makes each connection's first frame, which changes when the VM is forked."""
         self._activity = activity
         self._tasks = tasks
         self._ledger = ledger
-        self._machine = machine
+        self._hello = hello
         self._handlers = handlers
         self._calls = {call.__struct_config__.tag: call for call in handlers}
         self._open = 0
@@ -75,8 +80,7 @@ class Server:
                 refusal = LimitExceeded(f"the guest has {MAX_CONNECTIONS} connections open")
                 await connection.send(_error_frame(refusal))
                 return
-            hello = Hello(VERSION, self._machine.boot, self._machine.capabilities)
-            await connection.send(frames.encode(Kind.HELLO, hello))
+            await connection.send(frames.encode(Kind.HELLO, self._hello()))
             while True:
                 kind, body = await connection.receive()
                 if kind is Kind.CALL:

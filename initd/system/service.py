@@ -15,6 +15,7 @@ from ..jobs.launch import check_env
 from ..jobs.table import JobTable
 from ..linux.fds import read_file
 from ..machine import Machine
+from ..network import hostnames
 from ..network.service import NetworkService
 from ..rpc.connection import Connection
 from ..rpc.owners import Owners
@@ -67,7 +68,7 @@ class SystemService:
             raise Unsupported("a plain service sets only the environment of its jobs")
         check_env(call.env or {})
         self._harnesses.check_env(call.harness_env)
-        identity.check_names(call.hostname, call.hosts or {})
+        hostnames.check(call.hostname, call.hosts or {})
         if call.clock_ns is not None:
             identity.set_clock(call.clock_ns)
         if call.entropy:
@@ -82,7 +83,7 @@ class SystemService:
             await self._network.trust(call.ca)
         self._harnesses.set_env(call.harness_env)
         self._harnesses.start()
-        self._machine.mark("configured")
+        self._machine.record_step("configured")
 
     async def sync(self, call: wire.Sync, connection: Connection) -> None:
         if self._machine.is_init:

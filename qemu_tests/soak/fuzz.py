@@ -62,7 +62,7 @@ def guest_frames(data):
     sock.sendmsg = lambda parts: sum(map(check_reply, parts))
     (connection := Connection(sock)).close = nothing
     server = Server(
-        None, Ledger(), Machine(), Activity(), dict.fromkeys(leaves(base.Call), handler)
+        None, Ledger(), Machine().hello, Activity(), dict.fromkeys(leaves(base.Call), handler)
     )
     trio.run(server._serve, connection)
 

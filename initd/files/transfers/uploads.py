@@ -22,7 +22,7 @@ from vsock_rpc.wire.files import Upload
 
 from ...linux.accounts import Account
 from ...rpc.connection import Connection, stream_data
-from ...rpc.ledger import Ledger, fingerprint
+from ...rpc.ledger import Ledger, check_same_arguments, fingerprint_of
 from ...rpc.resumable import Intake
 from ..workers import Workers, check_cancelled
 
@@ -42,10 +42,10 @@ class Sink(Protocol):
 
 class _Transfer:
     def __init__(
-        self, call: Upload, mark: int, workers: Workers, open_sink: Callable[[Account], Sink]
+        self, call: Upload, fingerprint: int, workers: Workers, open_sink: Callable[[Account], Sink]
     ) -> None:
         self.call = call
-        self.fingerprint = mark
+        self.fingerprint = fingerprint
         self.intake = Intake()
         self._workers = workers
         self._open_sink = open_sink
@@ -86,12 +86,12 @@ class Uploads:
     async def receive(
         self, call: Upload, connection: Connection, open_sink: Callable[[Account], Sink]
     ) -> None:
-        mark = fingerprint(structs.replace(call, age=0.0, offset=0, more=False))
-        if transfer := self._find(call, mark, open_sink):
+        fingerprint = fingerprint_of(structs.replace(call, age=0.0, offset=0, more=False))
+        if transfer := self._find(call, fingerprint, open_sink):
             async with transfer.intake.attempt():
                 if call.id in self._transfers:  # Or the earlier attempt has just finished it.
                     await self._take_part(transfer, call, connection)
-        record = self._ledger.find(call.id, mark, 0)
+        record = self._ledger.find(call.id, fingerprint, 0)
         if record and record.result:
             raise from_failure(msgpack.decode(record.result, type=Failure))
 
@@ -107,15 +107,16 @@ class Uploads:
                 await self.abort(transfer.call.id)
 
     def _find(
-        self, call: Upload, mark: int, open_sink: Callable[[Account], Sink]
+        self, call: Upload, fingerprint: int, open_sink: Callable[[Account], Sink]
     ) -> _Transfer | None:
         if transfer := self._transfers.get(call.id):
-            if transfer.fingerprint != mark:
-                raise Conflict(f"id {call.id!r} was used with other arguments")
-        elif not self._ledger.find(call.id, mark, call.age):
+            check_same_arguments(transfer.fingerprint, fingerprint, f"id {call.id!r} was used")
+        elif not self._ledger.find(call.id, fingerprint, call.age):
             if len(self._transfers) >= MAX_UPLOADS:
                 raise LimitExceeded(f"{MAX_UPLOADS} uploads are under way")
-            transfer = self._transfers[call.id] = _Transfer(call, mark, self._workers, open_sink)
+            transfer = self._transfers[call.id] = _Transfer(
+                call, fingerprint, self._workers, open_sink
+            )
         return transfer
 
     async def _take_part(self, transfer: _Transfer, call: Upload, connection: Connection) -> None:
