@@ -69,34 +69,34 @@ class Service:
             self._env = env
             if self.state != WAITING:
                 self._current.cancel()
-                self._enter(STARTING)
+                self._set_state(STARTING)
 
     async def supervise(self) -> None:
         while True:
             self._failures = 0
-            self._enter(STARTING)
+            self._set_state(STARTING)
             with trio.CancelScope() as self._current:
                 await self._follow_policy()
                 await trio.sleep_forever()
-            await self._clear_away()
+            await self._kill_last_run()
 
     async def _follow_policy(self) -> None:
         while True:
             problem = await self._attempt()
             if not problem and self.spec.restart != "always":
-                self._enter(EXITED)
+                self._set_state(EXITED)
                 return
             self._failures += 1
             self.problem = problem or "it exited with code 0"
             self.last_output = self.run.last_output() if self.run else b""
             if self.spec.restart == "never":
-                self._enter(FAILED)
+                self._set_state(FAILED)
                 return
-            self._enter(FAILED if self._failures >= FAILURES else RESTARTING)
+            self._set_state(FAILED if self._failures >= FAILURES else RESTARTING)
             await trio.sleep(min(_DELAYS[0] * 2 ** min(self._failures - 1, 16), _DELAYS[1]))
-            await self._clear_away()
+            await self._kill_last_run()
             if self.state != FAILED:
-                self._enter(STARTING)
+                self._set_state(STARTING)
 
     async def _attempt(self) -> str | None:
         """One run. Returns what went wrong, if anything did."""
@@ -108,30 +108,30 @@ class Service:
         except StartError as error:
             self.run = None
             return f"it could not start: {error}"
-        late = trio.Event()
+        timed_out = trio.Event()
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._watch, run, stale, late)
+            nursery.start_soon(self._wait_until_ready, run, stale, timed_out)
             code = await run.wait()
             nursery.cancel_scope.cancel()
-        if ready and late.is_set():
+        if ready and timed_out.is_set():
             self._failures = max(self._failures, FAILURES)  # Whoever waits has waited enough.
             return f"it was not ready after {ready.timeout:g} s"
         return f"it exited with code {code}" if code else None
 
-    async def _watch(self, run: Run, stale: object, late: trio.Event) -> None:
+    async def _wait_until_ready(self, run: Run, stale: object, timed_out: trio.Event) -> None:
         if ready := self.spec.ready:
             delay = _POLLS[0]
-            with trio.move_on_after(ready.timeout) as patience:
+            with trio.move_on_after(ready.timeout) as timeout:
                 while not await self._is_ready(ready, stale):
                     await trio.sleep(delay)
                     delay = min(delay * 1.5, _POLLS[1])
-            if patience.cancelled_caught:
-                late.set()
+            if timeout.cancelled_caught:
+                timed_out.set()
                 await run.kill()
                 return
         else:
             await trio.sleep(_UP)
-        self._enter(READY)
+        self._set_state(READY)
         await trio.sleep(_STEADY)
         self._failures = 0
 
@@ -143,13 +143,13 @@ class Service:
         assert ready.command
         return await self._spawner.succeeds(self.spec, self._env, ready.command)
 
-    async def _clear_away(self) -> None:
+    async def _kill_last_run(self) -> None:
         """What the last run left may hold the port that the next one needs."""
         self.restarts += 1
         if self.run:
             await self.run.kill()
 
-    def _enter(self, state: str) -> None:
+    def _set_state(self, state: str) -> None:
         self.state = state
         self._on_change()
 

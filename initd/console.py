@@ -5,18 +5,18 @@ import traceback
 from contextlib import suppress
 
 
-def say(message: str) -> None:
+def log(message: str) -> None:
     with suppress(OSError):
         os.write(2, f"keelvm: {message}\n".encode(errors="backslashreplace"))
 
 
-def report(error: BaseException) -> None:
+def log_bug(error: BaseException) -> None:
     """Show a bug of ours. Source lines are left out: they would be read from the guest's root."""
     places = [
         f"  {frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
         for frame, line in traceback.walk_tb(error.__traceback__)
     ]
-    say("\n".join([f"internal error: {error!r}", *places]))
+    log("\n".join([f"internal error: {error!r}", *places]))
     if isinstance(error, BaseExceptionGroup):
         for inner in error.exceptions:
-            report(inner)
+            log_bug(inner)

@@ -27,7 +27,7 @@ from .tasks import Tasks
 # How long a shutdown waits for what a KILL should have ended.
 _KILL_WAIT = 5.0
 # Readers get this long to collect the outcomes of the jobs that a shutdown ended.
-_LAST_REPLIES = 0.1
+_FINAL_REPLIES_WAIT = 0.1
 _SI_KERNEL = 0x80
 
 
@@ -55,9 +55,9 @@ async def serve(machine: Machine, listener: socket.socket) -> None:
             **network.handlers(),
         }
         server = Server(tasks, ledger, machine.hello, activity, handlers)
-        # A sealed PID 1 takes no job's word to stop. With no handler, it is not even told.
-        stoppers = () if machine.sealed else (signal.SIGTERM, signal.SIGINT)
-        await nursery.start(_handle_signals, children, stoppers, system.stopping)
+        # No job may stop a sealed PID 1. The kernel drops a signal that PID 1 has no handler for.
+        stop_signals = () if machine.sealed else (signal.SIGTERM, signal.SIGINT)
+        await nursery.start(_handle_signals, children, stop_signals, system.stopping)
         if machine.sealed:
             nursery.start_soon(_await_ctrl_alt_del, system.stopping)
         if machine.guest_init is not None:
@@ -71,18 +71,18 @@ async def serve(machine: Machine, listener: socket.socket) -> None:
         harnesses.stop()
         with trio.move_on_after(system.stop_grace + _KILL_WAIT):
             await jobs.close(system.stop_grace)
-        await trio.sleep(_LAST_REPLIES)
+        await trio.sleep(_FINAL_REPLIES_WAIT)
         nursery.cancel_scope.cancel()
 
 
 async def _handle_signals(
     children: Children,
-    stoppers: tuple[int, ...],
+    stop_signals: tuple[int, ...],
     stopping: trio.Event,
     *,
     task_status: trio.TaskStatus[None],
 ) -> None:
-    with trio.open_signal_receiver(signal.SIGCHLD, *stoppers) as signals:
+    with trio.open_signal_receiver(signal.SIGCHLD, *stop_signals) as signals:
         task_status.started()
         async for number in signals:
             if number == signal.SIGCHLD:

@@ -20,7 +20,7 @@ class Tasks:
             try:
                 await function(*args)
             except Exception as error:
-                console.report(error)
+                console.log_bug(error)
 
         self._nursery.start_soon(guarded)
 

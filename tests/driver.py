@@ -49,7 +49,7 @@ class Driver:
         self.ram[at : at + len(packet)] = packet
         parts = [(at, 10, 1, 1), (at + 10, 34, 1, 2), (at + 44, len(data), 0, 0)]
         self.offer(1, *enumerate(parts))
-        self.switch.move()
+        self.switch.process_rings()
 
     def receive(self):
         """(port, op, forwarded, data) of all that the device has to give."""
@@ -57,7 +57,7 @@ class Driver:
         while True:
             for fd, _ in self.poll.poll(0):
                 self.switch.on_host_ready(fd)
-            self.switch.move()
+            self.switch.process_rings()
             used = struct.unpack_from("<H", self.ram, 1024 + 2)[0]
             if used == self.taken & 0xFFFF:
                 return packets

@@ -99,7 +99,7 @@ def test_a_guest_cannot_dial_out(driver):
 def test_a_broken_ring_is_a_typed_error(driver, descriptors):
     driver.offer(1, *descriptors)
     with pytest.raises(DeviceError):
-        driver.switch.move()
+        driver.switch.process_rings()
 
 
 def test_random_packets_raise_nothing_but_that_error(driver):

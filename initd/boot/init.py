@@ -47,22 +47,22 @@ def main(began: float = 0.0) -> NoReturn:
     try:
         machine = _boot(settings.parse(arguments), root, began)
         with listening.on_vsock(PORT) as listener:
-            console.say("listening")
+            console.log("listening")
             trio.run(serve, machine, listener)
         if machine.guest_init is not None:
             systemd.stop(machine.guest_init)
     except (BootError, HarnessError, OSError) as error:
-        console.say(f"fatal: {error}")
+        console.log(f"fatal: {error}")
     except BaseException as error:
-        console.report(error)
-        console.say(f"fatal: {error!r}")
+        console.log_bug(error)
+        console.log(f"fatal: {error!r}")
     try:
         _kill_everything()
-        root.settle()
+        root.freeze()
     except BaseException as error:
-        console.say(f"the disk was not left clean: {error!r}")
+        console.log(f"the disk was not left clean: {error!r}")
     else:
-        console.say("stopped")
+        console.log("stopped")
     while True:
         # On x86 Firecracker, powering off leaves the VMM running. A restart ends both VMMs.
         syscalls.reboot(syscalls.RB_AUTOBOOT)
@@ -83,11 +83,11 @@ def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
         _set_up_nic(options)
         machine.has_nic, machine.resolvers = True, options.dns.replace(",", " ").split()
         machine.record_step("network")
-    _close_imports()
-    stage = mounts.Stage(f"{RUNTIME}/mnt")
-    layout = root.assemble(options, stage)
+    _disable_import_search()
+    hidden = mounts.HiddenMounts(f"{RUNTIME}/mnt")
+    layout = root.assemble(options, hidden)
     if sealed:
-        seal.before_switch(layout, stage)
+        seal.before_switch(layout, hidden)
     mounts.switch_to(layout.path)
     mounts.mount_late()
     machine.harnesses = harness_disks.mount_all(
@@ -96,17 +96,17 @@ def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
     machine.record_step("mounts")
     machine.image_env = layout.defaults.env
     # Even a read-only mount would do for a job to start a child in another cgroup.
-    place = stage.folder("cgroup") if sealed or options.guest_init else "/sys/fs/cgroup"
+    place = hidden.folder("cgroup") if sealed or options.guest_init else "/sys/fs/cgroup"
     cgroups = Cgroups(mounts.mount_cgroups(place), memory()[1])
     machine.new_group = cgroups.new
     activity.make_awake_file()
     write_setting("/proc/sys/fs/inotify/max_user_instances", 1024)  # Each watch is one.
-    _raise_loopback()
+    _bring_up_loopback()
     hostnames.check(options.hostname, {})
     socket.sethostname(options.hostname)
     etc.set_resolvers(machine.resolvers)
     if sealed:
-        seal.close(stage, [spec.mount_point for spec in machine.harnesses])
+        seal.after_switch(hidden, [spec.mount_point for spec in machine.harnesses])
     if options.guest_init:
         machine.guest_init = systemd.start(cgroups.for_guest_init())
         machine.record_step("systemd")
@@ -158,7 +158,7 @@ def _set_up_nic(options: settings.Settings) -> None:
         raise BootError("the NIC could not be set up")
 
 
-def _close_imports() -> None:
+def _disable_import_search() -> None:
     """After the root switch, a search would find whatever a job had put there.
 
     What is left to import is in memory.
@@ -169,7 +169,7 @@ def _close_imports() -> None:
     sys.path.clear()
 
 
-def _raise_loopback() -> None:
+def _bring_up_loopback() -> None:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
         fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 

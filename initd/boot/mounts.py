@@ -6,18 +6,18 @@ from contextlib import suppress
 from ..linux import syscalls
 from ..linux.syscalls import MS_BIND, MS_MOVE, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_REMOUNT
 
-INERT = MS_NOSUID | MS_NODEV | MS_NOEXEC
+NO_SUID_DEV_EXEC = MS_NOSUID | MS_NODEV | MS_NOEXEC
 
 _EARLY = (
-    ("/proc", "proc", INERT, ""),
-    ("/sys", "sysfs", INERT, ""),
+    ("/proc", "proc", NO_SUID_DEV_EXEC, ""),
+    ("/sys", "sysfs", NO_SUID_DEV_EXEC, ""),
     ("/dev", "devtmpfs", MS_NOSUID, "mode=755"),
 )
 _LATE = (
     ("/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"),
     ("/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777"),
     ("/run", "tmpfs", MS_NOSUID | MS_NODEV, "mode=755"),
-    ("/run/lock", "tmpfs", INERT, "mode=1777,size=5m"),
+    ("/run/lock", "tmpfs", NO_SUID_DEV_EXEC, "mode=1777,size=5m"),
 )
 _LINKS = {
     "/dev/fd": "/proc/self/fd",
@@ -27,11 +27,11 @@ _LINKS = {
 }
 
 
-class Stage:
+class HiddenMounts:
     """A place for our own mounts. Once the root has moved on top of it, no job can get there."""
 
     def __init__(self, path: str) -> None:
-        syscalls.mount("tmpfs", path, "tmpfs", INERT, "mode=700")
+        syscalls.mount("tmpfs", path, "tmpfs", NO_SUID_DEV_EXEC, "mode=700")
         self._fd = os.open(path, os.O_RDONLY)
 
     def folder(self, name: str) -> str:
@@ -55,7 +55,7 @@ def mount_late() -> None:
 
 def mount_cgroups(target: str) -> str:
     # Without nsdelegate, a job could raise its own limits from a namespace.
-    syscalls.mount("cgroup2", target, "cgroup2", INERT, "nsdelegate")
+    syscalls.mount("cgroup2", target, "cgroup2", NO_SUID_DEV_EXEC, "nsdelegate")
     return target
 
 

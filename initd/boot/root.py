@@ -18,7 +18,7 @@ from ..linux.fds import read_file
 from ..linux.syscalls import MS_NOATIME, MS_NODEV, MS_RDONLY, MS_REMOUNT
 from . import disks, mounts
 from .disks import Disk
-from .mounts import Stage
+from .mounts import HiddenMounts
 from .settings import RUNTIME, BootError, Settings
 
 # Part of the stored format. Without these, renaming a folder fails and hard links split.
@@ -28,15 +28,15 @@ _EXT4 = "discard,errors=remount-ro"
 _IN_MEMORY = (0x858458F6, 0x01021994)  # ramfs and tmpfs.
 _FIFREEZE = 0xC0045877
 _RESIZE = 0x40086610
-_MENDED = (0, 1, 2, 3)  # e2fsck's codes.
+_REPAIRED = (0, 1, 2, 3)  # e2fsck's exit codes that leave a sound filesystem.
 
 
 class Layout(NamedTuple):
-    path: str  # The root to be.
+    path: str  # What will become `/`.
     baked: bool
     defaults: image.Defaults
     harnesses: list[Harness]
-    folders: dict[str, str]  # Where each read-only disk is staged.
+    folders: dict[str, str]  # Where each read-only disk is mounted.
 
 
 class Root:
@@ -45,14 +45,14 @@ class Root:
     def __init__(self) -> None:
         self._fd: int | None = None
 
-    def assemble(self, settings: Settings, stage: Stage) -> Layout:
+    def assemble(self, settings: Settings, hidden: HiddenMounts) -> Layout:
         """All disks are checked before the persistent one is touched."""
         found = disks.scan()
         baked = syscalls.filesystem_magic(top := os.open("/", os.O_RDONLY)) not in _IN_MEMORY
         os.close(top)
         persistent = disks.find_mounted(found) if baked else disks.find_root(found, settings.root)
         folders = {
-            disk.device: _mount(disk, stage, MS_RDONLY | MS_NODEV)
+            disk.device: _mount(disk, hidden, MS_RDONLY | MS_NODEV)
             for disk in disks.find_read_only(found, settings.disks)
         }
         harnesses = harness_disks.find(folders)
@@ -62,27 +62,27 @@ class Root:
             raise BootError(f"there is no harness.toml on {' or '.join(images)}, and {rule}")
         if baked:
             if persistent.damaged:
-                console.say(f"{persistent.device} needs e2fsck, which only an initramfs can run")
+                console.log(f"{persistent.device} needs e2fsck, which only an initramfs can run")
             syscalls.mount("", "/", flags=MS_REMOUNT | MS_NOATIME, options=_EXT4)
-            mounts.bind("/", path := stage.folder("root"))
+            mounts.bind("/", path := hidden.folder("root"))
         else:
-            _mend(persistent)
-            path = _mount(persistent, stage, MS_NOATIME, _EXT4)
+            _repair(persistent)
+            path = _mount(persistent, hidden, MS_NOATIME, _EXT4)
         self._fd = os.open(path, os.O_RDONLY)
         _grow(self._fd, persistent)
         defaults = _read_defaults(folders[images[0]] if images else path)
-        path = _overlay(folders[images[0]], path, stage) if images else path
+        path = _overlay(folders[images[0]], path, hidden) if images else path
         return Layout(path, baked, defaults, harnesses, folders)
 
-    def settle(self) -> None:
+    def freeze(self) -> None:
         """Leave ext4 clean. Unlike an unmount, a freeze cannot be refused for being busy."""
         os.sync()
         if self._fd is not None:
             fcntl.ioctl(self._fd, _FIFREEZE, 0)
 
 
-def _mount(disk: Disk, stage: Stage, flags: int, options: str = "") -> str:
-    folder = stage.folder(os.path.basename(disk.device))
+def _mount(disk: Disk, hidden: HiddenMounts, flags: int, options: str = "") -> str:
+    folder = hidden.folder(os.path.basename(disk.device))
     try:
         syscalls.mount(disk.device, folder, disk.kind, flags, options)
     except OSError as error:
@@ -91,14 +91,14 @@ def _mount(disk: Disk, stage: Stage, flags: int, options: str = "") -> str:
     return folder
 
 
-def _mend(disk: Disk) -> None:
+def _repair(disk: Disk) -> None:
     """A crash needs no check: the kernel replays the journal."""
     if disk.damaged:
-        console.say(f"{disk.device} is marked as damaged: checking it")
+        console.log(f"{disk.device} is marked as damaged: checking it")
         pid = os.posix_spawn(f"{RUNTIME}/e2fsck", ["e2fsck", "-fy", disk.device], {})
-        if (code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])) not in _MENDED:
+        if (code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])) not in _REPAIRED:
             raise BootError(f"{disk.device} is damaged, and e2fsck gave up with code {code}")
-        console.say(f"{disk.device} has been checked")
+        console.log(f"{disk.device} has been checked")
 
 
 def _grow(fd: int, disk: Disk) -> None:
@@ -107,7 +107,7 @@ def _grow(fd: int, disk: Disk) -> None:
         try:
             fcntl.ioctl(fd, _RESIZE, struct.pack("Q", blocks))
         except OSError as error:  # Its user must still get at the files.
-            console.say(f"cannot grow the ext4 on {disk.device}: {error.strerror}")
+            console.log(f"cannot grow the ext4 on {disk.device}: {error.strerror}")
 
 
 def _read_defaults(root: str) -> image.Defaults:
@@ -116,15 +116,15 @@ def _read_defaults(root: str) -> image.Defaults:
     except FileNotFoundError:
         pass
     except (OSError, ValueError) as error:
-        console.say(f"ignoring /{image.PATH}: {error}")
+        console.log(f"ignoring /{image.PATH}: {error}")
     return image.Defaults()
 
 
-def _overlay(lower: str, persistent: str, stage: Stage) -> str:
+def _overlay(lower: str, persistent: str, hidden: HiddenMounts) -> str:
     for name in ("upper", "work"):
         os.makedirs(f"{persistent}/{name}", exist_ok=True)
     layers = f"lowerdir={lower},upperdir={persistent}/upper,workdir={persistent}/work"
-    target = stage.folder("root")
+    target = hidden.folder("root")
     try:
         syscalls.mount("overlay", target, "overlay", MS_NOATIME, f"{layers},{_OVERLAY}")
     except OSError as error:

@@ -1,6 +1,18 @@
 """The seal: what keeps root's jobs away from PID 1, the disks and the kernel.
 
-docs/security.md gives the reason for each step.
+It is applied in two steps, `before_switch` and `after_switch`, around the move into the new root.
+
+Invariants, once both have run:
+- No job can gain a capability outside _JOB_CAPABILITIES, so none can mount, load a module, make
+  a device, reboot or set the clock.
+- No job can stop or trace PID 1, or change its limits or its code.
+- No path leads to a disk's device, a cgroup or a writable setting of the kernel.
+- The folders above a harness cannot be renamed.
+- A helper program that the kernel would run is not found.
+- PID 1 reaches the jobs' files through mounts of its own: see `linux.mount_views`.
+
+Capabilities belong to a thread, so both steps must run before any thread or job starts.
+docs/security.md gives the reason for each rule.
 """
 
 import os
@@ -13,11 +25,11 @@ from ..linux import mount_views, syscalls
 from ..linux.fds import read_file, write_setting
 from ..linux.syscalls import MS_NOATIME, MS_NODEV, MS_NOSUID, MS_NOSYMFOLLOW, MS_RDONLY, MS_REC
 from . import mounts
-from .mounts import INERT, Stage
+from .mounts import NO_SUID_DEV_EXEC, HiddenMounts
 from .root import Layout
 from .settings import RUNTIME
 
-_FOR_JOBS = {
+_JOB_CAPABILITIES = {
     "CHOWN": 0,
     "DAC_OVERRIDE": 1,
     "FOWNER": 3,
@@ -34,14 +46,14 @@ _FOR_JOBS = {
     "SETFCAP": 31,
     "SYSLOG": 34,
 }
-_FOR_US = {**_FOR_JOBS, "SYS_ADMIN": 21, "SYS_BOOT": 22, "SYS_TIME": 25}
+_INIT_CAPABILITIES = {**_JOB_CAPABILITIES, "SYS_ADMIN": 21, "SYS_BOOT": 22, "SYS_TIME": 25}
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "net/tun")
 _SETTINGS = ("sys", "sysrq-trigger", "irq", "bus", "fs", "acpi")
 _NO_GROUP = 65534
 
 
-def before_switch(layout: Layout, stage: Stage) -> None:
-    _strand_kernel_helpers(stage)
+def before_switch(layout: Layout, hidden: HiddenMounts) -> None:
+    _confine_kernel_helpers(hidden)
     _replace_devices()
     mounts.restrict(layout.path, MS_NODEV | MS_NOATIME)
     mounts.restrict("/", MS_RDONLY)  # The mount that our own code is mapped from.
@@ -49,33 +61,35 @@ def before_switch(layout: Layout, stage: Stage) -> None:
         _read_only(layout.path + RUNTIME)
 
 
-def close(stage: Stage, mount_points: Iterable[str]) -> None:
-    """No thread may have started yet: each would keep what this gives up."""
+def after_switch(hidden: HiddenMounts, mount_points: Iterable[str]) -> None:
     write_setting("/proc/sys/user/max_mnt_namespaces", 0)
     for name in _SETTINGS:
         with suppress(FileNotFoundError):
             _read_only(f"/proc/{name}")
-    mounts.restrict("/sys", MS_RDONLY | INERT)
+    mounts.restrict("/sys", MS_RDONLY | NO_SUID_DEV_EXEC)
     mounts.restrict("/dev", MS_RDONLY | MS_NOSUID)
-    _pin(stage, mount_points)
-    mounts.bind("/", ours := stage.folder("view"), MS_REC)
-    mounts.restrict(f"{ours}/proc", MS_RDONLY | MS_NOSYMFOLLOW | INERT)
+    _prevent_renames(hidden, mount_points)
+    mounts.bind("/", ours := hidden.folder("view"), MS_REC)
+    mounts.restrict(f"{ours}/proc", MS_RDONLY | MS_NOSYMFOLLOW | NO_SUID_DEV_EXEC)
     mount_views.enter(ours)
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # To be taken with its sender.
-    # No process's one group equals all three of ours, which prlimit and ptrace ask for.
+    # Blocked, it can be read with sigwaitinfo, which tells Ctrl-Alt-Del from a job's kill.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    # prlimit and ptrace need the caller's group to equal all three of ours, so make them differ.
     os.setresgid(0, 0, _NO_GROUP)
     for number in range(int(read_file("/proc/sys/kernel/cap_last_cap")) + 1):
-        if number not in _FOR_JOBS.values():
+        if number not in _JOB_CAPABILITIES.values():
             syscalls.drop_from_bounding_set(number)
-    syscalls.keep_capabilities(_FOR_US.values())
+    syscalls.keep_capabilities(_INIT_CAPABILITIES.values())
 
 
-def _strand_kernel_helpers(stage: Stage) -> None:
-    """The kernel runs /sbin/modprobe and the like with all rights, in a root that it shares
-    with us. It is left with an empty one."""
+def _confine_kernel_helpers(hidden: HiddenMounts) -> None:
+    """Leave the kernel an empty root in which to look for /sbin/modprobe and the like.
+
+    It runs them with every capability, in a root that it shares with us until we unshare it.
+    """
     root = os.open("/", os.O_RDONLY)
-    os.chdir(stage.folder("empty"))
+    os.chdir(hidden.folder("empty"))
     os.chroot(".")
     syscalls.unshare(syscalls.CLONE_FS)
     mount_views.change_root(root)
@@ -97,11 +111,11 @@ def _read_only(path: str) -> None:
     mounts.restrict(path, MS_RDONLY | MS_NOSUID | MS_NODEV)
 
 
-def _pin(stage: Stage, mount_points: Iterable[str]) -> None:
+def _prevent_renames(hidden: HiddenMounts, mount_points: Iterable[str]) -> None:
     """A folder that is a mount point anywhere cannot be renamed, to put another in its place."""
     parents = {
         path[:end] for path in mount_points for end in range(1, len(path)) if path[end] == "/"
     }
-    mounts.bind("/", copy := stage.folder("pins"), MS_REC)
+    mounts.bind("/", copy := hidden.folder("pins"), MS_REC)
     for parent in sorted(parents):
         mounts.bind(f"{copy}{parent}", f"{copy}{parent}")

@@ -23,7 +23,7 @@ from .settings import BootError
 _PROGRAMS = ("/usr/lib/systemd/systemd", "/lib/systemd/systemd")
 _NOTIFY = "/run/keelvm/notify"
 # By then it has mounted and cleaned /tmp, which would hide or delete a job's files.
-_FAR_ENOUGH = {b"X_SYSTEMD_UNIT_ACTIVE=basic.target", b"READY=1"}
+_STARTED = {b"X_SYSTEMD_UNIT_ACTIVE=basic.target", b"READY=1"}
 # A getty would hang up our console, and the image has no modules for our kernel.
 _MASKED = ("console-getty.service", "getty@tty1.service", "systemd-modules-load.service")
 _POWER_OFF = signal.SIGRTMIN + 4
@@ -46,7 +46,7 @@ def start(cgroup: int) -> int:
         notices.bind(_NOTIFY)
         syscalls.unshare(syscalls.CLONE_NEWPID)
         if not (pid := os.fork()):
-            _become(program, cgroup)
+            _exec(program, cgroup)
         syscalls.set_pid_namespace(ours)
         pid_namespace.enter(os.open(f"{pid}/ns/pid", os.O_RDONLY, dir_fd=proc), ours, proc)
         _wait_for_start(notices, pidfd := os.pidfd_open(pid))
@@ -61,20 +61,20 @@ def stop(pidfd: int) -> None:
     while not select.select([pidfd], [], [], 0.05)[0]:
         Children().reap()  # Its namespace cannot end while a job's zombie is in it.
         if time.monotonic() > deadline:
-            console.say(f"systemd did not power off within {_STOP_TIMEOUT} s")
+            console.log(f"systemd did not power off within {_STOP_TIMEOUT} s")
             return
 
 
-def _become(program: str, cgroup: int) -> NoReturn:
+def _exec(program: str, cgroup: int) -> NoReturn:
     try:
         write_setting("cgroup.procs", 0, dir_fd=cgroup)
         syscalls.unshare(syscalls.CLONE_NEWCGROUP)
-        syscalls.mount("proc", "/proc", "proc", mounts.INERT)
+        syscalls.mount("proc", "/proc", "proc", mounts.NO_SUID_DEV_EXEC)
         mounts.mount_cgroups("/sys/fs/cgroup")
         os.setsid()
         os.execve(program, [program], {"container": "keelvm", "NOTIFY_SOCKET": _NOTIFY})
     except OSError as error:
-        console.say(f"fatal: cannot start {program}: {error}")
+        console.log(f"fatal: cannot start {program}: {error}")
     finally:
         os._exit(1)
 
@@ -86,6 +86,6 @@ def _wait_for_start(notices: socket.socket, pidfd: int) -> None:
     )[0]:
         if pidfd in ready:
             raise BootError("systemd ended as it started")
-        if _FAR_ENOUGH & set(notices.recv(4096).split(b"\n")):
+        if _STARTED & set(notices.recv(4096).split(b"\n")):
             return
-    console.say(f"systemd has not reached basic.target after {_START_TIMEOUT} s: going on")
+    console.log(f"systemd has not reached basic.target after {_START_TIMEOUT} s: going on")

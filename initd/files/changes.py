@@ -32,7 +32,7 @@ def mkdir(call: wire.Mkdir, account: Account) -> None:
 
 def remove(call: wire.Remove, account: Account) -> None:
     path = account.resolve(call.path)
-    # These are slips: an empty variable before a slash, or a path that only passes through.
+    # These are mistakes: an empty variable before a slash, or a path that only passes through.
     if call.recursive and os.path.basename(call.path.rstrip(b"/")) in (b"", b".", b".."):
         raise os_error(errno.EINVAL, "remove", path, "Refusing to remove /, . or ..")
     try:

@@ -30,7 +30,7 @@ class FileService:
         self._workers = Workers()
         self._uploads = Uploads(ledger, self._workers)
         self._owners = owners
-        owners.cleanups.append(self._uploads.dismiss)
+        owners.cleanups.append(self._uploads.abort_owned)
 
     def handlers(self) -> Handlers:
         return {
@@ -70,7 +70,7 @@ class FileService:
                 lambda user: Watcher(fd, user.resolve(call.path), recursive=call.recursive),
             )
             await connection.send_event(wire.Events([]))
-            async with connection.watched():
+            async with connection.cancel_on_disconnect():
                 while not watcher.ended:
                     await trio.lowlevel.wait_readable(fd)
                     await send_batches(
@@ -89,7 +89,7 @@ class FileService:
 
     def _upload(self, sink: Callable[[Any, Account], Sink]) -> Handler:
         async def receive(call: wire.Upload, connection: Connection) -> None:
-            self._owners.vouch(call.owner, connection)
+            self._owners.add_connection(call.owner, connection)
             await self._uploads.receive(call, connection, partial(sink, call))
 
         return receive

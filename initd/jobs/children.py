@@ -63,7 +63,7 @@ class Children:
             if not pid:
                 return True
             if os.WIFSTOPPED(status):
-                _wake_if_unborn(pid)
+                _continue_if_before_exec(pid)
             elif child := self._waiting.pop(pid, None):
                 child.exit = Exit(status, usage)
                 # Dropped as it is called: a cycle with its job would wait long for the collector.
@@ -75,8 +75,8 @@ class Children:
                     unclaimed[pid] = Exit(status, usage)
 
 
-def _wake_if_unborn(pid: int) -> None:
+def _continue_if_before_exec(pid: int) -> None:
     """A child that is stopped before its exec would hold its spawning thread for ever."""
     with suppress(OSError):
-        if pid_namespace.read_of(pid, "comm") == NAME + b"\n":
+        if pid_namespace.read_proc_file(pid, "comm") == NAME + b"\n":
             os.kill(pid, signal.SIGCONT)

@@ -12,7 +12,7 @@ from vsock_rpc.wire import jobs as wire
 from vsock_rpc.wire.jobs import Command, JobInfo, Outcome
 
 from ..linux import pid_namespace
-from ..rpc.resumable import Intake
+from ..rpc.resumable import ResumableInput
 from ..tasks import Tasks
 from . import launch
 from .children import Child, Children, Exit
@@ -22,8 +22,8 @@ from .stdio import Stdio
 
 KILL_GRACE = 2.0
 _MAX_WRITERS = 64
-_TRICKLE = 4000
-_GATHER = 0.01
+_SMALL_OUTPUT = 4000
+_BATCHING_DELAY = 0.01
 
 
 class Job:
@@ -43,9 +43,9 @@ class Job:
         self.log = log
         self.outcome: Outcome | None = None
         self.gone = trio.Event()  # No process is left.
-        self.input_turn = trio.StrictFIFOLock()
+        self.input_lock = trio.StrictFIFOLock()
         self._group = group
-        self._intakes: OrderedDict[str, Intake] = OrderedDict()
+        self._inputs: OrderedDict[str, ResumableInput] = OrderedDict()
         self._phase = trio.CancelScope()
         self._ending = False
         self._timed_out = False
@@ -59,7 +59,7 @@ class Job:
         def spawn() -> int:
             self.stdio = Stdio(command)
             pid, account = launch.launch(command, env, self.stdio, self._group)
-            self.pid = pid_namespace.as_jobs_know(pid)
+            self.pid = pid_namespace.to_job_pid(pid)
             self._user = account.name.decode(errors="replace")
             return pid
 
@@ -76,16 +76,16 @@ class Job:
 
     async def run(self, tasks: Tasks) -> None:
         try:
-            ended = await self._follow_command(tasks)
+            ended = await self._pump_until_exit(tasks)
             if self._ending:
-                await self._follow_leftovers()
+                await self._pump_until_empty()
             self.outcome = self._outcome(ended)
             if self._group.is_empty():
                 self._set_gone()
                 await self._drain()
             else:
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self._outlive_command)
+                    nursery.start_soon(self._wait_for_leftovers)
                     await self._drain()
                     self.log.finish()
                     with trio.CancelScope() as self._phase:
@@ -122,13 +122,13 @@ class Job:
         elif not self.gone.is_set():
             self._group.signal(number)
 
-    def intake(self, writer: str) -> Intake:
+    def input_from(self, writer: str) -> ResumableInput:
         """Each writer counts its own offsets, so that several clients can type into one job."""
-        intake = self._intakes.setdefault(writer, Intake())
-        self._intakes.move_to_end(writer)
-        if len(self._intakes) > _MAX_WRITERS:
-            self._intakes.popitem(last=False)
-        return intake
+        incoming = self._inputs.setdefault(writer, ResumableInput())
+        self._inputs.move_to_end(writer)
+        if len(self._inputs) > _MAX_WRITERS:
+            self._inputs.popitem(last=False)
+        return incoming
 
     def describe(self) -> JobInfo:
         return JobInfo(
@@ -143,12 +143,12 @@ class Job:
             output=self.log.end,
             pids=[]
             if self.gone.is_set()
-            else list(map(pid_namespace.as_jobs_know, self._group.pids())),
+            else list(map(pid_namespace.to_job_pid, self._group.pids())),
             outcome=self.outcome,
             service=self.service,
         )
 
-    async def _follow_command(self, tasks: Tasks) -> Exit:
+    async def _pump_until_exit(self, tasks: Tasks) -> Exit:
         if self._child.exit is None:
             self._child.on_exit = lambda: self._phase.cancel()
         deadline = self._started_at + (float("inf") if self._timeout is None else self._timeout)
@@ -162,13 +162,13 @@ class Job:
         self.stdio.command_ended()
         return self._child.exit
 
-    async def _follow_leftovers(self) -> None:
+    async def _pump_until_empty(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._pump)
             await self._group.wait_empty()
             nursery.cancel_scope.cancel()
 
-    async def _outlive_command(self) -> None:
+    async def _wait_for_leftovers(self) -> None:
         await self._group.wait_empty()
         self._set_gone()
         self._phase.cancel()
@@ -183,11 +183,11 @@ class Job:
             await self.log.wait_for_room()
             await trio.lowlevel.wait_readable(self.stdio.ready)
             moved = sum(self._move(fd) for fd, _ in self.stdio.ready.poll(0))
-            # A turn costs far more than a line, so a trickle is left to gather. An answer to
-            # input is not held up.
+            # A pass of this loop costs far more than a line of output, so small writes are left
+            # to accumulate. An answer to input is not delayed.
             answered, self.stdio.was_written = self.stdio.was_written, False
-            if moved < _TRICKLE and not answered:
-                await trio.sleep(_GATHER)
+            if moved < _SMALL_OUTPUT and not answered:
+                await trio.sleep(_BATCHING_DELAY)
 
     async def _drain(self) -> None:
         """Take what is buffered now, without waiting for the end: a daemon may hold the pipe."""

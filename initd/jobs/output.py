@@ -1,4 +1,16 @@
-"""Bounded logs of jobs' output. Stdout and stderr share one log, and so one offset."""
+"""Bounded logs of jobs' output. Stdout and stderr share one log, and so one offset.
+
+Invariants:
+- An offset counts bytes from the job's start, and never changes its meaning. A log has the bytes
+  from `start` to `end` in the order they were read, and drops only its oldest.
+- A log that is held for an owner drops nothing that the owner has not acknowledged. When it is
+  full it has no `room`, so the job's pipe fills and the job waits.
+- Any other log always has room, and drops its oldest output to make it.
+- A log takes at most MAX_LOG of memory, or MAX_HELD while held. All logs share SHARED_MEMORY,
+  but each may have MIN_LOG beyond that, so that no job can stall another.
+- When the shared memory runs out, the logs of finished jobs are cleared, oldest first, and
+  those that their owner has read before the rest.
+"""
 
 from collections import deque
 
@@ -26,7 +38,7 @@ class Pool:
         self.read: dict[Log, None] = {}
         self.unread: dict[Log, None] = {}
 
-    def free(self, wanted: int) -> int:
+    def reclaim(self, wanted: int) -> int:
         """How much is free, after dropping old jobs' output to get `wanted`."""
         for logs in (self.read, self.unread):
             while logs and SHARED_MEMORY - self.used < wanted:
@@ -42,7 +54,7 @@ class Log:
         self._acked = 0 if held else None  # Nothing past this may be dropped.
         self._unacked_chunks = 0
         self._changed = trio.lowlevel.ParkingLot()
-        self._roomier = trio.lowlevel.ParkingLot()
+        self._room_freed = trio.lowlevel.ParkingLot()
         self.start = 0
         self.end = 0
         self.finished = trio.Event()  # All that the command wrote before it ended is in.
@@ -60,7 +72,7 @@ class Log:
 
     async def wait_for_room(self) -> None:
         while not self.room():
-            await self._roomier.park()
+            await self._room_freed.park()
 
     async def wait_for_change(self) -> None:
         await self._changed.park()
@@ -99,13 +111,13 @@ class Log:
             self._acked = offset
             self._unacked_chunks = len(self._from(offset))
             self._shrink(MAX_LOG)
-            self._roomier.unpark_all()
+            self._room_freed.unpark_all()
 
     def release(self) -> None:
         """Stop holding output back for the owner."""
         self._acked = None
         self._shrink(MAX_LOG)
-        self._roomier.unpark_all()
+        self._room_freed.unpark_all()
 
     def retire(self, *, was_read: bool) -> None:
         """Nothing more will be written, so the memory may be taken when a live job needs it."""
@@ -133,7 +145,7 @@ class Log:
     def _capacity(self, growth: int) -> int:
         most = MAX_HELD if self.held else MAX_LOG
         growth = min(growth, most - self._cost)
-        return max(MIN_LOG, min(most, self._cost + self._pool.free(growth)))
+        return max(MIN_LOG, min(most, self._cost + self._pool.reclaim(growth)))
 
     def _shrink(self, capacity: int) -> None:
         limit = self.end if self._acked is None else self._acked

@@ -15,14 +15,15 @@ from .job import Job
 from .output import Log
 from .table import JobTable
 
-_BRIEF = 0.1
+# Watching for a disconnect makes a short job a tenth slower, so it begins only after this long.
+_SHORT_JOB_SECONDS = 0.1
 
 
 class JobService:
     def __init__(self, table: JobTable, owners: Owners) -> None:
         self._table = table
         self._owners = owners
-        owners.cleanups.append(table.dismiss)
+        owners.cleanups.append(table.kill_owned)
 
     def handlers(self) -> Handlers:
         return {
@@ -38,7 +39,7 @@ class JobService:
         }
 
     async def start(self, call: wire.Start, connection: Connection) -> Progress | Finished:
-        self._owners.vouch(call.owner, connection)
+        self._owners.add_connection(call.owner, connection)
         self._table.release(call.owner, call.release)
         job = await self._table.start(call)
         if not call.follow:
@@ -47,7 +48,7 @@ class JobService:
         return await _stream(job, connection, 0, call.owner, follow=True)
 
     async def output(self, call: wire.Output, connection: Connection) -> Finished:
-        self._owners.vouch(call.owner, connection)
+        self._owners.add_connection(call.owner, connection)
         job = await self._table.get(call.job)
         if call.offset > job.log.end:
             raise InvalidArgument(f"offset {call.offset} is past the output's end, {job.log.end}")
@@ -55,7 +56,7 @@ class JobService:
 
     async def stdin(self, call: wire.Stdin, connection: Connection) -> Offset:
         job = await self._table.get(call.job)
-        intake = job.intake(call.writer)
+        incoming = job.input_from(call.writer)
 
         async def write(data: memoryview) -> int:
             while True:
@@ -63,18 +64,18 @@ class JobService:
                     return await job.stdio.write(data)
                 connection.check_alive()
 
-        async with intake.attempt(), job.input_turn:
-            intake.resume_at(call.offset)
+        async with incoming.attempt(), job.input_lock:
+            incoming.resume_at(call.offset)
             while (data := stream_data(await connection.receive())) is not None:
-                left = memoryview(intake.fresh(data))
+                left = memoryview(incoming.skip_repeated(data))
                 while left:
                     count = await write(left)
                     left = left[count:]
-                    intake.position += count
-            if call.close and not intake.ended:
+                    incoming.position += count
+            if call.close and not incoming.ended:
                 await job.stdio.end_input()
-                intake.ended = True
-        return Offset(intake.position)
+                incoming.ended = True
+        return Offset(incoming.position)
 
     async def signal(self, call: wire.Signal, connection: Connection) -> None:
         (await self._table.get(call.job)).signal(call.signal)
@@ -111,11 +112,11 @@ async def _stream(
 
     acknowledge(offset)
     if follow and offset == job.log.end and not job.log.finished.is_set():
-        with trio.move_on_after(_BRIEF):  # Watching the connection costs a short job a tenth.
+        with trio.move_on_after(_SHORT_JOB_SECONDS):
             await job.log.wait_for_change()
     if job.log.finished.is_set() and offset == job.log.end:
         return Finished(job.outcome)
-    async with connection.watched(acknowledge):
+    async with connection.cancel_on_disconnect(acknowledge):
         while follow and not job.log.finished.is_set():
             if offset == job.log.end:
                 await job.log.wait_for_change()

@@ -100,7 +100,7 @@ class Stdio:
                 while len(data) < min(size, _PIPE_SIZE) and (more := os.read(fd, size - len(data))):
                     data += more
         if len(data) == _PIPE_SIZE and not self._size:
-            with suppress(OSError):  # The job filled its pipe, so take more in each turn.
+            with suppress(OSError):  # The job filled its pipe, so take more in each read.
                 fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _BUSY_PIPE_SIZE)
         if not data:
             del self.outputs[fd]

@@ -31,7 +31,7 @@ class JobTable:
         new_group: Callable[[], Group],
         base_env: launch.Env,
     ) -> None:
-        # By where each part comes from. The last wins.
+        # Jobs' environment, by the source of each part. Later parts override earlier ones.
         self.env: dict[str, launch.Env] = {
             "base": base_env,
             "ca": {},
@@ -60,15 +60,18 @@ class JobTable:
             return job
         raise NoSuchJob(f"no job {name!r}")
 
-    async def start(self, call: Start, *, is_use: bool = True) -> Job:
-        """Without `is_use`, the guest can be idle while the job runs."""
-        call.command.env = dict(sorted(call.command.env.items()))  # Order is no difference.
+    async def start(self, call: Start, *, keeps_awake: bool = True) -> Job:
+        """Start the job, or find it if this is a retry.
+
+        Without `keeps_awake`, the guest can count as idle while the job runs.
+        """
+        call.command.env = dict(sorted(call.command.env.items()))  # For the fingerprint.
         fingerprint = fingerprint_of((call.command, call.owner is None))
         if job := await self._find(call.id):
             check_same_arguments(job.fingerprint, fingerprint, f"job {call.id!r} was started")
             job.owner = job.owner and call.owner  # One that was detached since stays so.
             return job
-        self._admit(call, fingerprint)
+        self._check_can_start(call, fingerprint)
         log = Log(self._pool, held=call.owner is not None)
         job = Job(call.id, fingerprint, call.owner, log, self._new_group())
         with self._starting.track(job.id):
@@ -78,10 +81,11 @@ class JobTable:
         self._jobs[job.id] = job
         self._running.add(job)
         self._open.add(job)
-        self._tasks.start(self._run, job, is_use)
+        self._tasks.start(self._run, job, keeps_awake)
         return job
 
     def release(self, owner: str | None, names: Iterable[str]) -> None:
+        """Stop holding these jobs' output for their owner, who is done with them."""
         for name in names:
             job = self._jobs.get(name)
             if job and job.owner == owner:
@@ -98,7 +102,7 @@ class JobTable:
         for job in list(self._open):
             self.detach(job)
 
-    async def dismiss(self, owner: str) -> None:
+    async def kill_owned(self, owner: str) -> None:
         """Kill the owner's unfinished jobs. What a finished one left running stays."""
         await self._starting.wait_all()
         jobs = [job for job in self._open if job.owner == owner]
@@ -110,7 +114,7 @@ class JobTable:
         await self._starting.wait_all()
         await _kill(list(self._running), grace)
 
-    def _admit(self, call: Start, fingerprint: int) -> None:
+    def _check_can_start(self, call: Start, fingerprint: int) -> None:
         if self._closed:
             raise GuestError("the guest is shutting down")
         launch.check(call.command)
@@ -123,15 +127,16 @@ class JobTable:
         await self._starting.wait(name)
         return self._jobs.get(name)
 
-    async def _run(self, job: Job, is_use: bool) -> None:
+    async def _run(self, job: Job, keeps_awake: bool) -> None:
         try:
-            with self._activity.busy(is_use):
+            with self._activity.busy(keeps_awake):
                 await job.run(self._tasks)
         finally:
             self._running.remove(job)
             self._retire(job)
 
     def _retire(self, job: Job) -> None:
+        """Move the job to the history, if it has ended and no owner holds its output."""
         if job in self._running or job.log.held or job not in self._open:
             return
         self._open.remove(job)

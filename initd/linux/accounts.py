@@ -119,7 +119,7 @@ def _rows(path: str, width: int) -> Rows:
     try:
         lines = read_file(path).splitlines()
     except OSError:
-        return []  # Root must still get in to mend a broken file.
+        return []  # Root must still get in to repair a broken file.
     rows = (line.split(b":") for line in lines)
     return [row for row in rows if len(row) == width and _is_id(row[2])]
 

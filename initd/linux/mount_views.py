@@ -40,7 +40,7 @@ def as_jobs_see_it() -> Iterator[None]:
         change_root(_roots[1])
 
 
-def refuse_memory(fd: int, path: bytes) -> None:
+def refuse_process_memory(fd: int, path: bytes) -> None:
     """The kernel lets any thread open its own process's `mem`, under many names."""
     if os.fstatvfs(fd).f_flag & _ST_NOSYMFOLLOW and not os.fstat(fd).st_mode & stat.S_IROTH:
         raise os_error(errno.EACCES, "open", path)

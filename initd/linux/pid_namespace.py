@@ -34,7 +34,7 @@ def for_children() -> Iterator[None]:
         syscalls.set_pid_namespace(_open[0].ours)
 
 
-def read_of(pid: int, name: str) -> bytes:
+def read_proc_file(pid: int, name: str) -> bytes:
     return (
         read_file(f"{pid}/{name}", dir_fd=_open[0].proc)
         if _open
@@ -42,9 +42,11 @@ def read_of(pid: int, name: str) -> bytes:
     )
 
 
-def as_jobs_know(pid: int) -> int:
-    """A process that has gone already keeps our number for it."""
+def to_job_pid(pid: int) -> int:
+    """The pid as jobs see it. For a process that has gone, it is returned unchanged."""
     if _open:
         with suppress(OSError, IndexError):
-            return int(read_of(pid, "status").partition(b"\nNSpid:")[2].split(b"\n")[0].split()[1])
+            return int(
+                read_proc_file(pid, "status").partition(b"\nNSpid:")[2].split(b"\n")[0].split()[1]
+            )
     return pid

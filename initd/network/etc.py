@@ -29,14 +29,14 @@ def set_hosts(hosts: list[tuple[str, str]]) -> None:
         if hosts:
             raise
         # A full disk must not lock its user out of the sandbox.
-        console.say(f"the hostname is not in /etc: {error}")
+        console.log(f"the hostname is not in /etc: {error}")
 
 
 def set_resolvers(addresses: Iterable[str]) -> None:
     try:
         _set_lines("/etc/resolv.conf", (f"nameserver {address}" for address in addresses))
     except OSError as error:
-        console.say(f"the resolvers are not in /etc: {error}")
+        console.log(f"the resolvers are not in /etc: {error}")
 
 
 def trust(ca: bytes) -> dict[bytes, bytes]:

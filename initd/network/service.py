@@ -32,13 +32,13 @@ class NetworkService:
         self._tunnels = tunnels
         self._hosts: Mapping[str, str] = {}
         self._names: list[str] | None = None  # None until there is a gateway.
-        self._turn = trio.Lock()
+        self._lock = trio.Lock()
 
     def handlers(self) -> Handlers:
         return {wire.Egress: self.egress}
 
     async def set_names(self, hostname: str | None, hosts: Mapping[str, str] | None) -> None:
-        async with self._turn:
+        async with self._lock:
             if hostname is not None:
                 socket.sethostname(hostname)
             self._hosts = self._hosts if hosts is None else hosts
@@ -46,7 +46,7 @@ class NetworkService:
             await trio.to_thread.run_sync(etc.set_hosts, [*self._hosts.items(), *pinned])
 
     async def trust(self, ca: bytes) -> None:
-        async with self._turn:
+        async with self._lock:
             self._jobs.env["ca"] = await trio.to_thread.run_sync(etc.trust, ca)
 
     async def egress(self, call: wire.Egress, connection: Connection) -> None:
@@ -57,7 +57,7 @@ class NetworkService:
         if self._names is None:
             self._open()
         self._names, self._jobs.env["egress"] = call.names, call.env
-        async with self._turn:
+        async with self._lock:
             resolvers = [ADDRESS, *self._machine.resolvers]
             await trio.to_thread.run_sync(partial(etc.set_resolvers, resolvers))
         await self.set_names(None, None)

@@ -35,7 +35,7 @@ class _Listener(NamedTuple):
     port: int
     sockets: dict[int, socket.socket]
     ready: select.epoll  # Readable when either socket is.
-    turn: trio.Lock
+    accept_lock: trio.Lock
     resources: ExitStack
 
 
@@ -43,7 +43,7 @@ class TunnelService:
     def __init__(self, owners: Owners) -> None:
         self._owners = owners
         self._listeners: dict[str, _Listener] = {}
-        owners.cleanups.append(self._dismiss)
+        owners.cleanups.append(self._close_owned)
 
     def handlers(self) -> Handlers:
         return {
@@ -58,7 +58,7 @@ class TunnelService:
             await _relay(sock, connection)
 
     async def listen(self, call: wire.Listen, connection: Connection) -> wire.Listening:
-        self._owners.vouch(call.owner, connection)
+        self._owners.add_connection(call.owner, connection)
         for name, other in list(self._listeners.items()):
             if other.owner and other.port == call.port and not self._owners.is_present(other.owner):
                 self._close(name)  # Most likely this same program, killed and started again.
@@ -74,8 +74,8 @@ class TunnelService:
     async def accept(self, call: wire.Accept, connection: Connection) -> None:
         try:
             listener = self._listeners[call.listener]
-            self._owners.vouch(listener.owner, connection)
-            async with connection.watched(), listener.turn:
+            self._owners.add_connection(listener.owner, connection)
+            async with connection.cancel_on_disconnect(), listener.accept_lock:
                 sock = await _accept(listener)
         except (KeyError, trio.ClosedResourceError):
             raise Conflict("that listener is closed") from None
@@ -86,7 +86,7 @@ class TunnelService:
         if call.listener != wire.EGRESS:
             self._close(call.listener)
 
-    async def _dismiss(self, owner: str) -> None:
+    async def _close_owned(self, owner: str) -> None:
         for name, listener in list(self._listeners.items()):
             if listener.owner == owner:
                 self._close(name)
@@ -149,7 +149,7 @@ async def _relay(sock: Socket, connection: Connection) -> None:
     """Until both directions have ended. If it breaks first, the local peer gets a reset."""
     delivered, answered = trio.Event(), trio.Event()
 
-    async def inward() -> None:
+    async def host_to_guest() -> None:
         try:
             while (data := stream_data(await connection.receive())) is not None:
                 view = memoryview(data)
@@ -170,7 +170,7 @@ async def _relay(sock: Socket, connection: Connection) -> None:
     _reset_on_close(sock, True)
     await connection.send_event(Empty())
     async with helper_tasks() as nursery:
-        nursery.start_soon(inward)
+        nursery.start_soon(host_to_guest)
         with suppress(Disconnected):  # What the host sent before it left is still delivered.
             while data := await sock.recv(_PIECE):
                 await connection.send(frames.header(Kind.DATA, len(data)), data)

@@ -30,10 +30,10 @@ class Activity:
     def __init__(self) -> None:
         self._last = time.monotonic()
         self._busy = 0
-        self._calm = trio.lowlevel.ParkingLot()
+        self._work_ended = trio.lowlevel.ParkingLot()
 
     def touch(self) -> None:
-        """From any thread."""
+        """Note that the guest is in use now. Safe to call from any thread."""
         self._last = time.monotonic()
 
     @contextmanager
@@ -45,12 +45,12 @@ class Activity:
             self._busy -= is_busy
             if is_busy:
                 self.touch()
-                self._calm.unpark_all()
+                self._work_ended.unpark_all()
 
     @contextmanager
     def during(self, call: Call, connection: Connection) -> Iterator[None]:
-        """A call that waits, as for a connection or for a service's output, counts as it moves."""
-        if isinstance(call, Idle) or (isinstance(call, Ping) and call.owner):  # For liveness.
+        """Count a call as activity: for as long as it runs or, if it waits, only its traffic."""
+        if isinstance(call, Idle) or (isinstance(call, Ping) and call.owner):  # A keep-alive.
             yield
             return
         self.touch()
@@ -62,14 +62,14 @@ class Activity:
             connection.on_traffic = None
 
     async def wait_idle(self, call: Idle, connection: Connection) -> None:
-        async with connection.watched():
-            while self._busy or (left := call.seconds - self._quiet_for()) > 0:
+        async with connection.cancel_on_disconnect():
+            while self._busy or (left := call.seconds - self._idle_seconds()) > 0:
                 if self._busy:
-                    await self._calm.park()
+                    await self._work_ended.park()
                 else:
                     await trio.sleep(left)
 
-    def _quiet_for(self) -> float:
+    def _idle_seconds(self) -> float:
         quiet = time.monotonic() - self._last
         with suppress(OSError):
             if (age := time.time() - os.lstat(AWAKE).st_ctime) > -1:  # Or the clock was set back.

@@ -20,7 +20,7 @@ _SMALL_RECEIVE = 4 << 10
 _LARGE_RECEIVE = 256 << 10
 # A worker thread moves bulk data itself, which saves a trip through the loop for each piece.
 # It waits only this long for the host, so that a slow one cannot tie the thread up.
-_THREAD_PATIENCE_MS = 50
+_THREAD_TIMEOUT_MS = 50
 
 Parts = list[bytes | memoryview]
 
@@ -44,7 +44,7 @@ class Connection:
         self._reader = FrameReader()
         self._low_water = 1
         self._mid_frame = False
-        self.owners: set[str] = set()  # Those whose presence this connection proves.
+        self.owners: set[str] = set()  # Those that count as present while this is open.
         self.on_close = ExitStack()
         self.on_traffic: Callable[[], None] | None = None
 
@@ -54,20 +54,20 @@ class Connection:
         self._socket.close()
 
     def check_alive(self) -> None:
-        """For a call that is stuck with input unread, and so would not see the end of it."""
+        """Raise `Disconnected` if the host has hung up, even with input still unread."""
         if self._poll(select.POLLRDHUP, 0):
             raise Disconnected
 
     async def receive(self) -> Frame:
         while (frame := self._next()) is None:
-            # Always waiting first gives other connections their turn during a bulk transfer.
+            # Always waiting first lets other connections run during a bulk transfer.
             await self.wait_readable()
             self._receive_some()
         return frame
 
     def receive_in_thread(self) -> Frame | None:
         """None if the host is slow. Then call `wait_readable`, from the loop."""
-        while (frame := self._next()) is None and self._poll(select.POLLIN, _THREAD_PATIENCE_MS):
+        while (frame := self._next()) is None and self._poll(select.POLLIN, _THREAD_TIMEOUT_MS):
             self._receive_some()
         return frame
 
@@ -85,15 +85,17 @@ class Connection:
 
     def send_in_thread(self, pending: Parts) -> None:
         """If the host is slow, some of `pending` is left. Then `send` that, from the loop."""
-        while not self._send_some(pending) and self._poll(select.POLLOUT, _THREAD_PATIENCE_MS):
+        while not self._send_some(pending) and self._poll(select.POLLOUT, _THREAD_TIMEOUT_MS):
             pass
 
     async def send_event(self, event: object) -> None:
         await self.send(frames.encode(Kind.EVENT, event))
 
     @asynccontextmanager
-    async def watched(self, on_ack: Callable[[int], None] | None = None) -> AsyncIterator[None]:
-        """Read on while the body waits, so that a lost host ends it with `Disconnected`."""
+    async def cancel_on_disconnect(
+        self, on_ack: Callable[[int], None] | None = None
+    ) -> AsyncIterator[None]:
+        """Keep reading while the body runs, and end it with `Disconnected` if the host goes."""
 
         async def read() -> None:
             while True:
@@ -130,7 +132,7 @@ class Connection:
             self.on_traffic()
 
     def _send_some(self, pending: Parts) -> bool:
-        """Whether it has all gone."""
+        """Send what the socket takes now. Returns whether that was all of `pending`."""
         if self.on_traffic:
             self.on_traffic()
         try:

@@ -1,4 +1,8 @@
-"""Who is still there. An owner is present while a connection that has named it is open."""
+"""Owners: the clients that jobs, uploads and listeners belong to.
+
+An owner is present while a connection that has named it is open. Once it has been absent for
+the grace period, all that it holds is ended.
+"""
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -17,7 +21,8 @@ class Owners:
         self._countdowns: dict[str, trio.CancelScope] = {}
         self.cleanups: list[Callable[[str], Awaitable[None]]] = []
 
-    def vouch(self, owner: str | None, connection: Connection) -> None:
+    def add_connection(self, owner: str | None, connection: Connection) -> None:
+        """Count the owner as present until this connection closes."""
         if owner is None or owner in connection.owners:
             return
         connection.owners.add(owner)
@@ -29,16 +34,17 @@ class Owners:
     def is_present(self, owner: str) -> bool:
         return owner in self._connections
 
-    async def dismiss(self, owner: str) -> None:
+    async def clean_up(self, owner: str) -> None:
         """End all that the owner holds."""
         for cleanup in self.cleanups:
             await cleanup(owner)
 
-    async def dismiss_absent(self) -> None:
+    async def clean_up_absent(self) -> None:
+        """Clean up after the absent owners now, without waiting for their grace to end."""
         for owner, countdown in list(self._countdowns.items()):
             countdown.cancel()
             self._countdowns.pop(owner, None)
-            await self.dismiss(owner)
+            await self.clean_up(owner)
 
     def _disconnected(self, owner: str) -> None:
         self._connections[owner] -= 1
@@ -52,4 +58,4 @@ class Owners:
             await trio.sleep(self._grace)
         if not countdown.cancel_called:
             del self._countdowns[owner]
-            await self.dismiss(owner)
+            await self.clean_up(owner)

@@ -103,7 +103,7 @@ class Server:
                 raise Unsupported(f"the guest has no method {method[:64]!r}")
             call = msgspec.msgpack.decode(body, type=self._calls[method])
             work = partial(self._run, call, connection)
-            # A repeated start goes on into output, so the job table tells those apart itself.
+            # A repeated start must go on to stream output, so the job table deduplicates it.
             if isinstance(call, Change) and not isinstance(call, Start):
                 return await self._ledger.once(call, work)
             return await work()
@@ -126,7 +126,7 @@ class Server:
         except (ValueError, OverflowError) as error:  # How `os` refuses a NUL or a huge number.
             return _error_frame(InvalidArgument(f"{call.method}: {error}"))
         except Exception as error:
-            console.report(error)
+            console.log_bug(error)
             return _error_frame(GuestError(f"internal error in {call.method}: {error!r}"))
 
 

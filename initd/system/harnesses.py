@@ -53,7 +53,7 @@ class _Spawner:
         self._runs[spec.name] += 1
         call = Start(_command(spec, env, spec.command), id=f"{spec.name}.{self._runs[spec.name]}")
         try:
-            job = await self._jobs.start(call, is_use=False)
+            job = await self._jobs.start(call, keeps_awake=False)
         except OSError as error:
             raise StartError(f"{os.fsdecode(error.filename or b'')}: {error.strerror}") from None
         except GuestError as error:
@@ -65,7 +65,7 @@ class _Spawner:
         call = Start(_command(spec, env, command), _CHECKER, id=os.urandom(6).hex())
         try:
             with trio.CancelScope(shield=True):
-                check = _Run(await self._jobs.start(call, is_use=False))
+                check = _Run(await self._jobs.start(call, keeps_awake=False))
         except (OSError, GuestError):
             return False
         self._jobs.release(_CHECKER, [call.id])
@@ -112,12 +112,12 @@ class HarnessService:
 
     async def describe(self, call: wire.ListServices, connection: Connection) -> wire.ServiceList:
         if call.wait:
-            async with connection.watched():
-                while not self._settled():
+            async with connection.cancel_on_disconnect():
+                while not self._done_starting():
                     await self._changed.park()
         return wire.ServiceList([_describe(service) for service in self._services.values()])
 
-    def _settled(self) -> bool:
+    def _done_starting(self) -> bool:
         states = {service.state for service in self._services.values()}
         return services.FAILED in states or states <= {services.READY, services.EXITED}
 

@@ -10,11 +10,10 @@ from vsock_rpc.wire import system as wire
 from vsock_rpc.wire.errors import Unsupported
 from vsock_rpc.wire.system import Info, Mount, Usage
 
-from .. import machine
 from ..jobs.launch import check_env
 from ..jobs.table import JobTable
 from ..linux.fds import read_file
-from ..machine import Machine
+from ..machine import Machine, memory, new_boot_id, uptime
 from ..network import hostnames
 from ..network.service import NetworkService
 from ..rpc.connection import Connection
@@ -27,14 +26,14 @@ from .harnesses import HarnessService
 class SystemService:
     def __init__(
         self,
-        host: Machine,
+        machine: Machine,
         jobs: JobTable,
         owners: Owners,
         harnesses: HarnessService,
         network: NetworkService,
     ) -> None:
         self._harnesses = harnesses
-        self._machine = host
+        self._machine = machine
         self._jobs = jobs
         self._owners = owners
         self._network = network
@@ -52,19 +51,19 @@ class SystemService:
         }
 
     async def ping(self, call: wire.Ping, connection: Connection) -> None:
-        self._owners.vouch(call.owner, connection)
+        self._owners.add_connection(call.owner, connection)
         self._jobs.release(call.owner, call.release)
 
     async def leave(self, call: wire.Leave, connection: Connection) -> None:
-        await self._owners.dismiss(call.owner)
+        await self._owners.clean_up(call.owner)
 
     async def info(self, call: wire.GetInfo, connection: Connection) -> Info:
         return await trio.to_thread.run_sync(_describe, self._machine)
 
     async def configure(self, call: wire.Configure, connection: Connection) -> None:
         names = call.hostname is not None or call.hosts is not None
-        own = names or call.entropy or call.clock_ns is not None or call.ca is not None
-        if own and not self._machine.is_init:
+        needs_init = names or call.entropy or call.clock_ns is not None or call.ca is not None
+        if needs_init and not self._machine.is_init:
             raise Unsupported("a plain service sets only the environment of its jobs")
         check_env(call.env or {})
         self._harnesses.check_env(call.harness_env)
@@ -74,7 +73,7 @@ class SystemService:
         if call.entropy:
             identity.reseed(call.entropy)
         if call.forked:
-            await self._become_a_copy()
+            await self._reset_after_fork()
         if call.env is not None:
             self._jobs.env["configured"] = call.env
         if names:
@@ -89,36 +88,36 @@ class SystemService:
         if self._machine.is_init:
             await trio.to_thread.run_sync(os.sync)
 
-    async def _become_a_copy(self) -> None:
-        """The clients of the original will never come here, and their retries do not apply."""
-        self._machine.boot = machine.new_boot_id()
+    async def _reset_after_fork(self) -> None:
+        """This VM is a copy from a snapshot, which the original's clients will never reach."""
+        self._machine.boot = new_boot_id()
         await self._jobs.detach_all()
-        await self._owners.dismiss_absent()
+        await self._owners.clean_up_absent()
 
     async def shutdown(self, call: wire.Shutdown, connection: Connection) -> None:
         self.stop_grace = call.grace
         self.stopping.set()
 
 
-def _describe(host: Machine) -> Info:
+def _describe(machine: Machine) -> Info:
     disk = os.statvfs("/")
     mounts, proc = in_own_process("mounts")
     user, nice, system, _, _, irq, softirq = map(int, read_file("/proc/stat").split(None, 8)[1:8])
     return Info(
-        boot=host.boot,
-        capabilities=host.capabilities,
+        boot=machine.boot,
+        capabilities=machine.capabilities,
         hostname=os.fsencode(os.uname().nodename).decode(errors="replace"),
         kernel=os.uname().release,
         pid=os.getpid(),
-        uptime=machine.uptime(),
+        uptime=uptime(),
         cpus=len(os.sched_getaffinity(0)),
         cpu_time=(user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK"),
         load=os.getloadavg(),
-        memory=Usage(*machine.memory()),
+        memory=Usage(*memory()),
         disk=Usage(disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize),
         mounts=[_mount(line) for line in read_file(mounts, dir_fd=proc).splitlines()],
-        harnesses={spec.name: spec.mount_point for spec in host.harnesses},
-        timeline=dict(host.timeline),
+        harnesses={spec.name: spec.mount_point for spec in machine.harnesses},
+        timeline=dict(machine.timeline),
     )
 
 

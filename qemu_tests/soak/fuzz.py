@@ -196,7 +196,7 @@ def vsock_device(data):
                 host.close()
             for fd, _ in guest.poll.poll(0):
                 guest.switch.on_host_ready(fd)
-            guest.switch.move()
+            guest.switch.process_rings()
 
 
 def dns_queries(data):

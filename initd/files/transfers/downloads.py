@@ -10,7 +10,7 @@ from ..workers import Workers
 
 Batches = Generator[list[bytes], None, None]
 
-_BATCHES_PER_TURN = 32  # Then the thread goes to whoever has been waiting for one.
+_BATCHES_PER_THREAD_RUN = 32  # Then the thread goes to whoever has been waiting for one.
 
 
 async def send_batches(
@@ -19,10 +19,10 @@ async def send_batches(
     batches: Batches | None = None
     unsent: Parts = []
 
-    def turn(account: Account) -> bool:
+    def send_some(account: Account) -> bool:
         nonlocal batches
         batches = batches or start(account)
-        for _ in range(_BATCHES_PER_TURN):
+        for _ in range(_BATCHES_PER_THREAD_RUN):
             if (batch := next(batches, None)) is None:
                 return False
             unsent.extend(batch)
@@ -34,7 +34,7 @@ async def send_batches(
     more = True
     try:
         while more:
-            more = await workers.run_as(user, turn)
+            more = await workers.run_as(user, send_some)
             await connection.send(*unsent)
             unsent.clear()
     finally:

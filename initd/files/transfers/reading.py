@@ -36,7 +36,7 @@ def read_batches(call: Read, account: Account) -> Batches:
         refuse_fifo(os.stat(path), path)
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
-            mount_views.refuse_memory(fd, path)
+            mount_views.refuse_process_memory(fd, path)
             opened = _describe(fd, path)
             if call.version not in (None, opened.version):
                 raise Conflict(f"{os.fsdecode(path)} changed while it was being read")

@@ -1,4 +1,4 @@
-"""Streams from the host. Each comes in parts, outlives its connections, and lands once."""
+"""Uploads from the host. Each comes in parts, survives lost connections, and commits once."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,7 +23,7 @@ from vsock_rpc.wire.files import Upload
 from ...linux.accounts import Account
 from ...rpc.connection import Connection, stream_data
 from ...rpc.ledger import Ledger, check_same_arguments, fingerprint_of
-from ...rpc.resumable import Intake
+from ...rpc.resumable import ResumableInput
 from ..workers import Workers, check_cancelled
 
 MAX_UPLOADS = 512
@@ -46,29 +46,30 @@ class _Transfer:
     ) -> None:
         self.call = call
         self.fingerprint = fingerprint
-        self.intake = Intake()
+        self.incoming = ResumableInput()
         self._workers = workers
         self._open_sink = open_sink
         self._sink: Sink | None = None
 
-    async def take(self, part: Upload, connection: Connection) -> None:
-        def turn(account: Account) -> bool:
+    async def receive_part(self, part: Upload, connection: Connection) -> None:
+        def receive_some(account: Account) -> bool:
+            """Returns whether the part has ended. If not, the host is slow."""
             sink = self._sink = self._sink or self._open_sink(account)
             while frame := connection.receive_in_thread():
                 check_cancelled()
                 if (data := stream_data(frame)) is None:
                     if not part.more:
-                        _into_sink(sink.commit)
+                        _run_sink_step(sink.commit)
                         self._sink = None
                         sink.close()
                     return True
-                data = self.intake.fresh(data)
-                _into_sink(partial(sink.write, data))
-                self.intake.position += len(data)
+                data = self.incoming.skip_repeated(data)
+                _run_sink_step(partial(sink.write, data))
+                self.incoming.position += len(data)
             return False
 
-        self.intake.resume_at(part.offset)
-        while not await self._workers.run_as(self.call.user, turn):
+        self.incoming.resume_at(part.offset)
+        while not await self._workers.run_as(self.call.user, receive_some):
             await connection.wait_readable()
 
     def close(self) -> None:
@@ -88,20 +89,20 @@ class Uploads:
     ) -> None:
         fingerprint = fingerprint_of(structs.replace(call, age=0.0, offset=0, more=False))
         if transfer := self._find(call, fingerprint, open_sink):
-            async with transfer.intake.attempt():
+            async with transfer.incoming.attempt():
                 if call.id in self._transfers:  # Or the earlier attempt has just finished it.
-                    await self._take_part(transfer, call, connection)
+                    await self._receive_part(transfer, call, connection)
         record = self._ledger.find(call.id, fingerprint, 0)
         if record and record.result:
             raise from_failure(msgpack.decode(record.result, type=Failure))
 
     async def abort(self, upload_id: str) -> None:
         if transfer := self._transfers.get(upload_id):
-            await transfer.intake.stop()
+            await transfer.incoming.stop()
             if upload_id in self._transfers:
                 await self._finish(transfer, Conflict("the upload was abandoned"))
 
-    async def dismiss(self, owner: str) -> None:
+    async def abort_owned(self, owner: str) -> None:
         for transfer in list(self._transfers.values()):
             if transfer.call.owner == owner:
                 await self.abort(transfer.call.id)
@@ -119,9 +120,11 @@ class Uploads:
             )
         return transfer
 
-    async def _take_part(self, transfer: _Transfer, call: Upload, connection: Connection) -> None:
+    async def _receive_part(
+        self, transfer: _Transfer, call: Upload, connection: Connection
+    ) -> None:
         try:
-            await transfer.take(call, connection)
+            await transfer.receive_part(call, connection)
         except ProtocolError:
             raise
         except (OSError, GuestError) as error:
@@ -142,7 +145,7 @@ class Uploads:
                 await self._workers.run(transfer.close)
 
 
-def _into_sink(step: Callable[[], None]) -> None:
+def _run_sink_step(step: Callable[[], None]) -> None:
     try:
         step()
     except ProtocolError as error:  # The content's fault, so sending it again cannot help.

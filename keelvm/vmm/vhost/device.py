@@ -35,7 +35,7 @@ class Device:
         self._listener = listener
         self._memory = Memory()
         self._rings = [Ring(self._memory, device_writes=writes) for writes in (True, False)]
-        self._kicks: dict[int, int] = {}  # By ring.
+        self._kicks: dict[int, int] = {}  # By ring, the eventfd that the guest signals on.
         self._poll = select.epoll()
         self._switch = Switch(self._poll, *self._rings)
 
@@ -49,14 +49,14 @@ class Device:
             while True:
                 for fd, _ in self._poll.poll(0 if busy else None):
                     if fd == self._qemu.fileno():
-                        if not self._answer():
+                        if not self._serve_request():
                             return
                     elif fd == self._listener.fileno():
                         with suppress(BlockingIOError):
                             self._switch.add(self._listener.accept()[0])
                     else:
                         self._switch.on_host_ready(fd)
-                busy = self._switch.move()
+                busy = self._switch.process_rings()
         finally:
             self._close()
 
@@ -65,10 +65,11 @@ class Device:
         for fd in [*self._kicks.values(), *(ring.call_fd for ring in self._rings)]:
             if fd >= 0:
                 os.close(fd)
-        for thing in (self._listener, self._qemu, self._poll):
-            thing.close()
+        for resource in (self._listener, self._qemu, self._poll):
+            resource.close()
 
-    def _answer(self) -> bool:
+    def _serve_request(self) -> bool:
+        """Returns False if QEMU has hung up."""
         try:
             header, fds, _, _ = socket.recv_fds(self._qemu, _HEADER.size, 8)
         except ConnectionResetError:
@@ -88,7 +89,7 @@ class Device:
         return True
 
     def _handle(self, request: int, body: bytes, fds: list[int]) -> bytes | None:
-        """What is not named here needs neither an answer nor an action."""
+        """Returns the reply, if there is one. Requests that are not named here are ignored."""
         if request == Request.GET_FEATURES:
             return struct.pack("<Q", _FEATURES)
         if request == Request.GET_PROTOCOL_FEATURES:
@@ -118,12 +119,12 @@ class Device:
             if ring.call_fd >= 0:
                 os.close(ring.call_fd)
             ring.call_fd = fds.pop() if fds else -1
-            if ring.running and ring.call_fd >= 0:  # In case one went to the old descriptor.
+            if ring.running and ring.call_fd >= 0:  # The old one may have had an interrupt.
                 os.eventfd_write(ring.call_fd, 1)
         elif request == Request.SET_VRING_KICK:
             self._set_kick(index, fds.pop())
             ring.start()
-        else:
+        else:  # GET_VRING_BASE, which stops the ring.
             ring.running = False
             self._switch.drop_all()
             return struct.pack("<II", index, ring.position)

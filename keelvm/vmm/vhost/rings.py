@@ -48,9 +48,9 @@ class Ring:
         self.size = 0
         self.addresses = (0, 0, 0)  # Descriptors, used, available.
         self.position = 0  # Buffers are used in order, so one index serves both halves.
-        self.call_fd = -1
+        self.call_fd = -1  # The eventfd that interrupts the guest.
         self.running = False
-        self._unannounced = False
+        self._needs_notify = False
 
     def start(self) -> None:
         if not self.size or self.size & (self.size - 1) or self.size > 32768:
@@ -64,7 +64,7 @@ class Ring:
         self.running = True
 
     def peek(self) -> list[memoryview] | None:
-        """The next chain's buffers. It stays the next until `finish`."""
+        """The next chain's buffers. It stays the next until `mark_used`."""
         waiting = (self._available[1] - self.position) & 0xFFFF
         if not waiting:
             return None
@@ -81,14 +81,15 @@ class Ring:
                 return buffers
         raise DeviceError("a chain of descriptors loops, or leaves its table")
 
-    def finish(self, written: int) -> None:
+    def mark_used(self, written: int) -> None:
         _USED.pack_into(self._used, 4 + 8 * (self.position % self.size), self._head, written)
         self.position = (self.position + 1) & 0xFFFF
-        self._unannounced = True
+        self._needs_notify = True
 
-    def announce(self) -> None:
-        if self._unannounced:
-            self._unannounced = False
+    def notify_guest(self) -> None:
+        """Publish the buffers that were marked as used, and interrupt the guest."""
+        if self._needs_notify:
+            self._needs_notify = False
             self._used_head[1] = self.position
             # Always: to honour the guest's "no interrupt" flag safely takes a memory fence.
             if self.call_fd >= 0:
@@ -103,7 +104,7 @@ def scatter(buffers: list[memoryview], *parts: bytes | memoryview) -> None:
         start += len(piece)
 
 
-def window(buffers: list[memoryview], start: int, size: int) -> list[memoryview]:
+def slice_buffers(buffers: list[memoryview], start: int, size: int) -> list[memoryview]:
     """Views of `size` bytes from `start`, across the buffers."""
     views = []
     for buffer in buffers:

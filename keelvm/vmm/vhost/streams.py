@@ -34,7 +34,7 @@ class Stream:
         self.host_port = host_port
         self.guest_port: int | None = None
         self.forwarded = 0  # Of the guest's bytes, how many the host has taken.
-        self.registered = 0
+        self.registered = 0  # The events that epoll is waiting for.
         self._line = b""
         self._established = False
         self._control: Packet | None = None
@@ -53,8 +53,8 @@ class Stream:
     def finished(self) -> bool:
         return self.guest_done and (self.host_done or not self._to_host)
 
-    def interest(self) -> int:
-        """The epoll events that would let this stream move."""
+    def wanted_events(self) -> int:
+        """The epoll events that would let this stream make progress."""
         if self.host_done:
             return 0
         reading = self.guest_port is None or (self._credit() and not self._to_guest)
@@ -65,8 +65,8 @@ class Stream:
         try:
             if self._to_host:
                 del self._to_host[: self._forward([memoryview(self._to_host)])]
-                self._pass_on_end()
-            if self.interest() & select.EPOLLIN:
+                self._forward_shutdown()
+            if self.wanted_events() & select.EPOLLIN:
                 self._read_host()
         except BlockingIOError:
             pass
@@ -86,12 +86,12 @@ class Stream:
             elif not self._established:
                 self._end(Packet(Op.RESET))
             elif op == Op.DATA:
-                self._take_data(data)
+                self._receive_data(data)
             elif op == Op.SHUTDOWN:
                 self._guest_shutdown |= flags & (_NO_RECEIVE | _NO_SEND)
                 if self._guest_shutdown == _NO_RECEIVE | _NO_SEND:
                     self._to_guest, self._control = memoryview(b""), Packet(Op.RESET)
-                self._pass_on_end()
+                self._forward_shutdown()
             elif op == Op.CREDIT_REQUEST:
                 self._credit_asked = True
             elif op != Op.CREDIT_UPDATE:
@@ -103,8 +103,8 @@ class Stream:
         if self.guest_done:
             return False
         unreported = (self.forwarded - self._reported) & _MASK
-        owes_credit = self._credit_asked or unreported > min(BUFFER, self._guest_buffer) // 2
-        return bool(self._control or (self._to_guest and self._credit()) or owes_credit)
+        credit_update_due = self._credit_asked or unreported > min(BUFFER, self._guest_buffer) // 2
+        return bool(self._control or (self._to_guest and self._credit()) or credit_update_due)
 
     def next_packet(self, room: int) -> Packet:
         """Call only when `has_packet`. Every packet also reports `forwarded`."""
@@ -119,17 +119,18 @@ class Stream:
         return Packet(Op.DATA, 0, data) if data else Packet(Op.CREDIT_UPDATE)
 
     def _credit(self) -> int:
+        """How many more bytes the guest has room for."""
         return max(0, self._guest_buffer - ((self._sent - self._guest_forwarded) & _MASK))
 
     def _read_host(self) -> None:
         if self.guest_port is None:
-            self._read_line()
+            self._read_connect_line()
         elif data := self.socket.recv(min(self._credit(), BUFFER)):
             self._to_guest = memoryview(data)
         else:  # As with Firecracker, there is no half-close from the host.
             self._end(Packet(Op.SHUTDOWN, _NO_RECEIVE | _NO_SEND))
 
-    def _read_line(self) -> None:
+    def _read_connect_line(self) -> None:
         # What follows the line is payload, which has to wait for the guest's credit.
         waiting = self.socket.recv(_MAX_LINE, socket.MSG_PEEK)
         self._line += self.socket.recv(waiting.find(b"\n") + 1 or _MAX_LINE)
@@ -139,7 +140,7 @@ class Stream:
         elif not waiting or b"\n" in self._line or len(self._line) >= _MAX_LINE:
             self.host_done = self.guest_done = True
 
-    def _take_data(self, data: list[memoryview]) -> None:
+    def _receive_data(self, data: list[memoryview]) -> None:
         size = sum(map(len, data))
         if len(self._to_host) + size > BUFFER or self._guest_shutdown & _NO_SEND:
             self._end(Packet(Op.RESET))  # It has overrun its credit.
@@ -156,7 +157,7 @@ class Stream:
         self.forwarded = (self.forwarded + count) & _MASK
         return count
 
-    def _pass_on_end(self) -> None:
+    def _forward_shutdown(self) -> None:
         if self._guest_shutdown & _NO_SEND and not self._to_host:
             self.socket.shutdown(socket.SHUT_WR)
 

@@ -7,7 +7,7 @@ from collections import deque
 from contextlib import suppress
 from itertools import count
 
-from .rings import DeviceError, Ring, scatter, window
+from .rings import DeviceError, Ring, scatter, slice_buffers
 from .streams import BUFFER, Op, Packet, Stream
 
 HOST_CID = 2
@@ -18,7 +18,7 @@ HEADER = struct.Struct("<QQIIIHHIII")
 _STREAM = 1
 _FIRST_PORT = 1 << 30
 _MAX_RESETS = 1024
-_PACKETS_PER_TURN = 16
+_PACKETS_PER_ROUND = 16
 
 
 class Switch:
@@ -29,7 +29,7 @@ class Switch:
         self._ports = count()
         self._by_port: dict[int, Stream] = {}
         self._by_fd: dict[int, Stream] = {}
-        self._sending: dict[Stream, None] = {}  # Those with a packet for the guest, in turn.
+        self._sending: dict[Stream, None] = {}  # Those with a packet to send, round robin.
         # For packets that belong to no stream. A guest that floods us loses the oldest.
         self._resets: deque[tuple[int, int]] = deque(maxlen=_MAX_RESETS)
 
@@ -57,57 +57,60 @@ class Switch:
         for stream in list(self._by_fd.values()):
             self._remove(stream)
 
-    def move(self) -> bool:
-        """Serve both rings. Returns whether the guest may have sent more than was taken."""
+    def process_rings(self) -> bool:
+        """Move packets both ways. Returns whether more from the guest may be waiting."""
         if not self.running:
             return False
         # Bounded, or a guest that keeps refilling the ring would starve the host's sockets.
         taken = 0
         while taken < self._tx.size and (buffers := self._tx.peek()) is not None:
-            self._take(buffers)
-            self._tx.finish(0)
+            self._receive_from_guest(buffers)
+            self._tx.mark_used(0)
             taken += 1
-        self._tx.announce()
-        self._give()
-        self._rx.announce()
+        self._tx.notify_guest()
+        self._send_to_guest()
+        self._rx.notify_guest()
         return taken == self._tx.size
 
-    def _take(self, buffers: list[memoryview]) -> None:
+    def _receive_from_guest(self, buffers: list[memoryview]) -> None:
         # Copied once, so that the guest cannot change a field after it has been checked.
-        header = HEADER.unpack(b"".join(window(buffers, 0, HEADER.size)))
+        header = HEADER.unpack(b"".join(slice_buffers(buffers, 0, HEADER.size)))
         _, to_cid, guest_port, host_port, length, kind, op, flags, buffer, forwarded = header
         stream = self._by_port.get(host_port)
         if to_cid != HOST_CID:
             return
         if stream and not stream.guest_done and (stream.guest_port, kind) == (guest_port, _STREAM):
-            stream.on_packet(op, flags, buffer, forwarded, window(buffers, HEADER.size, length))
+            stream.on_packet(
+                op, flags, buffer, forwarded, slice_buffers(buffers, HEADER.size, length)
+            )
             self._update(stream)
-        elif op != Op.RESET:  # Also the answer to a guest that dials: only the host does.
+        elif op != Op.RESET:  # Also the answer to a guest that connects: only the host may.
             self._resets.append((host_port, guest_port))
 
-    def _give(self) -> None:
+    def _send_to_guest(self) -> None:
         while self._resets and (buffers := self._rx.peek()) is not None:
-            self._put(buffers, *self._resets.popleft(), Packet(Op.RESET), 0)
+            self._write_packet(buffers, *self._resets.popleft(), Packet(Op.RESET), 0)
         while self._sending and self._rx.peek() is not None:
             stream = next(iter(self._sending))
             del self._sending[stream]
-            for _ in range(_PACKETS_PER_TURN):
+            for _ in range(_PACKETS_PER_ROUND):
                 if not stream.has_packet() or (buffers := self._rx.peek()) is None:
                     break
                 packet = stream.next_packet(_room(buffers))
                 port = stream.guest_port or 0
-                self._put(buffers, stream.host_port, port, packet, stream.forwarded)
+                self._write_packet(buffers, stream.host_port, port, packet, stream.forwarded)
             self._update(stream)
 
-    def _put(
+    def _write_packet(
         self, buffers: list[memoryview], port: int, guest_port: int, packet: Packet, forwarded: int
     ) -> None:
         size = len(packet.data)
         fields = (port, guest_port, size, _STREAM, packet.op, packet.flags, BUFFER, forwarded)
         scatter(buffers, HEADER.pack(HOST_CID, GUEST_CID, *fields), packet.data)
-        self._rx.finish(HEADER.size + size)
+        self._rx.mark_used(HEADER.size + size)
 
     def _update(self, stream: Stream) -> None:
+        """Bring the send queue and epoll into line with the stream, after any change to it."""
         if stream.finished:
             self._remove(stream)
             return
@@ -116,10 +119,10 @@ class Switch:
         if stream.host_done:  # The host need not wait for the guest to take the last packet.
             with suppress(OSError):
                 stream.socket.shutdown(socket.SHUT_RDWR)
-        self._watch(stream, stream.interest())
+        self._set_events(stream, stream.wanted_events())
 
-    def _watch(self, stream: Stream, events: int) -> None:
-        # With nothing to wait for it leaves the set: a hang-up is reported even if unasked.
+    def _set_events(self, stream: Stream, events: int) -> None:
+        # A socket with no events is unregistered, since epoll would still report its hang-up.
         if events != stream.registered:
             if not events:
                 self._poll.unregister(stream.socket)
@@ -130,7 +133,7 @@ class Switch:
             stream.registered = events
 
     def _remove(self, stream: Stream) -> None:
-        self._watch(stream, 0)
+        self._set_events(stream, 0)
         self._sending.pop(stream, None)
         del self._by_port[stream.host_port], self._by_fd[stream.socket.fileno()]
         stream.socket.close()
