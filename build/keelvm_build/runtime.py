@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import cache, debian
+from .guest import stand_ins
 from .host import tools
 
 NAME = "keelvm"
@@ -35,9 +36,15 @@ bundle.load("{SERVICE}").main()
 _HERE = Path(__file__).parent
 _SCRIPTS = _HERE / "guest"
 _REQUIREMENTS = _HERE / "guest-requirements.txt"
-_PACKAGES = ("initd", "harness_loader", "vsock_rpc")
+_PROGRAMS = (INIT, SERVICE, "initd.boot.nic")
+# Our packages, and the files of each that the guest imports. Only these count in the cache's key.
+_PACKAGES = {
+    "initd": ["**/*.py"],
+    "harness_loader": ["**/*.py"],
+    "vsock_rpc": ["__init__.py", "wire/**/*.py", "disk/**/*.py"],
+}
 _LIBRARIES = ("libc.so.6", "libm.so.6", "libpthread.so.0", "libz.so.1", "libexpat.so.1")
-# glibc would load these from a baked root before our first line. They are renamed to nothing.
+# glibc would load these from a baked root before our first line, so our copy has them overwritten.
 _ROOTS_PATHS = {
     LOADER: [b"/etc/ld.so.preload", b"/etc/ld.so.cache"],
     "libc.so.6": [b"/usr/lib/locale", b"/usr/lib/x86_64-linux-gnu/gconv"],
@@ -45,8 +52,12 @@ _ROOTS_PATHS = {
 
 
 def folder() -> Path:
-    sources = [path for package in _package_folders() for path in sorted(package.rglob("*.py"))]
-    ours = [path for path in sources if "client" not in path.parts[-3:-1]]
+    ours = [
+        path
+        for package in _package_folders()
+        for pattern in _PACKAGES[package.name]
+        for path in sorted(package.glob(pattern))
+    ]
     recipe: list[str | Path] = [toolkit().name, *(path.name for path in ours), *ours]
     return cache.entry("runtime", [*recipe, *sorted(_SCRIPTS.glob("*.*"))], _assemble) / NAME
 
@@ -54,12 +65,7 @@ def folder() -> Path:
 def _assemble(entry: Path) -> None:
     into = entry / NAME
     shutil.copytree(toolkit() / "runtime", into)
-    with tempfile.TemporaryDirectory() as ours:
-        # Linked one by one, since their own folder may hold the host's versions of other packages.
-        for package in _package_folders():
-            Path(ours, package.name).symlink_to(package)
-        for program in (INIT, SERVICE, "initd.boot.nic"):
-            run_python([_SCRIPTS / "collect.py", into / "lib", program, ours, toolkit() / "wheels"])
+    _bundle_programs(into / "lib")
     (into / MARK).write_text("lib\n")
     (into / "mnt").mkdir()
     (into / "initd").write_text(_SERVICE_LAUNCHER)
@@ -68,11 +74,28 @@ def _assemble(entry: Path) -> None:
     Path(shutil.copyfile(_SCRIPTS / "keelvm.service", into / "keelvm.service")).chmod(0o644)
 
 
-def run_python(arguments: Sequence[tools.Argument]) -> None:
-    """The guest's own interpreter, with its whole library."""
+def _bundle_programs(into: Path) -> None:
+    if unknown := {*stand_ins.STAND_INS, *stand_ins.DEFERRED}.difference(_PROGRAMS):
+        raise tools.BuildError(f"stand_ins.py lists programs that do not exist: {sorted(unknown)}")
+    unused = set(stand_ins.ALWAYS)
+    with tempfile.TemporaryDirectory() as ours:
+        # Linked one by one, since their own folder may hold the host's versions of other packages.
+        for package in _package_folders():
+            Path(ours, package.name).symlink_to(package)
+        for program in _PROGRAMS:
+            imported = run_python(
+                [_SCRIPTS / "collect.py", into, program, ours, toolkit() / "wheels"]
+            )
+            unused -= set(imported.decode().split())
+    if unused:
+        raise tools.BuildError(f"stand_ins.py lists what no program imports: {sorted(unused)}")
+
+
+def run_python(arguments: Sequence[tools.Argument]) -> bytes:
+    """Run the guest's own interpreter, with its whole library, and return its output."""
     libraries = toolkit() / "runtime"
     loader = (libraries / LOADER, "--library-path", libraries)
-    tools.run([*loader, toolkit() / "usr/bin/python3.13", "-EBSs", *arguments])
+    return tools.run([*loader, toolkit() / "usr/bin/python3.13", "-EBSs", *arguments])
 
 
 def _package_folders() -> list[Path]:
@@ -102,13 +125,22 @@ def _copy_binaries(root: Path, into: Path) -> None:
     for name in _LIBRARIES:
         shutil.copy(libraries / name, into / name)
     for name, paths in _ROOTS_PATHS.items():
-        code = (into / name).read_bytes()
-        for path in paths:
-            code = code.replace(path, f"{FOLDER}/".encode().ljust(len(path), b"_"))
-        (into / name).write_bytes(code)
+        _overwrite_paths(into / name, paths)
     shutil.copy(root / "usr/bin/python3.13", into / PYTHON)
     # The old-style RPATH also holds for the libraries of extension modules.
     tools.run(["patchelf", "--force-rpath", "--set-rpath", "$ORIGIN", into / PYTHON])
+
+
+def _overwrite_paths(binary: Path, paths: Sequence[bytes]) -> None:
+    code = binary.read_bytes()
+    for path in paths:
+        if path not in code:
+            raise tools.BuildError(
+                f"cannot patch {path.decode()} out of {binary.name}, which does not contain it. "
+                "See what this glibc loads from the root, and update _ROOTS_PATHS in runtime.py"
+            )
+        code = code.replace(path, f"{FOLDER}/".encode().ljust(len(path), b"_"))
+    binary.write_bytes(code)
 
 
 def install_wheels(into: Path, wanted: Sequence[tools.Argument]) -> None:

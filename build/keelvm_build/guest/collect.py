@@ -1,6 +1,8 @@
 """Bundle exactly the modules that one of the guest's programs imports.
 
-Usage: python -S collect.py DESTINATION PROGRAM FOLDER_TO_IMPORT_FROM...
+Usage: python -S collect.py DESTINATION PROGRAM OUR_PACKAGES LIBRARIES
+
+It prints the stand-ins that the program imported, and fails if our code uses one.
 """
 
 import builtins
@@ -9,6 +11,7 @@ import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 
+import hollow  # type: ignore[import-not-found]  # noqa: F401  (To be bundled.)
 from stand_ins import ALWAYS, DEFERRED, STAND_INS  # type: ignore[import-not-found]
 
 TYPE_CHECKING = False
@@ -23,6 +26,10 @@ _compiled: "dict[object, CodeType]" = {}
 
 
 class _StandIns(dict[str, str]):
+    def __init__(self, sources: dict[str, str]) -> None:
+        super().__init__(sources)
+        self.imported: set[str] = set()
+
     def find_spec(self, name: str, path: "Any", *_: object) -> ModuleSpec | None:
         if name not in self:
             return None
@@ -35,6 +42,7 @@ class _StandIns(dict[str, str]):
         return None
 
     def exec_module(self, module: "ModuleType") -> None:
+        self.imported.add(module.__name__)
         exec(self[module.__name__], vars(module))
 
 
@@ -61,14 +69,39 @@ def _write(path: str, content: bytes) -> None:
         file.write(content)
 
 
+def _problems(
+    program: str, ours: str, modules: "dict[str, ModuleType]", stand_ins: _StandIns
+) -> list[str]:
+    import uses  # type: ignore[import-not-found]
+
+    listed = {*STAND_INS.get(program, ()), *DEFERRED.get(program, ())}
+    problems = [
+        f"stand_ins.py lists {name}, which {program} does not import"
+        for name in sorted(listed - modules.keys() - stand_ins.imported)
+    ]
+    for module in modules.values():
+        if (path := vars(module).get("__file__") or "").startswith(f"{ours}/"):
+            problems += [
+                f"{os.path.relpath(path, ours)}:{line}: {name} comes from a stand-in; "
+                "do without it, or take its module off the list in stand_ins.py"
+                for line, name in uses.find(_read(path), stand_ins)
+            ]
+    return problems
+
+
 def main() -> None:
-    destination, program, *folders = sys.argv[1:]
-    sys.path[:1] = folders
+    destination, program, ours, libraries = sys.argv[1:]
+    scripts, sys.path[:1] = sys.path[0], [ours, libraries]
     sys.meta_path.insert(0, stand_ins := _StandIns(ALWAYS | STAND_INS.get(program, {})))
     builtins.compile = _remember
     __import__(program)
     builtins.compile = _compile
     modules = dict(sys.modules)  # Taken before this script imports anything more for itself.
+    imported = sorted(stand_ins.imported)
+    sys.path.append(scripts)
+    if problems := _problems(program, ours, modules, stand_ins):
+        sys.exit("\n".join(problems))
+    print(*imported)
 
     from importlib.util import MAGIC_NUMBER
 

@@ -1,18 +1,17 @@
-"""What each program imports and does without. Under emulation, imports are half of a boot."""
+"""What each program imports and does without. Under emulation, imports are half of a boot.
 
-# Every name in it is an empty class, so any real use of one fails.
-HOLLOW = """
-def __getattr__(name):
-    if name.startswith("__"):
-        raise AttributeError(name)
-    return type(name, (), {})
+A stand-in is source code that takes a module's place. A hollow one has every name, and each fails
+when it is used: see hollow.py. A partial one has just what a library needs of it. The build fails
+if our own code uses a name from either kind, or if a module listed here is never imported.
 """
+
+HOLLOW = "import hollow; __getattr__ = hollow.module_getattr(__name__)"
 # The real ones would load OpenSSL and other libraries, and run the root's ldconfig to find one.
 ALWAYS = {
     "ssl": HOLLOW,
     "ctypes": HOLLOW,
     "ctypes.util": "def find_library(name): return None",
-    **dict.fromkeys(["_hashlib", "_uuid", "bz2", "lzma"], "raise ImportError"),
+    **dict.fromkeys(["_uuid", "bz2", "lzma"], "raise ImportError"),
 }
 _UNUSED_OF_TRIO = """
     _channel _dtls _file_io _path _ssl _subprocess _unix_pipes _core._mock_clock
@@ -29,11 +28,13 @@ class getLogger(str):
 """
 _FOR_TRIO = {
     **{f"trio.{name}": HOLLOW for name in _UNUSED_OF_TRIO.split()},
-    **dict.fromkeys(["attr._version_info", "decimal"], HOLLOW),
+    "attr._version_info": HOLLOW,
     "attr.validators": "def instance_of(kind): return None",
     "logging": _LOGGING,
     "platform": "def python_implementation(): return 'CPython'",
     "sortedcontainers": "SortedDict = dict",  # For trio's test helpers.
+    # msgspec compares the types that it meets with these, and no message of ours has one.
+    "decimal": "class Decimal: pass",
     "uuid": "class UUID: pass\nclass SafeUUID: unknown = None",
 }
 STAND_INS = {
