@@ -17,7 +17,9 @@ from vsock_rpc.wire.tunnels import Accept, Connect
 from .connection import Connection
 
 AWAKE = "/run/keelvm/awake"  # A service that touches this counts as in use.
-_WAITING = (Output, Stdin, Accept, Connect, Watch, ListServices)
+# Calls that can stay open with nothing happening. This is not `Call.waits`: a followed start is
+# activity throughout, and a reader who stalls is none, whether it follows the output or not.
+_PASSIVE = (Output, Stdin, Accept, Connect, Watch, ListServices)
 
 
 def make_awake_file() -> None:
@@ -49,14 +51,14 @@ class Activity:
 
     @contextmanager
     def during(self, call: Call, connection: Connection) -> Iterator[None]:
-        """Count a call as activity: for as long as it runs or, if it waits, only its traffic."""
+        """Count a call as activity: for as long as it runs or, if passive, only its traffic."""
         if isinstance(call, Idle) or (isinstance(call, Ping) and call.owner):  # A keep-alive.
             yield
             return
         self.touch()
         connection.on_traffic = self.touch
         try:
-            with self.busy(not isinstance(call, _WAITING)):
+            with self.busy(not isinstance(call, _PASSIVE)):
                 yield
         finally:
             connection.on_traffic = None
