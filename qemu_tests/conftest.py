@@ -10,7 +10,6 @@ from keelvm import Sandbox
 from keelvm_build.kernels import kernel
 from qemu_tests.support import busybox_image_file, make_harness
 from tests.fixtures import cutter, guest, shaky, sockets  # noqa: F401
-from tests.support import Raw
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -60,16 +59,11 @@ def start_quick(home, pytestconfig):
 
 @pytest.fixture(scope="session")
 def shared(start_quick, tools_disk):
-    """The one VM of all tests that can share one. It also starts what takes minutes to show."""
+    """The one VM of all tests that can share one."""
     with start_quick("shared", harnesses=[tools_disk]) as box:
         before = time.time()
         clock = before, int(box.run(["date", "+%s"]).stdout), time.time()
-        with Sandbox.connect("shared") as starter:
-            starter.spawn(["sleep", "3600"], detach=True, id="detached")
-        with Raw(box.address) as raw:
-            command = {"argv": [b"sleep", b"3600"]}
-            raw.call(method="start", id="orphan", owner="gone", command=command)
-        yield SimpleNamespace(address=box.address, clock=clock, since=time.monotonic())
+        yield SimpleNamespace(address=box.address, clock=clock)
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from keelvm_build import cache, rootfs
 from keelvm_build.images.making import Recipe
 from qemu_tests import manual
 from qemu_tests.support import make_harness
-from tests.support import sh
+from tests.support import check_owner_grace, sh
 
 QEMU = manual.block("QEMU without /dev/vhost-vsock").replace(*manual.EMULATED).rstrip()
 SERVICE = 'command = "cat /tmp/hello"\nready.port = 1'  # So that it is waited for until it exits.
@@ -20,7 +20,9 @@ SERVICE = 'command = "cat /tmp/hello"\nready.port = 1'  # So that it is waited f
 def test_an_initramfs_boots_an_untouched_root_on_debians_kernel(tmp_path):
     manual.make_own_root(tmp_path).rename(tmp_path / "root.ext4")
     manual.run(manual.block("With an initramfs"), tmp_path)
+    manual.run("echo keelvm.owner_grace=3 >> kernel-args", tmp_path)
     with manual.vmm(f"{QEMU} -initrd initramfs", tmp_path):
+        check_owner_grace(f"firecracker:{tmp_path}/v.sock")
         manual.drive("firecracker:v.sock", tmp_path)
 
 

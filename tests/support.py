@@ -3,6 +3,7 @@
 import os
 import random
 import select
+import signal
 import socket
 import subprocess
 import sys
@@ -112,6 +113,20 @@ class Raw:
     def call(self, **fields):
         self.send(Kind.CALL, fields)
         return self.receive()
+
+
+def check_owner_grace(address):
+    """For a guest with a short grace: it ends an absent owner's job, and not a detached one."""
+    with vsock_rpc.connect(address, timeout=300) as starter:
+        detached = starter.spawn(["sleep", "3600"], detach=True).id
+    with Raw(address) as raw:  # Unlike a real client, it goes without saying so.
+        raw.call(method="start", id="orphan", owner="gone", command={"argv": [b"sleep", b"3600"]})
+    with vsock_rpc.connect(address) as guest:
+        # Under the default grace, this would time out.
+        assert guest.attach("orphan").wait(timeout=45).signal == signal.SIGTERM
+        # Its client left first, so a grace for that one would be over too.
+        assert guest.attach(detached).info().outcome is None
+        guest.attach(detached).kill()
 
 
 class Cutter:

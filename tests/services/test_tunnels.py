@@ -5,7 +5,6 @@ import socket
 import socketserver
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -134,6 +133,7 @@ def test_a_reset_never_arrives_as_a_clean_end(guest, python):
         while True:
             with server.accept()[0] as peer:
                 if peer.recv(1) == b"?":
+                    peer.send(b"!")
                     try:
                         print(peer.recv(1), flush=True)
                     except OSError as error:
@@ -149,6 +149,6 @@ def test_a_reset_never_arrives_as_a_clean_end(guest, python):
                 tunnel.receive()
     with pytest.raises(KeyError), guest.open_tunnel(port) as tunnel:  # noqa: PT012
         tunnel.send(b"?")
-        time.sleep(1)
+        assert tunnel.receive() == b"!"
         raise KeyError
     assert next(lines) == "ConnectionResetError"
