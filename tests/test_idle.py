@@ -41,7 +41,7 @@ def test_waiting_is_no_use_and_traffic_is(address, guest, work):
         with Raw(address) as raw:  # Longer than between the pings of a client that waits.
             assert raw.call(method="idle", seconds=1.5) == (Kind.REPLY, {})
             for use in (guest.ping, lambda: tunnel.send(b"x")):
-                use()
+                guest.ping()  # Unlike a tunnel's data, this has arrived when it returns.
                 raw.send(Kind.CALL, {"method": "idle", "seconds": 2})
                 time.sleep(0.5)
                 last = time.monotonic()
