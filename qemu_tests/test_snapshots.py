@@ -141,6 +141,10 @@ def test_an_interrupted_or_refused_resume_loses_no_memory(box):
     box.pause()
     with pytest.raises(SandboxError, match="no harness"):
         Sandbox.start(box.name, harness_env={"none": {"A": "b"}})
+    starved = subprocess.run(
+        ["prlimit", "--nofile=20", KEELVM, "resume", box.name], capture_output=True, timeout=60
+    )
+    assert (b"open files" in starved.stderr, describe(box.name).state) == (True, "paused")
     with subprocess.Popen([KEELVM, "resume", box.name]) as resuming:
         os.kill(vmm := eventually(lambda: describe(box.name).vmm_pid), signal.SIGSTOP)
         resuming.send_signal(signal.SIGINT)

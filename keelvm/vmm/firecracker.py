@@ -26,6 +26,7 @@ from .machine import (
     Machine,
     Vmm,
     VmmError,
+    VmmRefused,
     spawn,
 )
 
@@ -128,7 +129,7 @@ class Firecracker(Vmm):
                 raise VmmError(f"Firecracker did not answer {method} {path}: {error}") from None
         if response.status >= 300:
             fault = json.loads(answer)["fault_message"]
-            raise VmmError(f"Firecracker refused {method} {path}: {fault}")
+            raise VmmRefused(f"Firecracker refused {method} {path}: {fault}")
 
 
 def _dig_holes(path: Path) -> None:

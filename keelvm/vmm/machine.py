@@ -25,7 +25,11 @@ Accel = Literal["kvm", "tcg"]
 
 
 class VmmError(SandboxError):
-    """The VMM refused, in its own words."""
+    """The VMM failed. It may have ended, or have done a part of what it was asked."""
+
+
+class VmmRefused(VmmError):
+    """The VMM answered a command with an error, and so did not carry it out."""
 
 
 class Machine(Struct, kw_only=True, frozen=True):
@@ -61,7 +65,10 @@ class Vmm(ABC):
 
     @abstractmethod
     async def start(self) -> None:
-        """Boot or, if there is a saved machine, load it and leave it frozen."""
+        """Boot or, if there is a saved machine, load it and leave it frozen with all its devices.
+
+        A restore does here all that can fail, while the saved memory still fits the disk.
+        """
 
     @abstractmethod
     async def freeze(self) -> None:
@@ -73,7 +80,10 @@ class Vmm(ABC):
 
     @abstractmethod
     async def thaw(self) -> None:
-        """Let the guest run, also after a `freeze` or a `save` that has failed."""
+        """Let the guest run, also after a `freeze` or a `save` that has failed.
+
+        The first after a restore is one command: if it raises `VmmRefused`, the guest has not run.
+        """
 
     async def compact(self, saved: Path) -> None:  # noqa: B027
         """Shrink the files of a save. The guest may be running again meanwhile."""

@@ -1,6 +1,7 @@
 """Running a machine under QEMU, from within the sandbox's folder."""
 
 import os
+import resource
 import socket
 import subprocess
 import threading
@@ -36,12 +37,14 @@ _EMULATED_CPU = "max,erms=off,fsrm=off,la57=off"
 _PORT = "pcie-root-port,id=pluggable,chassis=1,addr=0x3"
 _VSOCK = {"driver": "vhost-user-vsock-pci", "id": "vsock", "chardev": "vsock", "bus": "pluggable"}
 _FIRST_DISK_SLOT = 4
+_BASE_FILES = 64  # Open files, in QEMU and in the supervisor alike, with room to spare.
 _UNPLUG_TIMEOUT = 15
 _POLL = 0.005
 
 
 class Qemu(Vmm):
     def __init__(self, machine: Machine, keep_open: Sequence[int], saved: Path | None) -> None:
+        self._machine = machine
         self._saved = saved
         self._replugging: Background | None = None
         self._plugged = saved is None
@@ -68,14 +71,17 @@ class Qemu(Vmm):
         skip_ram = {"capability": "x-ignore-shared", "state": True}
         await self._monitor.call("migrate-set-capabilities", {"capabilities": [skip_ram]})
         if self._saved:
+            _check_file_limit(self._machine)
             await self._migrate("migrate-incoming", self._saved / STATE, "rb")
+            await self._wait_migrated()
+            await self._plug()  # The guest gets the interrupt once it runs.
 
     async def freeze(self) -> None:
         # QEMU will not save a machine that has a vhost-user device.
         if self._replugging:
             await self._replugging.stop()
+        self._plugged = False
         if not await self._is_unplugged():
-            self._plugged = False
             await self._monitor.call("device_del", {"id": "vsock"})
         with anyio.move_on_after(_UNPLUG_TIMEOUT) as deadline:
             await self._wait_unplugged(_POLL)
@@ -88,14 +94,14 @@ class Qemu(Vmm):
         await in_thread(partial(tools.copy_sparse, self._ram, into / MEMORY, dig=True))
 
     async def thaw(self) -> None:
-        # A migration is reported as over before the machine has left these, which refuse `cont`.
-        while await self._state() in ("finish-migrate", "inmigrate"):  # noqa: ASYNC110
-            await anyio.sleep(_POLL)
+        if self._plugged:
+            await self._monitor.call("cont")
+            return
+        await self._wait_migrated()
         await self._monitor.call("cont")
-        if self._saved or await self._is_unplugged():
-            self._saved = None
+        if await self._is_unplugged():
             await self._plug()
-        elif not self._plugged:
+        else:
             self._replugging = Background(self._plug_once_free)
 
     async def _plug(self) -> None:
@@ -123,6 +129,11 @@ class Qemu(Vmm):
         while (status := await self._monitor.call("query-migrate")).get("status") != "completed":
             if status.get("status") in ("failed", "cancelled"):
                 raise VmmError(f"QEMU could not {command}: {status.get('error-desc')}")
+            await anyio.sleep(_POLL)
+
+    async def _wait_migrated(self) -> None:
+        # A migration is reported as over before the machine has left these, which refuse `cont`.
+        while await self._state() in ("finish-migrate", "inmigrate"):  # noqa: ASYNC110
             await anyio.sleep(_POLL)
 
     async def _state(self) -> str:
@@ -169,6 +180,14 @@ def arguments(machine: Machine, ram: int, vhost: int, qmp: int, *, restoring: bo
         options.append(("-device", "virtio-net-pci,netdev=nic,romfile=,addr=0x2"))
     flags = ["-nodefaults", "-no-user-config", "-no-reboot", *(["-S"] if restoring else [])]
     return [*flags, *(word for option in options for word in option)]
+
+
+def _check_file_limit(machine: Machine) -> None:
+    """QEMU opens two files for each queue only once the guest runs, and goes on if it cannot."""
+    queues = machine.cpus * (1 + len(machine.read_only_disks))
+    needed = _BASE_FILES + 2 * queues
+    if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < needed:
+        raise VmmError(f"it needs {needed} open files, and the limit (ulimit -Hn) is {limit}")
 
 
 def _serve(device: Device, process: subprocess.Popen[bytes]) -> None:

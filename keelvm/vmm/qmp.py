@@ -8,7 +8,7 @@ import anyio
 
 from vsock_rpc.internal import Socket
 
-from .machine import VmmError
+from .machine import VmmError, VmmRefused
 
 
 class Monitor:
@@ -29,7 +29,7 @@ class Monitor:
                 if message.get("event") == "DEVICE_DELETED":
                     self.deleted.add(message["data"].get("device"))
         if "error" in message:
-            raise VmmError(f"QEMU refused {command}: {message['error']['desc']}")
+            raise VmmRefused(f"QEMU refused {command}: {message['error']['desc']}")
         return message["return"]
 
     async def _receive(self) -> Any:
