@@ -135,3 +135,72 @@ def test_a_tree_that_is_too_deep_is_refused(guest, work, tmp_path):
     guest.files.mkdir(f"{work}/top" + "/d" * 257)
     with pytest.raises(vsock_rpc.LimitExceeded, match="deep"):
         guest.files.download(f"{work}/top", tmp_path / "copy")
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A folder on the host, with a file that no download is meant to replace."""
+    (tmp_path / "project/.git").mkdir(parents=True)
+    (tmp_path / "project/.git/config").write_text("ours")
+    return tmp_path / "project"
+
+
+@pytest.mark.parametrize(
+    ("make", "expect", "message"),
+    [
+        ("mkdir -p x/.git; echo theirs >x/.git/config", "file", "Is a folder, and not a file"),
+        ("mkfifo x", "file", "Is a FIFO, and not a file"),
+        ("ln -s /etc/passwd x", "file", "Is a symlink, and not a file"),
+        ("echo theirs >x", "dir", "Is a file, and not a folder"),
+    ],
+)
+def test_a_download_of_an_unexpected_type_changes_nothing(
+    guest, work, project, make, expect, message
+):
+    sh(guest, make, workdir=work)
+    before = snapshot(project)
+    for destination in (project, f"{project}/new/folder/"):
+        with pytest.raises(OSError, match=message) as caught:
+            guest.files.download(f"{work}/x", destination, expect=expect, follow=False)
+        assert caught.value.filename == f"{work}/x"
+    assert snapshot(project) == before
+
+
+def test_a_folder_warns_of_what_it_replaces_unless_it_was_expected(guest, work, project, caplog):
+    guest.files.write(f"{work}/x/new", "theirs")
+    guest.files.download(f"{work}/x", project)
+    guest.files.download(f"{work}/x/new", project)
+    guest.files.download(f"{work}/x/new", project, expect="file")
+    guest.files.download(f"{work}/x", project, expect="dir")
+    guest.files.download(f"{work}/x/.", project)
+    for _ in range(2):
+        guest.files.download(f"{work}/x", project, into=True)
+    assert not caplog.messages
+    guest.files.write(f"{work}/x/.git/config", "theirs")
+    guest.files.download(f"{work}/x", project)
+    assert (project / ".git/config").read_text() == "theirs"
+    [message] = caplog.messages
+    assert all(part in message for part in ("2 files", "'.git/config'", "'new'", "expect="))
+
+
+def test_a_link_from_one_download_does_not_lead_an_expected_one_out(guest, work, project, tmp_path):
+    sh(guest, ["ln", "-s", str(project), "x"], workdir=work)
+    guest.files.download(work, tmp_path / "out", expect="dir")
+    guest.files.write(f"{work}/y/.git/config", "theirs")
+    with pytest.raises(OSError, match="Is a symlink"):
+        guest.files.download(f"{work}/y", tmp_path / "out/x", expect="dir")
+    assert (project / ".git/config").read_text() == "ours"
+    guest.files.download(f"{work}/y", f"{tmp_path}/out/x/", expect="dir")
+    assert (project / ".git/config").read_text() == "theirs"
+
+
+def test_a_mistyped_expectation_is_refused(guest, work, project):
+    with pytest.raises(vsock_rpc.InvalidArgument, match="'folder'"):
+        guest.files.download(work, project, expect="folder")
+
+
+def test_a_pipe_is_not_uploaded_as_an_empty_fifo(guest, work):
+    reading, writing = os.pipe()
+    with open(reading), open(writing, "w"), pytest.raises(OSError, match="Is a pipe"):
+        guest.files.upload(f"/dev/fd/{reading}", f"{work}/x")
+    assert not guest.files.exists(f"{work}/x")

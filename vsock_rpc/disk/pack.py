@@ -25,6 +25,9 @@ def pack(path: bytes, exclude: Sequence[bytes] = (), *, follow: bool = True) -> 
     status = os.stat(path, follow_symlinks=follow)
     if stat.S_ISSOCK(status.st_mode):
         raise os_error(errno.EINVAL, "pack", path, "Is a socket, which cannot be copied")
+    # The shell's <(...) leads to no file. Copied as a FIFO, it would arrive without its content.
+    if stat.S_ISFIFO(status.st_mode) and not os.path.exists(os.path.realpath(path)):
+        raise os_error(errno.EINVAL, "pack", path, "Is a pipe, whose content a copy does not read")
     yield from _item(0, b"", path, status)
     if stat.S_ISDIR(status.st_mode):
         start = len(os.path.join(path, b""))

@@ -32,14 +32,15 @@ class StagedFile:
             self.fd = os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode, dir_fd=dir_fd)
             self._temporary = name
 
-    def publish(self, name: bytes) -> None:
+    def publish(self, name: bytes) -> bool:
+        """Give the file its name. Return whether that replaced another."""
         folder = self._dir_fd
         if self._temporary is None:
             source, proc = in_own_process(f"fd/{self.fd}")
-            place(partial(os.link, source, src_dir_fd=proc, dst_dir_fd=folder), name, folder)
-        else:
-            _replace(self._temporary, name, folder)
-            self._temporary = None
+            return place(partial(os.link, source, src_dir_fd=proc, dst_dir_fd=folder), name, folder)
+        replaced = _replace(self._temporary, name, folder)
+        self._temporary = None
+        return replaced
 
     def close(self) -> None:
         os.close(self.fd)
@@ -47,25 +48,31 @@ class StagedFile:
             os.unlink(self._temporary, dir_fd=self._dir_fd)
 
 
-def place(create: Callable[[bytes], None], name: bytes, folder: int) -> None:
-    """Call `create` with a name in `folder`, such that the result replaces `name` in one step."""
+def place(create: Callable[[bytes], None], name: bytes, folder: int) -> bool:
+    """Call `create` with a name in `folder`, such that the result replaces `name` in one step.
+
+    Return whether there was something to replace.
+    """
     try:
         create(name)
     except FileExistsError:
         create(temporary := temporary_name())
         try:
-            _replace(temporary, name, folder)
+            return _replace(temporary, name, folder)
         finally:
             with suppress(FileNotFoundError):  # A rename between links to one file does nothing.
                 os.unlink(temporary, dir_fd=folder)
+    return False
 
 
-def _replace(source: bytes, name: bytes, folder: int) -> None:
+def _replace(source: bytes, name: bytes, folder: int) -> bool:
+    mode = None
     with suppress(FileNotFoundError):
         mode = os.lstat(name, dir_fd=folder).st_mode
         if stat.S_ISCHR(mode) or stat.S_ISBLK(mode):
             raise OSError(errno.EINVAL, "Is a device, which a copy does not replace")
     os.rename(source, name, src_dir_fd=folder, dst_dir_fd=folder)
+    return mode is not None
 
 
 def temporary_name() -> bytes:

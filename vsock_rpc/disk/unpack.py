@@ -40,6 +40,8 @@ class Unpacker:
     """Each file appears whole or not at all. At the end, `sync` gets the top folder.
 
     For a source that is not trusted, `link_at_top` says whether the first entry may be a symlink.
+    `check_top` gets that entry before anything is changed, and may raise. `on_replace` gets the
+    path, from the top folder, of each file that was there before and has been replaced.
     """
 
     def __init__(
@@ -50,7 +52,11 @@ class Unpacker:
         link_at_top: bool | None = None,
         max_size: int | None = None,
         sync: Callable[[int], None] | None = None,
+        check_top: Callable[[Entry], None] = lambda entry: None,
+        on_replace: Callable[[bytes], None] = lambda path: None,
     ) -> None:
+        self._check_top = check_top
+        self._on_replace = on_replace
         self._sync = sync
         self._max_size = max_size
         self._size = 0
@@ -119,6 +125,7 @@ class Unpacker:
 
     def _add(self, entry: Entry) -> None:
         if not self._stack and entry.depth == 0:
+            self._check_top(entry)
             self._open_destination(entry)
         elif 0 < entry.depth < len(self._stack) and entry.depth <= MAX_DEPTH:
             _check_name(entry.name)
@@ -140,7 +147,8 @@ class Unpacker:
             create = partial(os.symlink, entry.target, dir_fd=folder)
             if entry.type == "fifo":
                 create = partial(os.mkfifo, mode=entry.mode & 0o777, dir_fd=folder)
-            place(create, entry.name, folder)
+            if place(create, entry.name, folder):
+                self._report_replaced(entry)
             os.utime(entry.name, ns=self._times(entry), dir_fd=folder, follow_symlinks=False)
         else:
             raise ProtocolError(f"a folder stream has an entry of type {entry.type[:32]!r}")
@@ -183,12 +191,19 @@ class Unpacker:
             link = partial(
                 os.link, name, src_dir_fd=source, dst_dir_fd=folder, follow_symlinks=False
             )
-            place(link, entry.name, folder)
+            if place(link, entry.name, folder):
+                self._report_replaced(entry)
+
+    def _report_replaced(self, entry: Entry) -> None:
+        if entry.depth:
+            parents = (folder.name for folder in self._stack[2 : entry.depth + 1])
+            self._on_replace(b"/".join([*parents, entry.name]))
 
     def _close_down_to(self, length: int) -> None:
         if self._file and self._entry:
             self._set_attributes(self._file.fd, self._entry)
-            self._file.publish(self._entry.name)
+            if self._file.publish(self._entry.name):
+                self._report_replaced(self._entry)
             self._file.close()
             self._file = None
         while len(self._stack) > length:

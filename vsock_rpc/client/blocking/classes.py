@@ -9,6 +9,7 @@ from ...wire.jobs import JobInfo
 from ...wire.system import Info
 from ..arguments import Text, User
 from ..files.calls import AsyncFiles
+from ..files.expecting import Expect
 from ..files.listings import AsyncWatch, FileEvent, FileInfo
 from ..files.transfers import Progress
 from ..guest import PATIENCE, AsyncGuest, connect_async
@@ -186,6 +187,7 @@ class Files:
         source: Text,
         destination: Text,
         *,
+        expect: Expect | None = None,
         exclude: Iterable[str] = (),
         into: bool = False,
         parents: bool = True,
@@ -196,6 +198,11 @@ class Files:
     ) -> None:
         """Copy a file or a tree from the guest to the host, by the rules of `upload`.
 
+        Pass `expect`, as "file" or "dir". If `source` is anything else, or `destination` is a
+        symlink, this raises `OSError` and changes nothing. Without it, the guest can send a
+        folder in place of a file, which merges with `destination`. If that replaces files, a
+        warning is logged.
+
         Whatever the guest sends, nothing is written outside `destination`. Raises `LimitExceeded`
         past `max_size` (bytes, or like "2G"), by default nine tenths of the free space.
         """
@@ -203,6 +210,7 @@ class Files:
             lambda: self._inner.download(
                 source,
                 destination,
+                expect=expect,
                 exclude=exclude,
                 into=into,
                 parents=parents,

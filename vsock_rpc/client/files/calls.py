@@ -15,6 +15,7 @@ from ..streams import AsyncStream
 from ..tasks import Opening
 from ..transport.link import Link, new_id
 from . import transfers
+from .expecting import Expect
 from .listings import AsyncWatch, FileInfo, Listing, file_info
 from .transfers import FileStream, Progress
 
@@ -143,6 +144,7 @@ class AsyncFiles:
         source: Text,
         destination: Text,
         *,
+        expect: Expect | None = None,
         exclude: Iterable[str] = (),
         into: bool = False,
         parents: bool = True,
@@ -153,6 +155,11 @@ class AsyncFiles:
     ) -> None:
         """Copy a file or a tree from the guest to the host, by the rules of `upload`.
 
+        Pass `expect`, as "file" or "dir". If `source` is anything else, or `destination` is a
+        symlink, this raises `OSError` and changes nothing. Without it, the guest can send a
+        folder in place of a file, which merges with `destination`. If that replaces files, a
+        warning is logged.
+
         Whatever the guest sends, nothing is written outside `destination`. Raises `LimitExceeded`
         past `max_size` (bytes, or like "2G"), by default nine tenths of the free space.
         """
@@ -161,7 +168,7 @@ class AsyncFiles:
         path = os.path.join(os.getcwdb(), os.fsencode(destination))
         to = Destination(path, name, into and bool(name), parents)
         limit = parse_size(max_size) if isinstance(max_size, str) else max_size
-        await transfers.download(self._link, call, to, progress, limit)
+        await transfers.download(self._link, call, to, progress, limit, expect)
 
     async def stat(self, path: Text, *, follow: bool = True, user: User = None) -> FileInfo:
         """Describe a path. Without `follow`, describe a symlink itself and not its target."""

@@ -4,7 +4,7 @@ import os
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -24,6 +24,7 @@ from ..streams import AsyncStream
 from ..tasks import in_thread
 from ..transport.link import Link
 from ..transport.retries import Exchange, Request
+from .expecting import Expect, Expectation
 
 T = TypeVar("T")
 Progress = Callable[[int], object]
@@ -138,14 +139,22 @@ class _TreeStream(Download[bytes]):
 
 
 async def download(
-    link: Link, call: Pack, to: Destination, progress: Progress | None, max_size: int | None
+    link: Link,
+    call: Pack,
+    to: Destination,
+    progress: Progress | None,
+    max_size: int | None,
+    expect: Expect | None,
 ) -> None:
+    expectation = Expectation(expect, call.path, to)
     # The guest is not trusted with set-id bits, nor to turn the destination into a symlink.
     unpacker = Unpacker(
         to,
         mode_mask=0o777,
         link_at_top=not call.follow,
         max_size=_size_limit(to.path) if max_size is None else max_size,
+        check_top=expectation.check,
+        on_replace=expectation.note_replaced,
     )
     batch: list[bytes] = []
     written = 0
@@ -164,7 +173,8 @@ async def download(
             await call_back(progress, call.offset)
         return call.offset
 
-    with closing(unpacker):
+    with closing(unpacker), ExitStack() as stack:
+        stack.callback(expectation.warn_if_replaced)  # After a failure too.
         async with _TreeStream(link, call) as stream:
             async for piece in stream:
                 batch.append(piece)
