@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+import stat
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -103,6 +104,8 @@ def parse(data: bytes, source: str) -> Manifest:
 
 def load(folder: str | os.PathLike[str], source: str | None = None) -> Manifest:
     path = os.path.join(folder, FILENAME)
+    if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a FIFO would wait for a writer.
+        raise HarnessError(f"{source or path}: not a regular file")
     with open(path, "rb") as file:
         return parse(file.read(toml.MAX_SIZE + 1), source or path)
 

@@ -8,9 +8,12 @@ from typing import TypeVar, get_args
 import msgspec
 
 MAX_SIZE = 64 << 10
+MAX_KEY_PARTS = 64  # tomllib's time grows with the square of their number.
 
 T = TypeVar("T", bound=msgspec.Struct)
 
+_KEY_PART = r"""[ \t]*(?:[A-Za-z0-9_-]+|'[^'\n]*'|"(?:[^"\\\n]|\\.)*")[ \t]*"""
+_LONG_KEY = re.compile(rf"(?:\.{_KEY_PART}){{{MAX_KEY_PARTS}}}")
 _WORDS = {
     "str": "a string",
     "int": "a whole number",
@@ -26,7 +29,7 @@ def decode(data: bytes, kind: type[T]) -> T:
     if len(data) > MAX_SIZE:
         raise ValueError(f"larger than {MAX_SIZE} bytes")
     try:
-        table = tomllib.loads(data.decode("utf-8-sig"))
+        table = _parse(data.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise ValueError(f"save it as UTF-8 ({error})") from None
     except RecursionError:
@@ -36,6 +39,13 @@ def decode(data: bytes, kind: type[T]) -> T:
         return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:
         raise ValueError(_reword(str(error))) from None
+
+
+def _parse(text: str) -> dict[str, object]:
+    if key := _LONG_KEY.search(text):
+        line = text.count("\n", 0, key.start()) + 1
+        raise ValueError(f"line {line} has a dotted name of more than {MAX_KEY_PARTS} parts")
+    return tomllib.loads(text)
 
 
 def _check_keys(table: dict[str, object], kind: type[msgspec.Struct], prefix: str) -> None:

@@ -13,6 +13,7 @@ from .client.transport.sockets import Socket
 from .client.tunnels import forwards
 from .client.tunnels.tunnel import AsyncTunnel
 from .wire import system, tunnels
+from .wire.text import printable, printable_lines
 from .wire.tunnels import matches
 from .wire.units import format_size, parse_duration, parse_size
 
@@ -33,6 +34,8 @@ __all__ = [
     "matches",
     "parse_duration",
     "parse_size",
+    "printable",
+    "printable_lines",
     "run_blocking",
     "set_egress",
     "sync",

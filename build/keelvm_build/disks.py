@@ -1,5 +1,6 @@
 """Making and checking squashfs files: images and harness disks."""
 
+import stat
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO
@@ -39,6 +40,8 @@ def harness(folder: Path, target: Path) -> manifest.Manifest:
 def check_squashfs(path: Path, what: str) -> None:
     if path.is_dir():
         raise BuildError(f"{path} is a folder, and {what} is a squashfs file: see `keelvm build`")
+    if not stat.S_ISREG(path.stat().st_mode):  # Opening a FIFO would wait for a writer.
+        raise BuildError(f"{path} is not a regular file, so it cannot be {what}")
     with open(path, "rb") as file:
         head = file.read(48).ljust(48, b"\0")
     if head[:4] != b"hsqs":

@@ -1,6 +1,7 @@
 """Send each line of standard input to an agent in a sandbox that stops when it is idle."""
 
 import argparse
+import codecs
 import subprocess
 import sys
 import tempfile
@@ -31,9 +32,9 @@ def send(box: Sandbox, message: str) -> None:
     with box.open_tunnel(7000) as tunnel:
         tunnel.send(message.encode())
         tunnel.send_eof()
-        while piece := tunnel.receive():
-            sys.stdout.buffer.write(piece)
-            sys.stdout.flush()
+        for text in codecs.iterdecode(iter(tunnel.receive, b""), "utf-8", "replace"):
+            # Without control characters, so that the agent cannot steer the terminal.
+            print("".join(c for c in text if c.isprintable() or c in "\n\t"), end="", flush=True)
     print()
 
 

@@ -83,6 +83,8 @@ def main() -> None:
     options["harnesses"] = [build("harness", state / "tools.sqfs", HERE / "harness")]
 
     def say(text: str) -> None:
+        # Some of it is the guest's, which must not steer the terminal.
+        text = "".join(c for c in text if c.isprintable() or c in "\n\t")
         print(f"[{time.monotonic() - began:.0f} s] {text}", flush=True)
 
     with ExitStack() as stack:

@@ -140,7 +140,7 @@ class Memory:
     def _run(self, guest: Guest, script: str) -> str:
         words = ["sh", "-ec", script, self._folder, self._bundle]
         if (done := guest.run(words, user=self._user, text=True, timeout=600)).exit_code:
-            raise MemoryProblem(f"git failed in the guest: {done.stderr.strip()}")
+            raise MemoryProblem(f"git failed in the guest: {done.stderr.strip()!r}")
         return str(done.stdout)
 
 
@@ -150,7 +150,7 @@ def _verify(data: bytes, title: str) -> tuple[str, list[str]]:
     def git(*words: str) -> list[str]:
         done = subprocess.run(["git", *words], cwd=folder, capture_output=True, text=True)
         if done.returncode:
-            raise MemoryProblem(f"{title} is corrupt: {done.stderr.strip()[-500:]}")
+            raise MemoryProblem(f"{title} is corrupt: {done.stderr.strip()[-500:]!r}")
         return done.stdout.split()
 
     with tempfile.TemporaryDirectory() as folder:

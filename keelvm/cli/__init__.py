@@ -15,7 +15,7 @@ from keelvm_build.host.tools import BuildError
 from vsock_rpc import GuestError
 
 from ..errors import SandboxError
-from .output import say
+from .output import LogFormatter, say
 
 _OWN_FAILURE = 125
 _MODULES = {
@@ -57,7 +57,9 @@ def cli() -> None:
 def main() -> None:
     gc.set_threshold(50_000)  # Importing makes many objects, and no garbage.
     atexit.register(gc.freeze)  # Nor is any worth collecting on the way out.
-    logging.basicConfig(format="keelvm: %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormatter())
+    logging.basicConfig(handlers=[handler])
     # As exceptions, so that jobs are killed and the terminal is restored on the way out.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:

@@ -9,8 +9,10 @@ from pathlib import Path
 import click
 
 MAX_SIZE = 2 << 20
+MAX_BLANKS = 256  # In a row. The parser's time grows with the square of such a run.
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
+_TOO_MANY_BLANKS = re.compile(rf"(?<![^\S\n])[^\S\n]{{{MAX_BLANKS + 1}}}")
 
 
 def read_env_file(path: Path) -> Iterator[tuple[str, str | None]]:
@@ -23,6 +25,9 @@ def read_env_file(path: Path) -> Iterator[tuple[str, str | None]]:
         raise click.ClickException(f"{path}: save it as UTF-8 ({error})") from None
     if len(text) > MAX_SIZE:
         raise click.ClickException(f"{path}: larger than 2 MiB")
+    if blanks := _TOO_MANY_BLANKS.search(text):
+        line = text.count("\n", 0, blanks.start()) + 1
+        raise click.ClickException(f"{path}, line {line}: more than {MAX_BLANKS} blanks in a row")
     for binding in parse_stream(io.StringIO(text)):
         if binding.error or (binding.key is not None and not _NAME.fullmatch(binding.key)):
             source = binding.original.string

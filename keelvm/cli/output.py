@@ -1,6 +1,7 @@
 """Writing to our own standard streams."""
 
 import json
+import logging
 import os
 import select
 import signal
@@ -10,7 +11,14 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ..text import printable
+from vsock_rpc.internal import printable, printable_lines
+
+
+class LogFormatter(logging.Formatter):
+    """Formats log records as `say` does its messages."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return f"keelvm: {printable_lines(super().format(record))}"
 
 
 def write(fd: int, data: bytes) -> None:
@@ -26,12 +34,11 @@ def write(fd: int, data: bytes) -> None:
 
 
 def say(message: str) -> None:
-    lines = "\n".join(map(printable, message.split("\n")))
-    write(2, f"keelvm: {lines}\n".encode())
+    write(2, f"keelvm: {printable_lines(message)}\n".encode())
 
 
 def show(line: str) -> None:
-    write(1, f"{line}\n".encode())
+    write(1, f"{printable_lines(line)}\n".encode())
 
 
 def show_json(value: object) -> None:

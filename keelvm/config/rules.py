@@ -4,6 +4,7 @@ import ipaddress
 import re
 import ssl
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from msgspec import Struct
@@ -17,7 +18,8 @@ MAX_RULES = 1000
 _LABEL = r"[a-z0-9_][a-z0-9_-]{0,62}"
 _NAME = re.compile(rf"(?=.{{1,253}}$)(?:{_LABEL}\.)*(?!\d+$){_LABEL}")
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([A-Za-z0-9_.-]+))(?::(\d{1,5}))?")
-_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
+_END = "-----END CERTIFICATE-----"
+_CERTIFICATE = re.compile(rf"-----BEGIN CERTIFICATE-----.+?{_END}", re.DOTALL)
 _MAX_CA = 1 << 20
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _UNICAST = ipaddress.ip_network("2000::/3")
@@ -132,9 +134,18 @@ def _read_ca(path: Path) -> str:
         text = file.read(_MAX_CA + 1)
     if len(text) > _MAX_CA:
         raise SandboxError(f"{path} is over 1 MiB, which is too much for a CA")
-    pem = "\n".join(_CERTIFICATE.findall(text))
+    # Past the last end mark, each start mark would cost a search of all the rest.
+    before, end, _ = text.rpartition(_END)
+    pem = "\n".join(_CERTIFICATE.findall(before + end))
+    if not _is_pem(pem):
+        raise SandboxError(f"{path} holds no certificate in PEM")
+    return pem
+
+
+@lru_cache(maxsize=8)  # Many rules may name one large bundle.
+def _is_pem(pem: str) -> bool:
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
     except (ssl.SSLError, ValueError, TypeError):
-        raise SandboxError(f"{path} holds no certificate in PEM") from None
-    return pem
+        return False
+    return True

@@ -31,6 +31,7 @@ def write(path: Path, record: EgressRecord) -> None:
 def read(path: Path) -> list[EgressRecord]:
     records = []
     for line in logfiles.read(path).splitlines():
-        with suppress(msgspec.DecodeError):  # A crash or a full disk has cut it short.
+        # A crash or a full disk may have cut a line short, or damaged it.
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             records.append(msgspec.json.decode(line, type=EgressRecord))
     return records

@@ -1,6 +1,7 @@
 """The JSON files of sandboxes and snapshots."""
 
 import os
+import stat
 from pathlib import Path
 from typing import TypeVar
 
@@ -64,6 +65,8 @@ class _Versioned(Struct):
 
 def load(path: Path, kind: type[T]) -> T | None:
     try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise SandboxError(f"{path} is damaged: it is not a regular file")
         data = path.read_bytes()
         version = (
             msgspec.json.decode(data, type=_Versioned).format if hasattr(kind, "format") else FORMAT
@@ -73,7 +76,7 @@ def load(path: Path, kind: type[T]) -> T | None:
         return msgspec.json.decode(data, type=kind)
     except FileNotFoundError:
         return None
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise SandboxError(f"{path} is damaged: {error}") from None
 
 

@@ -5,9 +5,10 @@ import subprocess
 
 import anyio
 
+from vsock_rpc.internal import printable
+
 from ..home import logfiles
 from ..home.folders import Folder
-from ..text import printable
 
 _LIMIT = 512 << 10  # For each of its two files.
 _FATAL = "keelvm: fatal: "

@@ -5,11 +5,16 @@ from typing import ClassVar
 
 from msgspec import Struct
 
+from .text import printable, printable_lines
+
 
 class GuestError(Exception):
     """A call failed for a reason that is not a system call's. Those raise `OSError`."""
 
     code: ClassVar[str] = "internal"
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())  # Much of a message is the guest's.
 
 
 class ProtocolError(GuestError):
@@ -102,7 +107,7 @@ def from_failure(failure: Failure) -> OSError | GuestError:
     if failure.code != "os":
         return _BY_CODE.get(failure.code, GuestError)(failure.message)
     path = None if failure.path is None else os.fsdecode(failure.path)
-    error = os_error(failure.errno, failure.operation, path, failure.message or "failed")
+    error = os_error(failure.errno, failure.operation, path, printable(failure.message) or "failed")
     if failure.path2 is not None:
         error.filename2 = os.fsdecode(failure.path2)
     return error

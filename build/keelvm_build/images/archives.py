@@ -15,7 +15,7 @@ from .. import cache
 from ..host import tools
 from ..host.progress import Progress
 from ..host.tools import BuildError
-from .tree import MAX_ENTRIES, XATTR, Node, Tree, components
+from .tree import MAX_ENTRIES, XATTR, Node, Tree, check_path, components
 
 _WHITEOUT = ".wh."
 _OPAQUE = ".wh..wh..opq"
@@ -45,6 +45,9 @@ def open_tar(path: Path, title: str, resources: ExitStack, *, verified: bool = F
         if "end of data" in str(error):
             raise BuildError(f"{title} is truncated") from None
         raise BuildError(f"{title} is not a tar archive, or is truncated: {error}") from None
+    except (RecursionError, ValueError, OverflowError, MemoryError) as error:
+        # tarfile trusts the numbers in extended headers, and follows a chain of them by recursion.
+        raise BuildError(f"{title} is damaged: {error!r}") from None
     # tarfile takes a cut or damaged header for the end of the archive.
     tar.fileobj.seek(tar.offset)
     if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -66,6 +69,7 @@ def add_layer(tree: Tree, tar: TarFile) -> None:
         if not any(component.startswith(_WHITEOUT) for component in (*parents, name)):
             entries.append(info)
             continue
+        check_path(info.name)  # The next step's time grows with the square of its length.
         # A symlink on the way is followed, unless this layer puts a folder in its place.
         replaced = (
             tree.find_link(path) for path in own.intersection(accumulate(parents, "{}/{}".format))
@@ -144,6 +148,8 @@ def _add(tree: Tree, info: TarInfo, node: Node) -> None:
 
 
 def _uncompressed(path: Path, title: str, resources: ExitStack) -> Path:
+    if path.is_char_device():  # Such as /dev/zero, which would fill the disk. A pipe is fine.
+        raise BuildError(f"{title} is a character device, and not an archive")
     with open(path, "rb") as file:
         if path.is_file() and os.pread(file.fileno(), 5, 257) == b"ustar":
             return path

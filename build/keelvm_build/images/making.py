@@ -128,5 +128,5 @@ def _saved_defaults(tree: Tree) -> Defaults:
     """The defaults that are stored in the tree itself, as in an exported sandbox."""
     try:
         return msgspec.json.decode(tree.read(image.PATH, 1 << 20) or b"{}", type=Defaults)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise BuildError(f"the root's /{image.PATH} is damaged: {error}") from None

@@ -55,6 +55,11 @@ def components(path: str) -> list[str]:
     return [component for component in path.split("/") if component not in ("", ".")]
 
 
+def check_path(path: str) -> None:
+    if len(path) > _MAX_PATH or "\0" in path:
+        raise BuildError(f"the entry {path[:80]!r} has a name that no file can have")
+
+
 class Tree:
     def __init__(self) -> None:
         self.root = folder()
@@ -64,8 +69,7 @@ class Tree:
         """Put `node` at `path`. A folder that replaces another keeps that one's content."""
         if ".." in components(path):
             raise BuildError(f"the entry {path!r} leads out of the tree")
-        if len(path) > _MAX_PATH or "\0" in path:
-            raise BuildError(f"the entry {path[:80]!r} has a name that no file can have")
+        check_path(path)
         self._added += 1
         if self._added > MAX_ENTRIES:
             raise BuildError(f"an image may have {MAX_ENTRIES:,} entries")
@@ -160,7 +164,7 @@ def _header(source: TarInfo, path: str, first: str) -> bytes:
 
 def _copy(node: Node, path: str, out: IO[bytes], progress: Progress) -> None:
     if node.holes > _WARN_HOLES:
-        log.warning("/%s has %d GiB of holes, which are slow to pack", path, node.holes >> 30)
+        log.warning("%r has %d GiB of holes, which are slow to pack", f"/{path}", node.holes >> 30)
     left = node.info.size
     with node.open() as content:
         while left:

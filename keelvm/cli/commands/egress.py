@@ -1,5 +1,6 @@
 """`keelvm egress`."""
 
+import json
 from collections.abc import Sequence
 
 import click
@@ -42,7 +43,7 @@ def log(name: str, as_json: bool) -> None:
         records = box.egress_log()
     if as_json:
         for record in records:
-            show(msgspec.json.encode(record).decode())
+            show(json.dumps(msgspec.to_builtins(record), separators=(",", ":")))
         return
     rows = [
         (

@@ -8,7 +8,7 @@ import click
 from msgspec import structs
 
 from vsock_rpc import GuestError
-from vsock_rpc.internal import format_size
+from vsock_rpc.internal import format_size, printable_lines
 
 from ...blocking import Sandbox
 from ...errors import NotRunning
@@ -107,8 +107,9 @@ def inspect(name: str) -> None:
 @click.command()
 @click.argument("name")
 def console(name: str) -> None:
-    """Print the console's output since the last boot."""
-    write(1, Folder.existing(name).console())
+    """Print the console's output since the last boot, with escape codes as text."""
+    text = Folder.existing(name).console().decode(errors="backslashreplace")
+    write(1, printable_lines(text).encode())
 
 
 @click.command()

@@ -8,6 +8,7 @@ from ...wire import frames
 from ...wire import jobs as wire
 from ...wire.frames import Kind
 from ...wire.jobs import JobInfo
+from ...wire.text import printable
 from ..sources import Content, Source, data_frames
 from ..streams import AsyncStream
 from ..transport.link import Link, new_id
@@ -107,7 +108,7 @@ class AsyncJob(Generic[Data_co]):
         if output.outcome is None:
             # The time may have gone on reading, or on the round trip, and not on the job.
             if (await self.info()).outcome is None:
-                raise TimeoutError(f"job {self.id} is still running")
+                raise TimeoutError(f"job {printable(self.id)} is still running")
             await output.wait_for_end()
         assert output.outcome
         return Result(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 from ...wire.errors import GuestError
 from ...wire.harnesses import ServiceInfo
 from ...wire.jobs import OutcomeKind
+from ...wire.text import printable_lines
 
 MAX_OUTPUT = 16 << 20
 _REPR_OUTPUT = 200
@@ -73,7 +74,7 @@ class CommandFailed(GuestError):
         result, tail = self.result, self.result.stderr[-500:]
         tail = (tail if isinstance(tail, str) else tail.decode(errors="replace")).strip()
         summary = f"job {result.job} {result.outcome.replace('_', ' ')}, code {result.exit_code}"
-        return f"{summary}: {tail}" if tail else summary
+        return printable_lines(f"{summary}: {tail}" if tail else summary)
 
 
 class ServiceFailed(GuestError):
@@ -86,7 +87,8 @@ class ServiceFailed(GuestError):
     def __str__(self) -> str:
         summary = f"harness {self.service.name!r} has failed: {self.service.problem}"
         lines = self.service.last_output.decode(errors="replace").splitlines()[-15:]
-        return "\n  ".join([f"{summary}. Its last output:", *lines]) if lines else summary
+        whole = "\n  ".join([f"{summary}. Its last output:", *lines]) if lines else summary
+        return printable_lines(whole)
 
 
 class Capture:
