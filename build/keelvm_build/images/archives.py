@@ -12,7 +12,7 @@ from tarfile import TarFile, TarInfo
 from typing import IO, cast
 
 from .. import cache
-from ..host import tools
+from ..host import compression
 from ..host.progress import Progress
 from ..host.tools import BuildError
 from .tree import MAX_ENTRIES, XATTR, Node, Tree, check_path, components
@@ -157,17 +157,12 @@ def _uncompressed(path: Path, title: str, resources: ExitStack) -> Path:
             if os.pread(file.fileno(), len(magic), offset) == magic:
                 raise BuildError(f"{title} is {kind}")
         plain = resources.enter_context(cache.scratch()) / "tar"
-        # zstd also reads gzip, xz and lz4, and passes on what it does not know.
-        command: list[tools.Argument] = ["zstd", "--decompress", "--force", "--stdout"]
         try:
             with (
                 open(plain, "wb") as out,
-                tools.feeding(command, stdout=out.fileno()) as pipe,
                 Progress(f"unpacking {title}", path.stat().st_size) as progress,
             ):
-                while piece := file.read(_PIECE):
-                    pipe.write(piece)
-                    progress.advance(len(piece))
+                compression.unpack(file, out, progress.advance)
         except BuildError as error:
             if not shutil.disk_usage(plain).free:
                 raise

@@ -1,6 +1,7 @@
 """Kernels as ELF files, which both VMMs boot directly, with the modules that they need."""
 
 import filecmp
+import io
 import lzma
 import os
 import re
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import cache, debian
-from ..host import tools
+from ..host import compression
 from ..host.files import stamp
 from ..host.tools import BuildError
 from . import drivers, tuned
@@ -21,7 +22,6 @@ TUNED = "tuned"
 OURS = (DEBIAN, TUNED)
 
 _MAX_SIZE = 2 << 30
-_GZIP = b"\x1f\x8b"
 _DRIVERS = ("virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport", "squashfs", "overlay")
 
 
@@ -92,7 +92,11 @@ def _unpack(bzimage: bytes) -> bytes:
     start, length = struct.unpack_from("<II", bzimage, 0x248)
     start += (bzimage[0x1F1] + 1) * 512
     payload = bzimage[start : start + length]
-    return tools.run(["zstd", "--decompress"], feed=payload[: None if payload[:2] == _GZIP else -4])
+    packed = payload if payload.startswith(compression.GZIP) else payload[:-4]
+    with tempfile.TemporaryFile() as elf:
+        compression.unpack(io.BufferedReader(io.BytesIO(packed)), elf)
+        elf.seek(0)
+        return elf.read()
 
 
 def modules(root: Path, wanted: Sequence[str]) -> dict[str, bytes]:
