@@ -112,7 +112,7 @@ def test_a_reference_is_cached_by_digest_and_follows_its_tag(tmp_path, monkeypat
             source = oci_layout(folder, [[entry("version", version)]])
             for tag in ("latest", version.decode()):
                 images.push(source, f"{host}/app:{tag}")
-            versions.append(making.pulled_image(f"{host}/app"))
+            versions.append(making.pulled_image(f"{host}/app", "always"))
         assert [read(image, "version") for image in versions] == [b"1", b"2"]
         assert making.pulled_image(f"docker://{host}/app:1") == versions[0]
         pinned = containers.pin(f"{host}/app:1")

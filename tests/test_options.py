@@ -28,7 +28,11 @@ def test_a_config_file_takes_every_remembered_option(tmp_path):
     with pytest.raises(click.ClickException) as raised:
         vm.read_config(tmp_path / "vm.toml")
     keys = set(raised.value.message.partition("one of ")[2].split(", "))
-    assert keys == {option.name for option in OPTIONS if option.scope != "start"} | {"wait", "warm"}
+    assert keys == {option.name for option in OPTIONS if option.scope != "start"} | {
+        "pull",
+        "wait",
+        "warm",
+    }
 
 
 def test_only_hardware_options_count_against_saved_memory():

@@ -21,24 +21,28 @@ def folder() -> Path:
     return files.xdg_folder("KEELVM_CACHE", "XDG_CACHE_HOME", "~/.cache")
 
 
-def entry(name: str, inputs: Iterable[str | Path], build: Callable[[Path], None]) -> Path:
+def entry(
+    name: str, inputs: Iterable[str | Path], build: Callable[[Path], None], *, renew: bool = False
+) -> Path:
     """The folder that `build` fills. A `Path` among the inputs counts by its content.
 
-    An entry appears by one rename, so it is whole or absent, however a build ends.
+    An entry appears by one rename, so it is whole or absent, however a build ends. With `renew`
+    it is built even if it is there, and the old one goes only once that has succeeded.
     """
-    digest = hashlib.sha256()
-    for item in inputs:
-        data = item.read_bytes() if isinstance(item, Path) else item.encode()
-        digest.update(hashlib.sha256(data).digest())
-    path = folder() / f"{name}-{digest.hexdigest()[:16]}"
-    if not path.exists():
+    path = _path(name, inputs)
+    if renew or not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with locks.locked(path.parent / f".{name}.lock"):
-            if not path.exists():
+            if renew or not path.exists():
                 _build(name, path, build)
-    with suppress(OSError):  # The cache may be read-only.
-        os.utime(path)
+    _mark_used(path)
     return path
+
+
+def find(name: str, inputs: Iterable[str | Path]) -> Path | None:
+    """As `entry`, but it builds nothing."""
+    _mark_used(path := _path(name, inputs))
+    return path if path.exists() else None
 
 
 def entries() -> dict[str, list[Path]]:
@@ -64,6 +68,19 @@ def scratch() -> Iterator[Path]:
         yield path
 
 
+def _path(name: str, inputs: Iterable[str | Path]) -> Path:
+    digest = hashlib.sha256()
+    for item in inputs:
+        data = item.read_bytes() if isinstance(item, Path) else item.encode()
+        digest.update(hashlib.sha256(data).digest())
+    return folder() / f"{name}-{digest.hexdigest()[:16]}"
+
+
+def _mark_used(path: Path) -> None:
+    with suppress(OSError):  # The cache may be read-only.
+        os.utime(path)
+
+
 def _build(name: str, path: Path, build: Callable[[Path], None]) -> None:
     for stale in path.parent.glob(f".{name}.work-*"):
         shutil.rmtree(stale, ignore_errors=True)
@@ -77,5 +94,7 @@ def _build(name: str, path: Path, build: Callable[[Path], None]) -> None:
         for item in result.rglob("*"):
             if not item.is_symlink():
                 files.sync(item)
+        if path.exists():
+            path.rename(Path(work, "old"))
         result.rename(path)
     log.warning("built the %s in %.1f s", name.replace("_", " "), time.monotonic() - began)

@@ -1,6 +1,7 @@
 """Making and changing ext4 files, without mounting them."""
 
 import os
+import re
 import struct
 from pathlib import Path
 from typing import NamedTuple
@@ -12,8 +13,7 @@ from .host.tools import BuildError
 LABEL = "keelvm"
 
 # The default journal of 1 GB would fill a sparse file as it is used.
-MKE2FS = ["-q", "-t", "ext4", "-L", LABEL, "-b", "4096", "-m", "0", "-J", "size=64"]
-MKE2FS += ["-E", "assume_storage_prezeroed=1,nodiscard,root_owner=0:0"]
+_MKE2FS = ["-q", "-t", "ext4", "-L", LABEL, "-b", "4096", "-m", "0", "-J", "size=64"]
 
 _64BIT = 0x80
 
@@ -42,11 +42,22 @@ def space(path: Path) -> Space | None:
     return Space(needed, free << 10 + shift, inodes)
 
 
+def mke2fs() -> list[str]:
+    """The command that formats a sparse file, so that neither it nor the guest writes zeros."""
+    program = tools.find("mke2fs")
+    version = re.search(rb"mke2fs (\d+)\.(\d+)", tools.run([program, "-V"], merge=True))
+    zeroed = "assume_storage_prezeroed=1,nodiscard"
+    if version and (int(version[1]), int(version[2])) < (1, 47):
+        # It takes the inode tables for zeroed once it has punched a hole over them.
+        zeroed = "discard,lazy_itable_init=1,lazy_journal_init=1"
+    return [program, *_MKE2FS, "-E", f"{zeroed},root_owner=0:0"]
+
+
 def create(target: Path, size: int) -> None:
     with atomic_write(target) as draft:
         draft.touch()
         os.truncate(draft, size)
-        tools.run(["mke2fs", *MKE2FS, draft])
+        tools.run([*mke2fs(), draft])
 
 
 def query(disk: Path, request: str) -> bytes:

@@ -38,7 +38,7 @@ def build(recipe: Recipe, target: Path, size: int | None = None) -> None:
             with making.open_tree(recipe, target) as root:
                 _from_tree(root, scratch, draft, size)
             return
-        if recipe != Recipe(recipe.source):
+        if not recipe.is_plain:
             raise BuildError("an ext4 is taken as it is, without packages, a script or defaults")
         if target.exists() and target.samefile(source):
             raise BuildError(
@@ -69,7 +69,7 @@ def _from_tree(root: tree.Tree, scratch: Path, draft: Path, size: int | None) ->
     os.truncate(draft, size)
     (staging := scratch / "root").mkdir()
     inodes = max(entries * 2, size >> 14)
-    mke2fs = [tools.find("mke2fs"), *ext4.MKE2FS, "-N", str(inodes), "-d", str(staging), str(draft)]
+    mke2fs = [*ext4.mke2fs(), "-N", str(inodes), "-d", str(staging), str(draft)]
     command = ["fakeroot", "sh", "-c", _FILL, "sh", tools.find("bsdtar"), str(staging), *mke2fs]
     with tools.feeding(command, env={"FAKEROOTDONTTRYCHOWN": "1"}) as pipe:
         root.write(pipe)

@@ -47,6 +47,8 @@ class VmOptions(TypedDict, total=False):
     """Shut down when unused for this long."""
     harness_env: Mapping[str, Mapping[str, str]] | None
     """Variables for a harness's service alone."""
+    pull: Literal["always", "missing", "never"] | None
+    """When to ask the registry about the image's tag. By default, once an hour."""
     wait: bool | None
     """Wait until the harnesses' services are ready."""
     warm: bool | None

@@ -100,6 +100,12 @@ OPTIONS = (
     Option("lifetime", kinds.TIME_LIMIT, "setting", "Shut down this long after each start."),
     Option("idle_timeout", kinds.TIME_LIMIT, "setting", "Shut down when unused for this long."),
     Option("harness_env", kinds.HARNESS_ENV, "start", "Variables for a harness's service alone."),
+    Option(
+        "pull",
+        kinds.one_of("always", "missing", "never"),
+        "start",
+        "When to ask the registry about the image's tag. By default, once an hour.",
+    ),
     Option("wait", kinds.START_SWITCH, "start", "Wait until the harnesses' services are ready."),
     Option("warm", kinds.START_SWITCH, "start", "Start a new sandbox from a cached boot."),
     Option(

@@ -53,7 +53,7 @@ def _new_root(options: VmOptions) -> Config:
         return Config(image=None, source=os.path.abspath(disk), disk_size=-(-size // MIB) * MIB)
     if (image := options.get("image")) is None:
         return Config(image=DEFAULT_IMAGE)
-    return Config(image=_image(image), source=_reference(image))
+    return Config(image=_image(image, options), source=_reference(image))
 
 
 def _same_root(options: VmOptions, saved: Config) -> Config:
@@ -62,7 +62,7 @@ def _same_root(options: VmOptions, saved: Config) -> Config:
     if disk is not None and (saved.has_image or os.path.abspath(disk) != saved.source):
         raise SandboxError(f"this sandbox was not made from {disk}, and keeps its own disk")
     same_tag = image is not None and saved.source and _reference(image) == saved.source
-    if image is not None and not same_tag and _image(image) != saved.image:
+    if image is not None and not same_tag and _image(image, options) != saved.image:
         raise SandboxError(f"this sandbox was made on another image than {image}, and needs it")
     return saved
 
@@ -71,9 +71,9 @@ def _reference(image: File) -> str | None:
     return image if isinstance(image, str) and containers.is_reference(image) else None
 
 
-def _image(image: File) -> str:
+def _image(image: File, options: VmOptions) -> str:
     if reference := _reference(image):
-        return store.add(making.pulled_image(reference))
+        return store.add(making.pulled_image(reference, options.get("pull")))
     disks.check_image(Path(image))
     return store.add(Path(image))
 

@@ -4,12 +4,13 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO
 
 # Each program that we run, and the Debian package that has it.
 PACKAGES = {
+    "apt-config": "apt",
     "bsdtar": "libarchive-tools",
     "cp": "coreutils",
     "debugfs": "e2fsprogs",
@@ -20,16 +21,20 @@ PACKAGES = {
     "mke2fs": "e2fsprogs",
     "mksquashfs": "squashfs-tools",
     "mmdebstrap": "mmdebstrap",
+    "mount": "mount",
     "patchelf": "patchelf",
     "qemu-system-x86_64": "qemu-system-x86",
     "resize2fs": "e2fsprogs",
     "setpriv": "util-linux",
     "skopeo": "skopeo",
+    "unshare": "util-linux",
     "unsquashfs": "squashfs-tools",
     "zstd": "zstd",
 }
 # Only the tuned kernel needs these.
 COMPILER = {name: name for name in ("bc", "bison", "flex", "gcc", "make")} | {"strip": "binutils"}
+# Only a user other than root needs these.
+_UIDMAP = {"newuidmap": "uidmap", "newgidmap": "uidmap"}
 
 Argument = str | os.PathLike[str]
 
@@ -42,7 +47,7 @@ def find(name: str) -> str:
     # An ordinary user's PATH leaves out sbin, where mke2fs is.
     path = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"]))
     if path is None:
-        package = (PACKAGES | COMPILER)[name]
+        package = (PACKAGES | COMPILER | _UIDMAP)[name]
         raise BuildError(f"{name} is not installed. On Debian: apt install {package}")
     return path
 
@@ -56,8 +61,12 @@ def run(
     env: Mapping[str, str] | None = None,
     cwd: Argument | None = None,
     fine: Container[int] = (0,),
+    title: str | None = None,
 ) -> bytes:
-    """Run a program and return its standard output. A bare name is one of `PACKAGES`."""
+    """Run a program and return its standard output. A bare name is one of `PACKAGES`.
+
+    `title` names it in an error, where the command begins with a wrapper.
+    """
     done = subprocess.run(
         _located(command),
         input=feed,
@@ -67,7 +76,9 @@ def run(
         cwd=cwd,
     )
     if done.returncode not in fine:
-        raise _failure(command, done.returncode, done.stderr or done.stdout or b"")
+        raise _failure(
+            [title] if title else command, done.returncode, done.stderr or done.stdout or b""
+        )
     return done.stdout
 
 
@@ -93,6 +104,48 @@ def feeding(
         if process.returncode:
             messages.seek(0)
             raise _failure(command, process.returncode, messages.read())
+
+
+def watch(
+    command: Sequence[Argument],
+    keep: Callable[[bytes], bool],
+    *,
+    stdout: int,
+    cwd: Argument | None = None,
+) -> None:
+    """Run a program, and pass each line of its standard error to `keep` as it comes.
+
+    The lines that it keeps go into the error, if the program fails. If it raises, the program is
+    killed.
+    """
+    with subprocess.Popen(
+        _located(command), stdin=subprocess.DEVNULL, stdout=stdout, stderr=subprocess.PIPE, cwd=cwd
+    ) as process:
+        assert process.stderr
+        try:
+            messages = b"".join(line for line in process.stderr if keep(line))
+        except BaseException:
+            process.kill()
+            raise
+    if process.returncode:
+        raise _failure(command, process.returncode, messages)
+
+
+@contextmanager
+def explained_by(*checks: Callable[[], None]) -> Iterator[None]:
+    """If the block fails, put the complaint of the first check that fails in front of its error.
+
+    They do not run beforehand, so they never refuse an unusual host on which the block works.
+    """
+    try:
+        yield
+    except BuildError as error:
+        try:
+            for check in checks:
+                check()
+        except BuildError as cause:
+            raise BuildError(f"{cause}\n{error}") from None
+        raise
 
 
 def copy_sparse(source: Argument, target: Argument, *, dig: bool = False) -> None:

@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,7 +14,6 @@ from harness_loader.image import Defaults
 
 from .. import cache
 from ..host import tools
-from ..host.files import atomic_write
 from ..host.tools import Argument, BuildError
 from . import archives
 from .tree import Tree
@@ -24,7 +25,10 @@ _REFERENCE = re.compile(
 )
 _LIKE_A_FILE = re.compile(r"^[./~]|\.(sqfs|squashfs|ext4|img|tar|tgz|gz|xz|zst)$")
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?/")
-_SKOPEO = ["skopeo", "--override-os=linux", "--override-arch=amd64"]
+# skopeo waits out a 429 for minutes, and says so only in its debug log.
+_WAITING = re.compile(rb"Too many requests to \S+/manifests/\S+ sleeping for ([\d.]+)")
+_MAX_WAIT = 3.0  # For a limit on bursts, its first wait of 2 s is enough.
+_SKOPEO = ["skopeo", "--debug", "--override-os=linux", "--override-arch=amd64"]
 
 
 class _Blob(Struct):
@@ -57,25 +61,20 @@ def is_reference(source: str) -> bool:
 
 
 def pin(reference: str) -> str:
-    """Resolve to NAME@DIGEST. If the registry cannot be asked, use the tag's last known digest."""
+    """Resolve to NAME@DIGEST. For a tag, this asks the registry."""
     reference = reference.removeprefix("docker://")
     parts = _REFERENCE.fullmatch(reference)
     assert parts
     if parts["digest"]:
         return f"{parts['name']}@{parts['digest']}"
-    note = cache.folder() / "tags" / hashlib.sha256(reference.encode()).hexdigest()
-    command = [*_SKOPEO, "--command-timeout=30s", "inspect", "--raw", *_tls(reference, "")]
-    try:
-        digest = hashlib.sha256(tools.run([*command, f"docker://{reference}"])).hexdigest()
-    except BuildError as error:
-        if not note.exists():
+    command = ["--command-timeout=30s", "inspect", "--raw", *_tls(reference, "")]
+    with tempfile.TemporaryFile() as manifest:
+        try:
+            _skopeo([*command, f"docker://{reference}"], stdout=manifest.fileno())
+        except BuildError as error:
             raise BuildError(f"{reference} is no file, and cannot be pulled: {error}") from None
-        cache.log.warning("cannot ask for %s, so taking it as last seen: %s", reference, error)
-        return note.read_text()
-    note.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(note) as draft:
-        draft.write_text(pinned := f"{parts['name']}@sha256:{digest}")
-    return pinned
+        manifest.seek(0)
+        return f"{parts['name']}@sha256:{hashlib.sha256(manifest.read()).hexdigest()}"
 
 
 def add_reference(tree: Tree, pinned: str, resources: ExitStack) -> Defaults:
@@ -89,6 +88,23 @@ def add_saved(tree: Tree, transport: str, path: Path, resources: ExitStack) -> D
     return _add(tree, [f"{transport}:image"], resources, scratch)
 
 
+def _skopeo(arguments: Sequence[Argument], *, stdout: int, cwd: Path | None = None) -> None:
+    waited = 0.0
+
+    def keep(line: bytes) -> bool:
+        nonlocal waited
+        if waiting := _WAITING.search(line):
+            waited += float(waiting[1])
+        if waited > _MAX_WAIT:
+            raise BuildError(
+                "the registry's rate limit is reached (429 Too Many Requests): "
+                "try later, or raise the limit with `skopeo login`"
+            )
+        return b"level=debug" not in line
+
+    tools.watch([*_SKOPEO, *arguments], keep, stdout=stdout, cwd=cwd)
+
+
 def _tls(reference: str, prefix: str) -> list[str]:
     """As with docker, a registry on loopback may speak plain HTTP."""
     return [f"--{prefix}tls-verify=false"] if _LOOPBACK.match(reference) else []
@@ -97,8 +113,8 @@ def _tls(reference: str, prefix: str) -> list[str]:
 def _add(tree: Tree, source: list[str], resources: ExitStack, cwd: Path | None = None) -> Defaults:
     scratch = resources.enter_context(cache.scratch())
     blobs = scratch / "blobs"
-    command: list[Argument] = [*_SKOPEO, "--tmpdir", scratch, "copy", "--retry-times=3"]
-    tools.run([*command, *source, f"dir:{blobs}"], cwd=cwd, stdout=2)
+    command: list[Argument] = ["--tmpdir", scratch, "copy", "--retry-times=3"]
+    _skopeo([*command, *source, f"dir:{blobs}"], cwd=cwd, stdout=2)
 
     def blob(entry: _Blob) -> Path:
         return blobs / entry.digest.rpartition(":")[2].replace("/", "")

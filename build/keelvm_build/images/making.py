@@ -13,13 +13,17 @@ from harness_loader import image
 from harness_loader.image import Defaults
 
 from .. import cache, debian, disks
+from ..host import tools
 from ..host.files import atomic_write
 from ..host.tools import BuildError
-from . import archives, containers, packages
+from . import archives, containers, packages, tags
 from .tree import Tree, components, file
 
+DEFAULT_IMAGE = "default_image"  # The name of its entry in the cache.
 PROGRAMS = ("bin/sh", "bin/busybox", "bin/dash", "bin/bash", "usr/bin/env", "sbin/init")
 
+_PULLED_IMAGE = "pulled_image"
+_FILE = "image.sqfs"
 _ROOT_FOLDERS = {"bin", "etc", "usr"}
 _X86 = (b"\x3e\0", b"\x03\0")
 _MACHINES = {b"\xb7\0": "arm64", b"\x28\0": "arm", b"\xf3\0": "riscv", b"\x15\0": "ppc64"}
@@ -32,24 +36,36 @@ class Recipe(NamedTuple):
     packages: Sequence[str] = ()
     script: Path | None = None
     defaults: Defaults = Defaults()
+    pull: tags.Pull | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it takes its source as it is."""
+        return not (self.packages or self.script) and self.defaults == Defaults()
 
 
 def build(recipe: Recipe, target: Path) -> None:
-    with (
-        atomic_write(target) as draft,
-        open_tree(recipe, target) as tree,
-        disks.squashing(draft) as pipe,
-    ):
-        tree.write(pipe)
+    if recipe.source and recipe.is_plain and containers.is_reference(recipe.source):
+        with atomic_write(target) as draft:
+            tools.copy_sparse(pulled_image(recipe.source, recipe.pull), draft)
+    else:
+        _pack(recipe, target)
 
 
-def default_image() -> Path:
-    return _cached("default_image", [debian.SUITE, *packages.OPTIONS], Recipe())
+def default_image(*, renew: bool = False) -> Path:
+    inputs = [debian.SUITE, *packages.OPTIONS]
+    return _cached(DEFAULT_IMAGE, inputs, Recipe(), renew=renew)
 
 
-def pulled_image(reference: str) -> Path:
-    pinned = containers.pin(reference)
-    return _cached("pulled_image", [pinned.rpartition("@")[2]], Recipe(f"docker://{pinned}"))
+def pulled_image(reference: str, pull: tags.Pull | None = None) -> Path:
+    def find(pinned: str) -> Path | None:
+        folder = cache.find(_PULLED_IMAGE, [pinned.rpartition("@")[2]])
+        return folder / _FILE if folder else None
+
+    def fetch(pinned: str) -> Path:
+        return _cached(_PULLED_IMAGE, [pinned.rpartition("@")[2]], Recipe(f"docker://{pinned}"))
+
+    return tags.image(reference, pull, find, fetch)
 
 
 @contextmanager
@@ -88,9 +104,17 @@ def _check_user(tree: Tree, spec: str | None) -> None:
             raise BuildError(f"jobs would run as {spec!r}, but /{table} has no {name!r}")
 
 
-def _cached(name: str, inputs: list[str], recipe: Recipe) -> Path:
-    folder = cache.entry(name, inputs, lambda into: build(recipe, into / "image.sqfs"))
-    return folder / "image.sqfs"
+def _pack(recipe: Recipe, target: Path) -> None:
+    with (
+        atomic_write(target) as draft,
+        open_tree(recipe, target) as tree,
+        disks.squashing(draft) as pipe,
+    ):
+        tree.write(pipe)
+
+
+def _cached(name: str, inputs: list[str], recipe: Recipe, *, renew: bool = False) -> Path:
+    return cache.entry(name, inputs, lambda into: _pack(recipe, into / _FILE), renew=renew) / _FILE
 
 
 def _fill(tree: Tree, recipe: Recipe, target: Path, resources: ExitStack) -> Defaults | None:
@@ -103,6 +127,11 @@ def _fill(tree: Tree, recipe: Recipe, target: Path, resources: ExitStack) -> Def
     elif not recipe.source:
         raise BuildError("the source's name is empty")
     elif containers.is_reference(recipe.source):
+        if recipe.pull == "never":
+            raise BuildError(
+                f"to change {recipe.source}, the build has to download its layers, "
+                "and pull is set to never"
+            )
         return containers.add_reference(tree, containers.pin(recipe.source), resources)
     elif not (path := Path(recipe.source)).exists():
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), recipe.source)

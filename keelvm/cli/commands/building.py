@@ -11,16 +11,18 @@ from harness_loader.image import Defaults
 from keelvm_build import disks, initramfs, rootfs
 from keelvm_build.host.files import atomic_write
 from keelvm_build.host.tools import BuildError
-from keelvm_build.images import making
+from keelvm_build.images import making, tags
 from keelvm_build.images.making import Recipe
 from keelvm_build.kernels import drivers, kernel
 from vsock_rpc.internal import format_size
 
+from ...config.options import BY_NAME
 from ...vmm import firecracker
 from .. import params
 from ..output import say, show
 from ..params import FILE, F
 
+_PULL = BY_NAME["pull"]
 _COMMON = f"quiet {' '.join(firecracker.ARGUMENTS)} keelvm.init"  # These suit QEMU too.
 _BAKED = f"{_COMMON} root=/dev/vda rw devtmpfs.mount=1 init={rootfs.INIT}"
 _WITH_INITRAMFS = f"{_COMMON} keelvm.root=/dev/vda"
@@ -46,6 +48,7 @@ def build() -> None:
 @build.command()
 @click.argument("given", required=False, metavar="[SOURCE]")
 @_recipe_options
+@click.option("--pull", type=click.Choice(_PULL.kind.choices), help=_PULL.help)
 def image(given: str | None, source: str | None, output: Path, **options: Any) -> None:
     """Make an image for --image.
 
@@ -117,13 +120,14 @@ def _recipe(
     env: Sequence[str],
     user: str | None,
     workdir: str | None,
+    pull: tags.Pull | None = None,
 ) -> Recipe:
     try:
         defaults = Defaults(params.environment((), env), user, workdir)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     names = tuple(name for names in packages for name in names.replace(",", " ").split())
-    return Recipe(source, names, setup, defaults)
+    return Recipe(source, names, setup, defaults, pull)
 
 
 def _wrote(output: Path, arguments: str | None = None) -> None:

@@ -1,0 +1,146 @@
+"""How often a registry is asked about a tag, and what its rate limit does to a start."""
+
+import hashlib
+import json
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from keelvm.cli import vm
+from keelvm.home import store
+from keelvm.start.resolve import resolve
+from keelvm_build import cache
+from keelvm_build.host.tools import BuildError
+from tests.images import entry, tool, write_tar
+from tests.support import keelvm
+
+OCI = "application/vnd.oci.image"
+
+
+class Registry(ThreadingHTTPServer):
+    """It counts requests for manifests, as Docker Hub does, and answers 429 past `limit`."""
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.folder, self.files, self.asked, self.limit = folder, {}, [], 100
+        self.reference = f"127.0.0.1:{self.server_port}/app:latest"
+
+    def publish(self, version):
+        layer = write_tar(self.folder / "layer", [entry("version", version)]).read_bytes()
+        layer = self.add("layer.v1.tar", layer)
+        config = {"rootfs": {"type": "layers", "diff_ids": [layer["digest"]]}}
+        config = self.add("config.v1+json", json.dumps(config).encode())
+        self.files["latest"] = json.dumps(
+            {"schemaVersion": 2, "config": config, "layers": [layer]}
+        ).encode()
+        self.add("manifest.v1+json", self.files["latest"])
+
+    def add(self, kind, content):
+        self.files[digest := f"sha256:{hashlib.sha256(content).hexdigest()}"] = content
+        return {"mediaType": f"{OCI}.{kind}", "digest": digest, "size": len(content)}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        name, status = self.path.rpartition("/")[2], 200
+        if "/manifests/" in self.path:
+            self.server.asked.append(name.partition(":")[0])
+            status = 429 if len(self.server.asked) > self.server.limit else 200
+        body = self.server.files.get(name, b"") if status == 200 else b""
+        self.send_response(status)
+        self.send_header("Content-Type", f"{OCI}.manifest.v1+json")
+        self.send_header("Content-Length", str(len(body)))
+        if status == 429:
+            self.send_header("Retry-After", "60")
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def registry(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEELVM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("KEELVM_HOME", str(tmp_path / "home"))
+    with Registry(tmp_path) as server:
+        server.publish(b"1")
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def version(registry, **options):
+    """Of the image that a start with these options would boot."""
+    config = resolve({"image": registry.reference, **options}, None)
+    return tool("unsquashfs", "-cat", store.path(config.image), "version")
+
+
+def let_an_hour_pass():
+    for note in (cache.folder() / "tags").iterdir():
+        os.utime(note, (time.time() - 3601,) * 2)
+
+
+def test_200_starts_ask_about_the_tag_once_and_download_once(registry):
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(lambda _: version(registry), range(200))) == {b"1"}
+    assert registry.asked == ["latest", "sha256"]
+
+
+def test_a_moved_tag_is_followed_after_an_hour_or_as_pull_says(registry, tmp_path):
+    with pytest.raises(BuildError, match="not in the cache"):
+        version(registry, pull="never")
+    assert registry.asked == []
+    assert version(registry, pull="missing") == b"1"
+    registry.publish(b"2")
+    assert version(registry) == b"1"
+    let_an_hour_pass()
+    assert version(registry, pull="missing") == version(registry, pull="never") == b"1"
+    assert version(registry) == b"2"
+    registry.publish(b"3")
+    (tmp_path / "vm.toml").write_text('pull = "always"')
+    assert version(registry, **vm.read_config(tmp_path / "vm.toml")) == b"3"
+
+
+def test_a_pruned_image_is_pulled_again_unless_pull_is_never(registry):
+    version(registry)
+    assert keelvm("prune").returncode == keelvm("prune").returncode == 0
+    registry.publish(b"2")
+    with pytest.raises(BuildError, match="not in the cache"):
+        version(registry, pull="never")
+    assert version(registry) == b"2"
+
+
+@pytest.mark.parametrize("allowed", [0, 1], ids=["at the tag", "at the download"])
+def test_a_rate_limit_is_named_and_the_last_image_is_used(registry, caplog, allowed):
+    version(registry)
+    registry.publish(b"2")
+    let_an_hour_pass()
+    registry.asked, registry.limit = [], allowed
+    assert [version(registry) for _ in range(3)] == [b"1"] * 3
+    assert (len(registry.asked), caplog.text.count("rate limit")) == (allowed + 1, 1)
+    with pytest.raises(BuildError, match="rate limit"):
+        version(registry, pull="always")
+
+
+def test_build_image_takes_pull(registry, tmp_path):
+    def build(*flags):
+        done = keelvm("build", "image", registry.reference, *flags, "-o", tmp_path / "image")
+        return (
+            done.stderr
+            if done.returncode
+            else tool("unsquashfs", "-cat", tmp_path / "image", "version")
+        )
+
+    assert b"not in the cache" in build("--pull=never")
+    assert build() == b"1"
+    registry.publish(b"2")
+    assert build() == build("--pull=never") == b"1"
+    assert b"has to download" in build("--pull=never", "-e", "A=1")
+    assert build("--pull=always") == b"2"
+    registry.limit = 0
+    assert b"rate limit" in build("-e", "A=1")
