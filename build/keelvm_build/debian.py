@@ -1,15 +1,18 @@
 """Debian 13's packages, whatever the host runs."""
 
 import os
+import shlex
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from . import cache
-from .host import tools
-from .host.tools import Argument
+from .host import namespaces, tools
+from .host.tools import Argument, BuildError
 
 SUITE = "trixie"
+KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+BOOT_PACKAGES = "Debian_packages"  # The name of their entry in the cache.
 
 KERNEL = "linux-image"
 E2FSCK = "e2fsck-static"
@@ -23,15 +26,79 @@ RUNTIME = (
 )
 # The kernel's package has its version in its name, so the metapackage is asked for it.
 _KERNEL_PACKAGE = "$(apt-cache depends linux-image-cloud-amd64 | sed -n 's/.*Depends: //p')"
+# Parts of the names of the keys that sign the suite.
+_SIGNERS = (b"(13/trixie)", b"(12/bookworm)")
+_APT_HELPER = "/usr/lib/apt/apt-helper"
 
 
-def bootstrap(options: Sequence[Argument], target: Path, env: dict[str, str] | None = None) -> None:
-    mirror = os.environ.get("KEELVM_DEBIAN_MIRROR")
-    command = ["mmdebstrap", "--architectures=amd64", "--skip=chroot/mount", *options]
-    tools.run([*command, SUITE, target, *([mirror] if mirror else [])], env=env)
+def bootstrap(
+    options: Sequence[Argument],
+    target: Path,
+    env: dict[str, str] | None = None,
+    *,
+    mounts: bool = False,
+) -> None:
+    """Run mmdebstrap. With `mounts`, programs in the new root have a working /dev and /proc."""
+    command = [*_mmdebstrap(mounts), "--architectures=amd64", *_trust(), *options]
+    with tools.explained_by(check_keyring):
+        tools.run([*command, SUITE, target, *_sources()], env=env, title="mmdebstrap")
 
 
-def download(title: str, packages: Sequence[str]) -> Path:
+def check_keyring() -> None:
+    if not KEYRING.exists():
+        raise BuildError(f"{KEYRING} is missing. On Debian: apt install debian-archive-keyring")
+    if not any(signer in KEYRING.read_bytes() for signer in _SIGNERS):
+        raise BuildError(f"{KEYRING} is too old for Debian 13: it takes version 2023.3 or later")
+
+
+def _mmdebstrap(mounts: bool) -> list[str]:
+    """Its mounts are in a namespace, so that none is left if it is killed."""
+    program = tools.find("mmdebstrap")
+    if mounts and os.geteuid():
+        return [program, "--skip=chroot/mount/sys"]
+    if mounts and namespaces.root_can_mount():
+        # Root's mounts would propagate out of mmdebstrap's own namespace.
+        return ["unshare", "--mount", program, "--mode=unshare", "--skip=chroot/mount/sys"]
+    return [program, "--skip=chroot/mount"]  # As root, it still makes the device nodes.
+
+
+def _trust() -> list[str]:
+    """Name the keyring where apt does not trust it, as on Ubuntu. mmdebstrap would need gpg."""
+    setting = tools.run(["apt-config", "shell", "keys", "Dir::Etc::trustedparts/d"])
+    keys = Path(shlex.split(os.fsdecode(setting))[0].removeprefix("keys="))
+    is_trusted = any(keys.glob("debian-archive-*"))
+    return [] if is_trusted or not KEYRING.exists() else [f"--keyring={KEYRING}"]
+
+
+def _sources() -> list[str]:
+    """Given a mirror's URL, mmdebstrap itself would take only the main suite from it."""
+    mirror = os.environ.get("KEELVM_DEBIAN_MIRROR", "").strip()
+    if "://" not in mirror or mirror.startswith("deb "):  # None, or the user's own list.
+        return [mirror] if mirror else []
+    sources, base = [mirror], mirror.rstrip("/")
+    places = {f"{SUITE}-updates": [base], f"{SUITE}-security": [f"{base}-security", base]}
+    for suite, urls in places.items():
+        if url := next((url for url in urls if _has_suite(url, suite)), None):
+            sources.append(f"deb {url} {suite} main")
+        else:
+            cache.log.warning(
+                "found no %s at KEELVM_DEBIAN_MIRROR, so its fixes are left out. To keep them, "
+                "set that variable to the path of a sources.list file that names every suite",
+                suite,
+            )
+    return sources
+
+
+def _has_suite(url: str, suite: str) -> bool:
+    """Asked through apt, so that its proxy and its passwords apply."""
+    with tempfile.TemporaryDirectory() as scratch:
+        release = Path(scratch, "Release")
+        command = [_APT_HELPER, "-o", "Acquire::Retries=1", "download-file"]
+        tools.run([*command, f"{url}/dists/{suite}/Release", release], fine=(0, 100))
+        return release.exists() and f"Codename: {suite}".encode() in release.read_bytes()
+
+
+def download(title: str, packages: Sequence[str], *, renew: bool = False) -> Path:
     """A folder with the .deb files of just these packages, and none that they depend on."""
     # mmdebstrap sets up apt for us, and for that has to be given something small to extract.
     hook = f"""set -e
@@ -45,12 +112,18 @@ def download(title: str, packages: Sequence[str]) -> Path:
     def fetch(into: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             bootstrap(options, Path(scratch), {"KEELVM_INTO": str(into)})
+        for deb in into.iterdir():
+            deb.touch()  # apt gave it the server's date, and its age counts from the download.
 
-    return cache.entry(title, [SUITE, *options], fetch)
+    return cache.entry(title, [SUITE, *options], fetch, renew=renew)
+
+
+def boot_packages(*, renew: bool = False) -> Path:
+    return download(BOOT_PACKAGES, [_KERNEL_PACKAGE, E2FSCK, *RUNTIME], renew=renew)
 
 
 def files(*names: str) -> list[Path]:
-    folder = download("Debian_packages", [_KERNEL_PACKAGE, E2FSCK, *RUNTIME])
+    folder = boot_packages()
     return [next(folder.glob(f"{name}{'-' if name == KERNEL else '_'}*.deb")) for name in names]
 
 

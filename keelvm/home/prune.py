@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from keelvm_build import cache
+from keelvm_build import cache, updates
 
 from .. import home
 from . import folders, snapshots, store, warm
@@ -26,6 +26,12 @@ def remove_unused() -> int:
         store.keep_only({digest for config in configs if config for digest in config.digests()})
         _prune_cache()
         return max(0, before - _space_used())
+
+
+def refresh_cache() -> None:
+    """Fetch Debian's updates. Starts wait meanwhile, since it replaces files that they read."""
+    with store.exclusive():
+        updates.refresh()
 
 
 def _prune_cache() -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import cache, debian
+from ..host import namespaces, tools
 from ..host.tools import BuildError
 
 _PACKAGES = "bash,ca-certificates,coreutils,curl,git,less,mount,netbase,passwd,procps,python3,sudo"
@@ -20,11 +21,12 @@ echo keelvm > "$1/etc/hostname"
 rm -f "$1/etc/resolv.conf"
 touch "$1/etc/resolv.conf"
 """
-_RUN_SCRIPT = """set -e
-chmod +x "$1/keelvm-setup"
-chroot "$1" env HOME=/root /keelvm-setup
-rm "$1/keelvm-setup"
-"""
+# One line: mmdebstrap repeats a failed hook, which would push the script's words out of the error.
+# The script writes to a file, since a subordinate id may not open our pipe as /dev/stdout.
+_RUN_SCRIPT = (
+    'cd "$1" && chmod +x keelvm-setup && chroot . env HOME=/root /keelvm-setup >>keelvm-log 2>&1'
+    " && rm keelvm-setup keelvm-log || { cat keelvm-log >&2; exit 1; }"
+)
 _NAME = re.compile(r"[a-z0-9][a-z0-9+.-]+(=[\w.+~:-]+)?", re.ASCII)
 _MAX_SCRIPT = 1 << 20
 
@@ -50,7 +52,8 @@ def install(tar: Path, names: Sequence[str] = (), script: Path | None = None) ->
         options.append(f"--customize-hook=upload {shlex.quote(str(copy))} /keelvm-setup")
         options.append(f"--customize-hook={_RUN_SCRIPT}")
     cache.log.warning("installing Debian's packages")
-    debian.bootstrap([*options, f"--customize-hook={_TIDY}"], tar)
+    with tools.explained_by(namespaces.check_user_ids, namespaces.check_temporary_folder):
+        debian.bootstrap([*options, f"--customize-hook={_TIDY}"], tar, mounts=True)
 
 
 def _read_script(path: Path) -> bytes:

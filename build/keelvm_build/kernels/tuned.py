@@ -8,6 +8,10 @@ from .. import cache, debian
 from ..host import tools
 from ..host.tools import BuildError
 
+# Of their entries in the cache.
+NAME = "tuned_kernel"
+SOURCE_NAME = "kernel_source"
+
 _SOURCE = "linux-source-6.12"
 _FRAGMENT = Path(__file__).with_name("tuned.config")
 # Fixed, so that the kernel does not carry the name of whoever built it.
@@ -28,11 +32,11 @@ def elf() -> Path:
             tools.run([*make, "vmlinux"], env=_STAMP)
             tools.run(["strip", "-o", into / "vmlinux", source / "vmlinux"])
 
-    return cache.entry("tuned_kernel", [_SOURCE, *sorted(_options(_FRAGMENT))], build) / "vmlinux"
+    return cache.entry(NAME, [_SOURCE, *sorted(_options(_FRAGMENT))], build) / "vmlinux"
 
 
 def _unpack(into: Path) -> Path:
-    debian.unpack(list(debian.download("kernel_source", [_SOURCE]).iterdir()), into)
+    debian.unpack(list(debian.download(SOURCE_NAME, [_SOURCE]).iterdir()), into)
     tools.run(["bsdtar", "-xf", into / f"usr/src/{_SOURCE}.tar.xz", "-C", into])
     return into / _SOURCE
 

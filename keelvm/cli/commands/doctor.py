@@ -1,10 +1,10 @@
 """`keelvm doctor`: what this machine has, and what it lacks."""
 
-import getpass
 import os
 import platform
 import re
 import shutil
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import click
 
-from keelvm_build import cache
-from keelvm_build.host import tools
+from keelvm_build import cache, debian, disks, ext4, updates
+from keelvm_build.host import namespaces, tools
 from keelvm_build.host.tools import BuildError
+from keelvm_build.images import making
 from vsock_rpc.internal import format_size
 
 from ... import home
@@ -25,6 +26,7 @@ from ..output import show_json, show_table
 
 _OLDEST_QEMU = (7, 2)
 _ROOM = 2 << 30
+_OLD_DAYS = 30
 
 
 class Finding(NamedTuple):
@@ -39,8 +41,9 @@ def doctor(as_json: bool) -> int:
     checks: dict[str, Callable[[], Finding]] = {"machine": _machine, "QEMU": _qemu, "KVM": _kvm}
     checks |= {"Firecracker": _firecracker, "user ids": _user_ids}
     checks |= {name: partial(_tool, name) for name in tools.PACKAGES if name != accel.QEMU}
+    checks |= {"Debian's keys": _keyring, "images": _images, "disks": _disks, "TMPDIR": _temporary}
     checks |= {"KEELVM_HOME": partial(_folder, home.root())}
-    checks |= {"KEELVM_CACHE": partial(_folder, cache.folder())}
+    checks |= {"KEELVM_CACHE": _cache, "cache age": _cache_age}
     found = {name: _attempt(check) for name, check in checks.items()}
     if as_json:
         show_json({name: finding._asdict() for name, finding in found.items()})
@@ -91,15 +94,56 @@ def _firecracker() -> Finding:
 
 
 def _user_ids() -> Finding:
-    """Without root, mmdebstrap installs packages in a user namespace."""
-    if not os.geteuid():
-        return Finding("ok", "root needs no others")
-    if not shutil.which("newuidmap"):
-        return Finding("problem", "newuidmap is not installed. On Debian: apt install uidmap")
-    owners = {line.partition(":")[0] for line in Path("/etc/subuid").read_text().splitlines()}
-    if owners.isdisjoint({getpass.getuser(), str(os.geteuid())}):
-        return Finding("note", "/etc/subuid has no range for you, which Debian images need")
-    return Finding("ok", "/etc/subuid has a range for you")
+    namespaces.check_user_ids()
+    return Finding("ok", "you have subordinate ids" if os.geteuid() else "root needs no others")
+
+
+def _keyring() -> Finding:
+    debian.check_keyring()
+    if not any(map(shutil.which, ("gpgv", "sqv"))):
+        return Finding("problem", "apt cannot check signatures. On Debian: apt install gpgv")
+    return Finding("ok", str(debian.KEYRING))
+
+
+def _images() -> Finding:
+    """A trial, since squashfs-tools may be too old, or built without lz4."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (root := Path(scratch, "root")).joinpath("bin").mkdir(parents=True)
+        (root / "bin/sh").touch()
+        making.build(making.Recipe(str(root)), image := Path(scratch, "image"))
+        disks.check_image(image)
+    return Finding("ok", "built a test image")
+
+
+def _disks() -> Finding:
+    with tempfile.TemporaryDirectory() as scratch:
+        ext4.create(Path(scratch, "disk"), 256 << 20)
+    return Finding("ok", "formatted a test disk")
+
+
+def _temporary() -> Finding:
+    namespaces.check_temporary_folder()
+    return _folder(Path(tempfile.gettempdir()))
+
+
+def _cache() -> Finding:
+    if os.statvfs(_nearest(cache.folder())).f_flag & os.ST_NOEXEC:
+        return Finding("problem", f"{cache.folder()} is mounted noexec, and builds run from it")
+    return _folder(cache.folder())
+
+
+def _cache_age() -> Finding:
+    if (seconds := updates.age()) is None:
+        return Finding("ok", "nothing is downloaded yet")
+    days = int(seconds // 86400)
+    detail = f"Debian's packages were downloaded {days} day{'s' * (days != 1)} ago"
+    if days < _OLD_DAYS:
+        return Finding("ok", detail)
+    return Finding("note", f"{detail}: `keelvm prune --refresh` gets their updates")
+
+
+def _nearest(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if folder.exists())
 
 
 def _tool(name: str) -> Finding:
@@ -107,7 +151,7 @@ def _tool(name: str) -> Finding:
 
 
 def _folder(path: Path) -> Finding:
-    nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+    nearest = _nearest(path)
     if not os.access(nearest, os.W_OK):
         return Finding("problem", f"{nearest} is not writable")
     free = shutil.disk_usage(nearest).free

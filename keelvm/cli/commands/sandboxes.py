@@ -14,7 +14,7 @@ from ...blocking import Sandbox
 from ...errors import NotRunning
 from ...home.folders import Folder
 from ...home.listing import describe
-from ...home.prune import remove_unused
+from ...home.prune import refresh_cache, remove_unused
 from .. import params, vm
 from ..output import say, show_json, show_table, write
 from . import jobs
@@ -123,6 +123,9 @@ def export(name: str, output: Path) -> None:
 
 
 @click.command()
-def prune() -> None:
+@click.option("--refresh", is_flag=True, help="First download Debian's packages again.")
+def prune(refresh: bool) -> None:
     """Remove images, disks and built parts that no sandbox or snapshot uses."""
+    if refresh:
+        refresh_cache()
     say(f"freed {format_size(remove_unused())}")

@@ -1,0 +1,38 @@
+"""How old the cache's copies of Debian's packages are, and replacing them."""
+
+import os
+import re
+import time
+
+from . import cache, debian
+from .images import making
+from .kernels import tuned
+
+
+def age() -> float | None:
+    """Seconds since the oldest download that is in use, or None if there is none."""
+    entries = cache.entries()
+    names = entries.keys() & {debian.BOOT_PACKAGES, making.DEFAULT_IMAGE}
+    in_use = [max(entries[name], key=os.path.getmtime) for name in names]
+    # A folder's own time is that of its last use.
+    times = [max(map(os.path.getmtime, path.iterdir()), default=0.0) for path in in_use]
+    return max(0.0, time.time() - min(times)) if times else None
+
+
+def refresh() -> None:
+    """Download again what the cache has from Debian. If a download fails, the old part stays.
+
+    The kernel and the runtime are cached by their packages' versions, so they follow at next use.
+    """
+    entries = cache.entries()
+    if entries.keys() & {debian.BOOT_PACKAGES, tuned.NAME}:
+        debian.boot_packages(renew=True)
+    if making.DEFAULT_IMAGE in entries:
+        making.default_image(renew=True)
+    for path in entries.get(tuned.SOURCE_NAME, ()):
+        cache.discard(path)
+    for path in entries.get(tuned.NAME, ()):
+        version = re.findall(r"[\d.]+", debian.files(debian.KERNEL)[0].name)[0]
+        if f"Linux version {version} ".encode() not in (path / "vmlinux").read_bytes():
+            cache.log.warning("the tuned kernel is compiled again at its next use, as %s", version)
+            cache.discard(path)
