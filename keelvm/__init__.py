@@ -14,7 +14,7 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from vsock_rpc import __version__ as __version__
+    from vsock_rpc import __version__  # noqa: F401
 
     from .blocking import Sandbox
     from .config.generated import VmOptions

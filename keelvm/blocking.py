@@ -17,6 +17,9 @@ from .sandbox import AsyncSandbox
 class Sandbox(Guest):
     """A guest and the VM around it. Get one from `start` or `connect`.
 
+    It belongs to that one sandbox, across stops and starts. Once the sandbox has been removed, its
+    calls raise `NoSuchSandbox`, even if another sandbox has the name by then.
+
     Leaving its `with` block stops the VM if this object booted it, and otherwise only disconnects.
     """
 
@@ -91,7 +94,7 @@ class Sandbox(Guest):
         """Run a paused sandbox again. A running one is left as it is.
 
         If its memory cannot be loaded, this raises `CannotRestore` and it stays paused. `cold`
-        discards the memory and boots the disk.
+        discards the memory and boots the disk. A cancel may leave it paused or running.
         """
         run_blocking(lambda: self._inner.resume(cold=cold))
 
@@ -127,10 +130,11 @@ class Sandbox(Guest):
         """Shut the VM down, and return when it has gone. A throwaway sandbox is deleted too.
 
         Jobs get SIGTERM and 5 s to end. With `force` the VM is killed at once: writes that were not
-        synced are lost, and so is the memory of a paused sandbox.
+        synced are lost, and so is the memory of a paused sandbox. A shutdown that has begun goes on
+        after a cancel.
         """
         run_blocking(lambda: self._inner.stop(force=force))
 
     def remove(self) -> None:
-        """Stop the VM, and delete the sandbox with its disk."""
+        """Kill the VM, and delete the sandbox with its disk. If it is gone already, do nothing."""
         run_blocking(self._inner.remove)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 
+from vsock_rpc import GuestLost
+
 
 class SandboxError(Exception):
     """A sandbox could not be made, started, stopped or removed."""
@@ -18,6 +20,10 @@ class AlreadyRunning(SandboxError):
 
 class NotRunning(SandboxError):
     """The sandbox exists, but is stopped."""
+
+
+class SandboxRemoved(NoSuchSandbox, NotRunning, GuestLost):
+    """A handle's sandbox has been removed. Programs catch this by any of its three bases."""
 
 
 class BootError(SandboxError):
@@ -40,5 +46,7 @@ def require_extra(feature: str, extra: str, packages: Sequence[str]) -> None:
 
 
 def cannot_restore(title: str, reason: str) -> CannotRestore:
-    offer = "To boot its disk and do without its running jobs, start it with --cold (cold=True)."
+    offer = (
+        "Nothing is lost. To boot its disk and give up its jobs, start it with --cold (cold=True)."
+    )
     return CannotRestore(f"the memory of {title} cannot be restored: {reason}\n{offer}")

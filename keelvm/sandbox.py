@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Self, Unpack
 
@@ -14,7 +15,7 @@ from harness_loader.manifest import HarnessError
 from keelvm_build.host.files import atomic_write
 from keelvm_build.host.tools import BuildError
 from vsock_rpc import AsyncGuest, InvalidArgument, internal
-from vsock_rpc.internal import Opening, helper_tasks, in_thread
+from vsock_rpc.internal import Opening, helper_tasks, in_thread, uninterrupted
 
 from .config import kinds, secrets
 from .config.generated import VmOptions
@@ -22,19 +23,23 @@ from .config.kinds import Duration, File
 from .config.options import check
 from .egress import log as egress_log
 from .egress.log import EgressRecord
-from .errors import AlreadyRunning, NotRunning, SandboxError
+from .errors import AlreadyRunning, NoSuchSandbox, NotRunning, SandboxError
 from .home import folders, listing, snapshots
 from .home.folders import Folder
 from .home.listing import SandboxInfo, SnapshotInfo
 from .start.request import Request
 from .supervisor import client
 from .supervisor.protocol import Extend
+from .tasks import threaded
 
 MAX_FORKS = 256
 
 
 class AsyncSandbox(AsyncGuest):
     """A guest and the VM around it. Get one from `start` or `connect`.
+
+    It belongs to that one sandbox, across stops and starts. Once the sandbox has been removed, its
+    calls raise `NoSuchSandbox`, even if another sandbox has the name by then.
 
     Leaving its `with` block stops the VM if this object booted it, and otherwise only disconnects.
     """
@@ -46,6 +51,7 @@ class AsyncSandbox(AsyncGuest):
         self._supervisor = supervisor  # Set if this object booted the VM.
         self._secrets: Mapping[str, str] = {}  # For a resume or a fork.
         internal.tolerate_silence(self, folder.is_saving)
+        internal.verify_connections(self, folder.require)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
@@ -67,7 +73,6 @@ class AsyncSandbox(AsyncGuest):
 
         async def start_or_join() -> Self:
             check(options)
-            folder = Folder.named(name)
             snapshot = options.get("snapshot")
             source = None if snapshot is None else snapshots.existing(snapshot)
             request = Request(
@@ -75,12 +80,14 @@ class AsyncSandbox(AsyncGuest):
             )
             while True:
                 try:
+                    folder = Folder.named(name)
                     return cls(folder, await _start(folder, request))
                 except AlreadyRunning:
                     if not exist_ok:
                         raise
-                if await client.wait_until_ready(folder):
-                    return cls(folder)
+                with suppress(NoSuchSandbox):
+                    if await client.wait_until_ready(folder := Folder.existing(folder.name)):
+                        return cls(folder)
 
         async def start() -> Self:
             with _explained():
@@ -90,8 +97,8 @@ class AsyncSandbox(AsyncGuest):
                 if options.get("wait"):
                     await box.wait_for_services()
             except BaseException:
-                with anyio.CancelScope(shield=True):  # A named one stays up, to be looked into.
-                    await (box.stop() if name is None else box.aclose())
+                # A named one stays up, to be looked into.
+                await uninterrupted(box.stop if name is None else box.aclose)
                 raise
             return box
 
@@ -108,7 +115,7 @@ class AsyncSandbox(AsyncGuest):
         async def connect() -> Self:
             folder = Folder.existing(name)
             if not folder.is_throwaway:  # The sweep could take that very one.
-                await anyio.to_thread.run_sync(folders.sweep)
+                await in_thread(folders.sweep)
             if not stopped_ok:
                 await client.require_running(folder)
             return cls(folder)
@@ -118,13 +125,12 @@ class AsyncSandbox(AsyncGuest):
     @staticmethod
     async def list() -> builtins.list[SandboxInfo]:
         """Describe all sandboxes. One whose record is damaged is logged and left out."""
-        await anyio.to_thread.run_sync(folders.sweep)
-        return listing.all_sandboxes()
+        return await in_thread(listing.all_sandboxes)
 
     @staticmethod
     async def list_snapshots() -> builtins.list[SnapshotInfo]:
         """Describe all snapshots. One whose record is damaged is logged and left out."""
-        return listing.all_snapshots()
+        return await in_thread(listing.all_snapshots)
 
     @staticmethod
     async def remove_snapshot(name: str) -> None:
@@ -139,9 +145,9 @@ class AsyncSandbox(AsyncGuest):
         name = f"{self.name.lstrip('_')[:50]}-{os.urandom(4).hex()}" if name is None else name
         snapshots.check_free(name)
         await client.require_running(self._folder)
-        with snapshots.draft() as draft:
+        async with threaded(snapshots.draft()) as draft:
             await client.snapshot(self._folder, draft)
-            await in_thread(partial(snapshots.publish, draft, snapshots.path_of(name)))
+            await in_thread(partial(snapshots.add, draft, name))
         return name
 
     async def fork(self, count: int = 1) -> builtins.list[Self]:
@@ -162,16 +168,20 @@ class AsyncSandbox(AsyncGuest):
                 copies.append(type(self)(folder, supervisor))
                 copies[-1]._secrets = self._secrets
 
-        try:
-            with _explained(), snapshots.draft() as draft:
-                await client.snapshot(self._folder, draft)
-                async with helper_tasks(), anyio.create_task_group() as group:
-                    for _ in range(count):
-                        group.start_soon(start, draft)
-        except BaseException:
-            with anyio.CancelScope(shield=True):
-                for copy in copies:
+        async def remove_copies() -> None:
+            for copy in copies:
+                with suppress(OSError):  # A sweep removes it, and the others must still go.
                     await copy.stop()
+
+        try:
+            with _explained():
+                async with threaded(snapshots.draft()) as draft:
+                    await client.snapshot(self._folder, draft)
+                    async with helper_tasks(), anyio.create_task_group() as group:
+                        for _ in range(count):
+                            group.start_soon(start, draft)
+        except BaseException:
+            await uninterrupted(remove_copies)
             raise
         return copies
 
@@ -184,22 +194,18 @@ class AsyncSandbox(AsyncGuest):
             raise SandboxError("a throwaway sandbox can be paused only by whoever started it")
         if await client.wait_until_ready(self._folder):
             await client.pause(self._folder)
-        elif not self._folder.paused.exists():
-            raise NotRunning(self._folder.why_not_running())
+        elif not self._folder.is_paused():
+            raise self._folder.not_running()
 
     async def resume(self, *, cold: bool = False) -> None:
         """Run a paused sandbox again. A running one is left as it is.
 
         If its memory cannot be loaded, this raises `CannotRestore` and it stays paused. `cold`
-        discards the memory and boots the disk.
+        discards the memory and boots the disk. A cancel may leave it paused or running.
         """
-        await self._resume(Request({"cold": cold}, secrets=self._secrets))
-
-    async def _resume(self, request: Request) -> None:
+        request = Request({"cold": cold}, resume_only=True, secrets=self._secrets)
         while not await client.wait_until_ready(self._folder):
-            if not self._folder.paused.exists() or (
-                self._folder.is_throwaway and not self._supervisor
-            ):
+            if self._folder.is_throwaway and not self._supervisor:
                 raise NotRunning(f"sandbox {self.name!r} is not paused")
             with _explained(), suppress(AlreadyRunning):
                 supervisor = await _start(self._folder, request)
@@ -231,70 +237,84 @@ class AsyncSandbox(AsyncGuest):
 
     async def egress_log(self) -> builtins.list[EgressRecord]:
         """The requests that have come to the gateway, oldest first."""
-        return await anyio.to_thread.run_sync(egress_log.read, self._folder.egress_log)
+        records = await in_thread(partial(egress_log.read, self._folder.egress_log))
+        self._check_not_replaced()
+        return records
 
     async def export(self, path: File) -> None:
         """Write the whole root as a tar. A stopped sandbox is booted for it, without services."""
-        with _explained(), atomic_write(Path(path)) as draft:
-            booted = None
-            if not await client.wait_until_ready(self._folder):
-                if self._folder.paused.exists() or not self._folder.config():
-                    raise NotRunning(self._folder.why_not_running())
-                booted = await _start(self._folder, Request({}, purpose="bare"))
-            try:
-                await internal.export(self, draft)
-            finally:
-                if booted:
-                    with anyio.CancelScope(shield=True):
-                        await client.stop(self._folder, force=False, only=booted)
+        folder = self._folder
+        with _explained():
+            async with threaded(atomic_write(Path(path))) as draft:
+                booted = None
+                if not await client.wait_until_ready(folder):
+                    if not folder.config():
+                        raise folder.not_running()
+                    booted = await _start(folder, Request({}, purpose="bare"))
+                try:
+                    await internal.export(self, draft)
+                finally:
+                    if booted:
+                        await uninterrupted(partial(client.stop, folder, force=False, only=booted))
 
     async def stop(self, *, force: bool = False) -> None:
         """Shut the VM down, and return when it has gone. A throwaway sandbox is deleted too.
 
         Jobs get SIGTERM and 5 s to end. With `force` the VM is killed at once: writes that were not
-        synced are lost, and so is the memory of a paused sandbox.
+        synced are lost, and so is the memory of a paused sandbox. A shutdown that has begun goes on
+        after a cancel.
         """
-        folder = self._folder
-        if folder.paused.exists() and not folder.in_use() and not folder.is_throwaway:
-            await (
-                in_thread(self._forget_memory)
-                if force
-                else self._resume(Request({}, purpose="stop"))
-            )
-        await self._stop(force=force)
-
-    async def remove(self) -> None:
-        """Stop the VM, and delete the sandbox with its disk."""
-        await self._stop(force=True)
-        await anyio.to_thread.run_sync(self._folder.remove)
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        """Stop the VM only if this object booted it."""
-        with anyio.CancelScope(shield=True):
-            if self._supervisor:
-                await self._stop(force=False, only=self._supervisor)
-            else:
-                await self.aclose()
-
-    async def _stop(self, *, force: bool, only: int | None = None) -> None:
+        self._check_not_replaced()
+        if self._folder.is_throwaway:  # No one will read its disk again, so it need not be clean.
+            await uninterrupted(self.remove)
+            return
         try:
-            # No one will read a throwaway disk again, so it need not be left clean.
-            await client.stop(self._folder, force=force or self._folder.is_throwaway, only=only)
+            await client.stop(self._folder, force=force)
+            while self._folder.is_paused():
+                with suppress(AlreadyRunning, NotRunning):  # Someone else was quicker.
+                    await (in_thread(self._discard_memory) if force else self._resume_to_stop())
+                await client.stop(self._folder, force=force)
         finally:
             await internal.disconnect(self)
-        if self._folder.is_throwaway:
-            await anyio.to_thread.run_sync(self._folder.remove)
 
-    def _forget_memory(self) -> None:
-        lock = self._folder.lock()
+    async def remove(self) -> None:
+        """Kill the VM, and delete the sandbox with its disk. If it is gone already, do nothing."""
+        self._check_not_replaced()
         try:
-            snapshots.remove(self._folder.paused)
+            await client.remove(self._folder)
         finally:
-            os.close(lock)
+            await internal.disconnect(self)
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await uninterrupted(self._leave)
+
+    async def _leave(self) -> None:
+        if not self._supervisor:
+            await self.aclose()
+        elif self._folder.is_throwaway:
+            await self.remove()
+        else:
+            await client.stop(self._folder, force=False, only=self._supervisor)
+            await internal.disconnect(self)
+
+    def _check_not_replaced(self) -> None:
+        """For the calls that have nothing to do, and so succeed, if the sandbox is simply gone."""
+        if self._folder.path.exists():
+            self._folder.require()
+
+    async def _resume_to_stop(self) -> None:
+        with _explained():
+            await _start(self._folder, Request({}, resume_only=True, purpose="stop"))
+
+    def _discard_memory(self) -> None:
+        with self._folder.locked(), suppress(FileNotFoundError):
+            snapshots.remove(self._folder.paused)
 
 
 async def _start(folder: Folder, request: Request) -> int:
-    from .start.run import start  # It brings in the builder, which joining a sandbox does not need.
+    # That module brings in the builder, which takes long to import, and joining does not need.
+    await in_thread(partial(import_module, ".start.run", __package__))
+    from .start.run import start
 
     return await start(folder, request)
 

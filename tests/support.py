@@ -21,10 +21,10 @@ KEELVM = os.path.join(os.path.dirname(sys.executable), "keelvm")
 
 def eventually(condition, timeout=60):
     """Wait for something to become true. The timeout only turns a hang into a failure."""
-    deadline = time.monotonic() + timeout
+    deadline, delay = time.monotonic() + timeout, 0.002
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never became true"
-        time.sleep(0.05)
+        time.sleep(delay := min(delay * 2, 0.05))
     return value
 
 

@@ -7,7 +7,7 @@ from .client.blocking.portal import run_blocking
 from .client.files import transfers
 from .client.guest import AsyncGuest
 from .client.jobs.commands import encode_env
-from .client.tasks import Background, Opening, helper_tasks, in_thread
+from .client.tasks import Background, Opening, helper_tasks, in_thread, uninterrupted
 from .client.transport.address import Address
 from .client.transport.sockets import Socket
 from .client.tunnels import forwards
@@ -40,6 +40,8 @@ __all__ = [
     "set_egress",
     "sync",
     "tolerate_silence",
+    "uninterrupted",
+    "verify_connections",
     "wait_until_idle",
     "without_pings",
 ]
@@ -55,6 +57,11 @@ def without_pings(address: str) -> AsyncGuest:
 def tolerate_silence(guest: AsyncGuest, is_frozen: Callable[[], bool]) -> None:
     """While `is_frozen` returns True, the guest's silence does not count as its loss."""
     guest._link.is_frozen = is_frozen
+
+
+def verify_connections(guest: AsyncGuest, verify: Callable[[], None]) -> None:
+    """Call `verify` after each attempt to connect. What it raises fails the call, unsent."""
+    guest._link.verify = verify
 
 
 async def disconnect(guest: AsyncGuest) -> None:

@@ -1,34 +1,64 @@
-"""Sandboxes' folders, and the lock that says that one is in use."""
+"""A sandbox's folder: its identity, its files, and the lock that says that it is in use.
+
+Invariants:
+- Whoever holds the folder's lock may change the sandbox: a start, and then the supervisor and the
+  VMM that it launches. So the lock is free only when nothing can write the disk.
+- A folder is made, locked and removed only under one more lock, common to all folders, which is
+  never held for longer than a few system calls.
+- A name can be used again, but an identity never is. A `Folder` that has one treats a later sandbox
+  of the same name as absent.
+"""
 
 import fcntl
 import os
 import re
-import shutil
 import struct
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from keelvm_build.host import locks
 
-from ..errors import AlreadyRunning, NoSuchSandbox
-from . import check_name, logfiles, records, subfolder
+from ..errors import AlreadyRunning, NoSuchSandbox, NotRunning, SandboxRemoved
+from . import check_name, logfiles, records, subfolder, trash
 from .records import Config, RunState
 
 CLIENT_SOCKET = "v.sock"
 CA = "ca.pem"
 
 _THROWAWAY = re.compile(r"_[0-9a-f]{8}")
-_WHOLE_FILE = struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+
+
+class Lock:
+    """A lock on a file that is shared with each process that inherits `fd`."""
+
+    def __init__(self, path: Path) -> None:
+        self.fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, _whole_file(fcntl.F_WRLCK))
+        self.is_ours = True
+
+    def release(self) -> None:
+        if self.is_ours:
+            # Closing would not do: a child that another thread is starting has a copy of `fd`.
+            fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, _whole_file(fcntl.F_UNLCK))
+            self.hand_over()
+
+    def hand_over(self) -> None:
+        """Leave it to the processes that have inherited it, until the last of them ends."""
+        self.is_ours = False
+        os.close(self.fd)
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.name = path.name
+        self.id: str | None = None  # None stands for whichever sandbox has the name.
         self.is_throwaway = bool(_THROWAWAY.fullmatch(self.name))
         self.config_file = path / "sandbox.json"
         self.run_file = path / "run.json"
         self.pid_file = path / "supervisor.pid"
+        self.problem_file = path / "problem"
         self.console_file = path / "console.log"
         self.egress_log = path / "egress.log"
         self.ca_file = path / CA
@@ -37,7 +67,7 @@ class Folder:
         self.paused = path / "paused"
         self.address = f"firecracker:{path / CLIENT_SOCKET}"
         self.hostname = f"keelvm-{self.name[1:]}" if self.is_throwaway else self.name
-        self._owner_lock: int | None = None
+        self._owner_lock: Lock | None = None
 
     @classmethod
     def named(cls, name: str | None) -> "Folder":
@@ -47,12 +77,22 @@ class Folder:
 
     @classmethod
     def existing(cls, name: str) -> "Folder":
-        folder = (
-            cls(subfolder("sandboxes") / name) if _THROWAWAY.fullmatch(name) else cls.named(name)
-        )
-        if not folder.path.exists():
+        """The sandbox that has this name now."""
+        is_throwaway = _THROWAWAY.fullmatch(name)
+        folder = cls(subfolder("sandboxes") / name) if is_throwaway else cls.named(name)
+        folder._identify()
+        if not folder.exists():
             raise NoSuchSandbox(f"no sandbox is named {name!r}")
         return folder
+
+    def exists(self) -> bool:
+        stored = self._stored_id()
+        return self.id in (None, stored) and (bool(stored) or self.path.exists())
+
+    def require(self) -> None:
+        if not self.exists():
+            replaced = ", and its name is now another's" if self.path.exists() else ""
+            raise SandboxRemoved(f"sandbox {self.name!r} has been removed{replaced}")
 
     def config(self) -> Config | None:
         return records.load(self.config_file, Config)
@@ -63,8 +103,16 @@ class Folder:
     def supervisor_pid(self) -> int | None:
         return records.load(self.pid_file, int)
 
+    def problem(self) -> str | None:
+        """What the host has found wrong since the last start."""
+        with suppress(OSError):
+            return self.problem_file.read_text(errors="replace").strip() or None
+        return None
+
     def console(self) -> bytes:
-        return logfiles.read(self.console_file)
+        # The problem is kept apart, since it may be that nothing more fits on the disk.
+        last_line = f"\nkeelvm: {problem}\n" if (problem := self.problem()) else ""
+        return logfiles.read(self.console_file) + last_line.encode()
 
     def is_new(self) -> bool:
         return not self.config_file.exists() and not self.console_file.exists()
@@ -72,49 +120,98 @@ class Folder:
     def is_saving(self) -> bool:
         return bool((run := self.run_state()) and run.saving and self.in_use())
 
+    def is_paused(self) -> bool:
+        return self.paused.exists() and not self.in_use() and self.exists()
+
     def in_use(self) -> bool:
-        return _is_locked(self.path / "lock")
+        return _is_locked(self.path / "lock") and self.exists()
 
-    def why_not_running(self) -> str:
+    def not_running(self) -> NotRunning:
+        """The error for a call that needs a VM."""
         state = "paused: resume it first" if self.paused.exists() else "not running"
-        reason = (run := self.run_state()) and run.stopping
-        return f"sandbox {self.name!r} is {state}" + (f" ({reason})" if reason else "")
+        reason = self.problem() or ((run := self.run_state()) and run.stopping)
+        self.require()
+        return NotRunning(f"sandbox {self.name!r} is {state}" + (f" ({reason})" if reason else ""))
 
-    def lock(self) -> int:
-        """Take the lock. It lasts until every process has closed the descriptor, or died."""
+    def lock(self) -> Lock:
+        """Take the lock, or raise `AlreadyRunning`. A folder that is not there is made."""
         with _all_folders_locked():
+            if self.id is not None:
+                self.require()
             if self.in_use():
                 raise AlreadyRunning(f"sandbox {self.name!r} is already running")
-            self.path.mkdir(exist_ok=True)
-            for stale in (self.run_file, self.pid_file, *self.path.glob("*.sock")):
-                stale.unlink(missing_ok=True)
-            if (
-                self.is_throwaway and self._owner_lock is None
-            ):  # While it is paused, only this keeps it.
-                self._owner_lock = _lock(self.path / "owner")
-            return _lock(self.path / "lock")
+            if self.id is None and self._is_abandoned():
+                trash.put(self.path)
+            is_made = not self.path.exists()
+            try:
+                return self._lock(is_made=is_made)
+            except OSError:
+                if is_made:
+                    trash.delete(self._discard())
+                    self.id = None
+                raise
 
-    def remove(self) -> None:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = self.lock()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def remove(self, lock: Lock | None = None) -> None:
+        """Delete the sandbox, if it still exists. `lock` is the folder's, if the caller has it."""
         with _all_folders_locked():
-            if self.in_use():
+            if self.in_use() and not (lock and lock.is_ours):
                 raise AlreadyRunning(f"sandbox {self.name!r} is running: stop it first")
-            trash = self._discard()
-            if self._owner_lock is not None:
-                os.close(self._owner_lock)
-                self._owner_lock = None
-        shutil.rmtree(trash, ignore_errors=True)
+            discarded = self._discard()
+        trash.delete(discarded)
 
-    def _discard(self) -> Path:
-        trash = self.path.with_name(f".trash-{os.urandom(8).hex()}")
-        if self.path.exists():
-            self.path.rename(trash)
-        return trash
+    def _lock(self, *, is_made: bool) -> Lock:
+        if is_made:
+            trash.mark(self.path)
+            self.path.mkdir()
+            self._give_identity()
+        if self.id is None:
+            self._identify()
+        for stale in (self.run_file, self.pid_file, *self.path.glob("*.sock")):
+            stale.unlink(missing_ok=True)
+        if self.is_throwaway and not self._owner_lock:  # While it is paused, only this keeps it.
+            self._owner_lock = Lock(self.path / "owner")
+        return Lock(self.path / "lock")
 
-    def _abandoned(self) -> bool:
-        # In this order: a pause makes its folder before it lets go of the lock.
+    def _discard(self) -> Path | None:
+        discarded = trash.put(self.path) if self.exists() else None
+        if self._owner_lock:
+            self._owner_lock.release()
+        return discarded
+
+    def _identify(self) -> None:
+        with suppress(OSError):  # It has one. Or an older keelvm made it and the disk is full.
+            self._give_identity()
+        self.id = self._stored_id()
+
+    def _give_identity(self) -> None:
+        """The identity is a symlink's text: that appears whole, and needs no free block.
+
+        It is not in `sandbox.json`, which an older supervisor would write again without it.
+        """
+        os.symlink(os.urandom(8).hex(), self.path / "id")
+
+    def _stored_id(self) -> str:
+        try:
+            return os.readlink(self.path / "id")
+        except (FileNotFoundError, NotADirectoryError):
+            return ""
+
+    def _is_abandoned(self) -> bool:
+        # In this order: a pause makes its folder before it releases the lock.
         if self.in_use() or (self.paused.exists() and _is_locked(self.path / "owner")):
             return False
-        return self.is_throwaway or ((self.path / "lock").exists() and self.is_new())
+        return self.path.exists() and (self.is_throwaway or self._is_half_made())
+
+    def _is_half_made(self) -> bool:
+        return self.is_new() and ((self.path / "lock").exists() or trash.is_marked(self.path))
 
 
 def every() -> list[Folder]:
@@ -122,27 +219,33 @@ def every() -> list[Folder]:
     return [Folder(path) for path in paths if not path.name.startswith(".") and path.is_dir()]
 
 
-def sweep() -> None:
-    """Remove what killed processes left: throwaway sandboxes, and half-made or half-gone ones."""
-    with _all_folders_locked():
-        for folder in every():
-            if folder._abandoned():
-                folder._discard()
-    for trash in subfolder("sandboxes").glob(".trash-*"):
-        shutil.rmtree(trash, ignore_errors=True)
+def sweep(*, everywhere: bool = False, wait: bool = False) -> None:
+    """Remove what killed processes left: throwaway sandboxes, and half-made or half-deleted ones.
+
+    Only marked folders are looked at, so the cost does not grow with the stored sandboxes.
+    `everywhere` also finds those of an older keelvm, which marked none. Deleting a large disk is
+    slow, so without `wait` that goes on in a thread.
+    """
+    paths = {*trash.marked(), *(subfolder("sandboxes").iterdir() if everywhere else ())}
+    discarded = [path for path in paths if trash.is_trash(path)]
+    for folder in (Folder(path) for path in paths if not path.name.startswith(".")):
+        with suppress(OSError), _all_folders_locked():  # A later sweep may do better.
+            if folder._is_abandoned():
+                discarded.append(trash.put(folder.path))
+            elif not folder.path.exists() or not (folder.is_throwaway or folder.is_new()):
+                trash.unmark(folder.path)
+    trash.delete_all(discarded, wait=wait)
 
 
-def _lock(path: Path) -> int:
-    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _WHOLE_FILE)
-    return fd
+def _whole_file(kind: int) -> bytes:
+    return struct.pack("hhqqi", kind, os.SEEK_SET, 0, 0, 0)
 
 
 def _is_locked(path: Path) -> bool:
     try:
         with open(path, "rb") as file:
             # Asking for an OFD lock does not take it, so looking never blocks a start.
-            holder = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE)
+            holder = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _whole_file(fcntl.F_WRLCK))
     except (FileNotFoundError, NotADirectoryError):
         return False
     return bool(struct.unpack_from("h", holder)[0] != fcntl.F_UNLCK)

@@ -24,7 +24,7 @@ class SandboxInfo(ListedOptions, kw_only=True, frozen=True):
     """A sandbox's state and its remembered options, from `Sandbox.list`.
 
     `image` is the SHA-256 of the image's file, or None with a root disk. Each of `secrets` is
-    NAME@HOST. The fields from `address` on are None unless the sandbox has a VM.
+    NAME@HOST. The fields from `address` to `ends_at` are None unless the sandbox has a VM.
     """
 
     folder: str
@@ -33,6 +33,7 @@ class SandboxInfo(ListedOptions, kw_only=True, frozen=True):
     vmm_pid: int | None
     accel: Accel | None
     ends_at: float | None  # Unix time, if it has a lifetime.
+    problem: str | None = None  # What the host found wrong since the last start, such as no space.
 
 
 class SnapshotInfo(Struct, kw_only=True, frozen=True):
@@ -48,6 +49,7 @@ class SnapshotInfo(Struct, kw_only=True, frozen=True):
 
 
 def all_sandboxes() -> list[SandboxInfo]:
+    folders.sweep(everywhere=True)
     return _readable(describe, folders.every())
 
 
@@ -78,6 +80,7 @@ def describe(folder: Folder) -> SandboxInfo | None:
         vmm_pid=run.vmm_pid if run else None,
         accel=run.accel if run else None,
         ends_at=run.ends_at if run else None,
+        problem=folder.problem(),
     )
 
 

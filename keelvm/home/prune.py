@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from keelvm_build import cache, updates
+from keelvm_build.host import locks
 
 from .. import home
 from . import folders, snapshots, store, warm
@@ -15,12 +16,13 @@ _USERS_OWN = ("pulled_image", "copy_of_your_kernel")
 
 def remove_unused() -> int:
     """Returns the bytes freed. A record that cannot be read stops it before anything goes."""
-    with store.exclusive():
+    with locks.locked(store.users_lock()):
         before = _space_used()
-        folders.sweep()
+        folders.sweep(everywhere=True, wait=True)
         configs = [folder.config() for folder in folders.every()]
         configs += [snapshots.read(path).config for path in snapshots.every()]
-        snapshots.drop_drafts()
+        for folder in (None, *folders.every()):
+            snapshots.drop_drafts(folder)
         for path in warm.every():
             warm.discard(path)
         store.keep_only({digest for config in configs if config for digest in config.digests()})
@@ -30,7 +32,7 @@ def remove_unused() -> int:
 
 def refresh_cache() -> None:
     """Fetch Debian's updates. Starts wait meanwhile, since it replaces files that they read."""
-    with store.exclusive():
+    with locks.locked(store.users_lock()):
         updates.refresh()
 
 

@@ -82,9 +82,13 @@ def load(path: Path, kind: type[T]) -> T | None:
 
 def save(path: Path, record: object, *, durable: bool = False) -> None:
     draft = path.with_suffix(f".draft{os.getpid()}")
-    draft.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
-    if durable:
-        sync(draft)
-    draft.replace(path)
+    try:
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+        if durable:
+            sync(draft)
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
     if durable:
         sync(path.parent)

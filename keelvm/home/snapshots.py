@@ -12,7 +12,7 @@ from msgspec import structs
 from keelvm_build.host import locks, tools
 from keelvm_build.host.files import atomic_remove, sync
 
-from ..errors import NoSuchSnapshot, SandboxError, cannot_restore
+from ..errors import BootError, NoSuchSnapshot, SandboxError, cannot_restore
 from ..vmm.machine import MEMORY, ROOT_DISK, STATE
 from . import check_name, records, subfolder
 from .folders import CA, Folder
@@ -48,15 +48,26 @@ def read(path: Path) -> SavedMachine:
     return saved
 
 
-def check_whole(path: Path, saved: SavedMachine, title: str) -> None:
+def check_memory(path: Path, saved: SavedMachine, title: str) -> None:
     for name in (MEMORY, STATE):
-        if not (path / name).exists() or (path / name).stat().st_size != saved.sizes.get(name):
+        if _size(path / name) != saved.sizes.get(name):
             raise cannot_restore(title, f"{path / name} is missing or truncated")
 
 
-def draft() -> AbstractContextManager[Path]:
-    """An empty folder, which goes at the end of the block unless it has been published."""
-    return locks.held_folder(subfolder("snapshots"), _DRAFT)
+def check_disks(path: Path, saved: SavedMachine, title: str) -> None:
+    """A restored guest does not look at its disks again, and would fail much later."""
+    sizes = {name: saved.sizes.get(name, 0) for name in saved.machine.read_only_files}
+    for name, size in (sizes | {ROOT_DISK: saved.config.disk_size}).items():
+        if _size(path / name) < size:
+            raise BootError(f"{title} is damaged: {path / name} is missing or truncated")
+
+
+def draft(folder: Folder | None = None) -> AbstractContextManager[Path]:
+    """An empty folder, which goes at the end of the block unless it has been published.
+
+    One in a sandbox's `folder` also goes with that sandbox, should its maker be killed.
+    """
+    return locks.held_folder(folder.path if folder else subfolder("snapshots"), _DRAFT)
 
 
 def publish(draft: Path, target: Path) -> None:
@@ -71,12 +82,23 @@ def publish(draft: Path, target: Path) -> None:
     sync(target.parent)
 
 
+def add(draft: Path, name: str) -> None:
+    """Make a draft the snapshot of that name. After a failure there is no such snapshot."""
+    try:
+        publish(draft, path_of(name))
+    except OSError:
+        if not draft.exists():
+            remove(path_of(name))
+        raise
+
+
 def remove(path: Path) -> None:
     atomic_remove(path, subfolder("snapshots"), _DRAFT)
 
 
-def drop_drafts() -> None:
-    locks.drop_unheld(subfolder("snapshots"), _DRAFT)
+def drop_drafts(folder: Folder | None = None) -> None:
+    """Remove those whose makers were killed."""
+    locks.drop_unheld(folder.path if folder else subfolder("snapshots"), _DRAFT)
 
 
 def copy_disks(source: Path, saved: SavedMachine, target: Path) -> None:
@@ -98,6 +120,10 @@ def space_used(path: Path) -> int:
     """Read-only disks are not counted, since they are shared."""
     files = [path / name for name in (MEMORY, STATE, ROOT_DISK)]
     return sum(file.stat().st_blocks * 512 for file in files if file.exists())
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else -1
 
 
 def _taken(name: str) -> SandboxError:

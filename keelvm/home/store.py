@@ -1,11 +1,9 @@
 """Immutable copies of read-only files, named by content and hard-linked into sandboxes."""
 
-import fcntl
 import hashlib
 import os
 import shutil
 from collections.abc import Container
-from contextlib import AbstractContextManager
 from pathlib import Path
 
 from keelvm_build.host import locks
@@ -46,13 +44,9 @@ def has(source: Path) -> bool:
     return (subfolder("store") / _note_name(source)).exists()
 
 
-def shared() -> AbstractContextManager[None]:
-    """Held by a start, from adding its files until its folder links to them."""
-    return locks.locked(subfolder("store") / ".users", fcntl.LOCK_SH)
-
-
-def exclusive() -> AbstractContextManager[None]:
-    return locks.locked(subfolder("store") / ".users")
+def users_lock() -> Path:
+    """A prune holds it alone. A start shares it, from adding its files until it links to them."""
+    return subfolder("store") / ".users"
 
 
 def keep_only(named: Container[str | None]) -> None:

@@ -16,11 +16,21 @@ from vsock_rpc.internal import encode_env
 from .. import home
 from ..errors import BootError
 from ..home import records
-from ..home.folders import Folder
+from ..home.folders import Folder, Lock
 from ..supervisor.protocol import READY, Launch
 from ..vmm import firecracker
 from .plan import Plan
 from .request import Request
+
+_DID_NOT_BOOT = "the sandbox did not boot: "
+
+
+class BootFailed(BootError):
+    """The supervisor has said why, as opposed to having been killed."""
+
+    @property
+    def reason(self) -> str:
+        return str(self).removeprefix(_DID_NOT_BOOT)
 
 
 class Launched:
@@ -38,14 +48,17 @@ class Launched:
     async def wait_until_ready(self) -> None:
         await anyio.wait_readable(self._report)
         report = os.read(self._report.fileno(), 4096)
-        if report != READY:
+        if not report:
+            last_words = b""
             with suppress(OSError):
-                report = report or self._folder.log_file.read_bytes()[-2000:].strip()
-            reason = report.decode(errors="replace") or "its supervisor was killed"
-            raise BootError(f"the sandbox did not boot: {reason}")
+                last_words = self._folder.log_file.read_bytes()[-2000:].strip()
+            ending = f": {last_words.decode(errors='replace')}" if last_words else ""
+            raise BootError(f"{_DID_NOT_BOOT}its supervisor was killed{ending}")
+        if report != READY:
+            raise BootFailed(f"{_DID_NOT_BOOT}{report.decode(errors='replace')}")
 
 
-def launch(folder: Folder, lock: int, plan: Plan, request: Request) -> Launched:
+def launch(folder: Folder, lock: Lock, plan: Plan, request: Request) -> Launched:
     """The supervisor inherits `lock`, the folder's, and holds it from then on."""
     harness_env = request.options.get("harness_env") or {}
     message = Launch(
@@ -54,30 +67,35 @@ def launch(folder: Folder, lock: int, plan: Plan, request: Request) -> Launched:
         purpose=request.purpose,
         harness_env={name: encode_env(values) for name, values in harness_env.items()},
         secrets=plan.secrets,
-        lock_fd=lock,
+        lock_fd=lock.fd,
     )
     with ExitStack() as stack:
-        if folder.is_throwaway:
+        if folder.is_throwaway or request.purpose == "bare":
             message.owner_fd = os.pidfd_open(os.getpid())
             stack.callback(os.close, message.owner_fd)
-        stdin = stack.enter_context(open(os.memfd_create("keelvm-launch"), "w+b"))
-        stdin.write(msgspec.json.encode(message))
-        stdin.seek(0)
         stderr = stack.enter_context(open(folder.log_file, "wb"))
         inherited = [fd for fd in (message.lock_fd, message.owner_fd) if fd is not None]
-        pid, report = _spawn(folder, stdin, stderr, inherited, _environment(message))
-    records.save(folder.pid_file, pid)
+        pid, stdin, report = _spawn(folder, stderr, inherited, _environment(message))
+    # It does nothing without its message, so it never runs a VM that others could not signal.
+    with suppress(BrokenPipeError), stdin:
+        try:
+            records.save(folder.pid_file, pid)
+        except OSError:
+            report.close()
+            raise
+        lock.hand_over()
+        stdin.write(msgspec.json.encode(message) + b"\n")
     return Launched(folder, pid, report)
 
 
 def _spawn(
-    folder: Folder, stdin: IO[bytes], stderr: IO[bytes], fds: Sequence[int], env: dict[str, str]
-) -> tuple[int, IO[bytes]]:
-    """Returns the supervisor's pid and its stdout."""
+    folder: Folder, stderr: IO[bytes], fds: Sequence[int], env: dict[str, str]
+) -> tuple[int, IO[bytes], IO[bytes]]:
+    """Returns the supervisor's pid, stdin and stdout."""
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", "keelvm.supervisor"],
         cwd=folder.path,
-        stdin=stdin,
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=stderr,
         pass_fds=fds,
@@ -85,8 +103,9 @@ def _spawn(
         start_new_session=True,
     )
     threading.Thread(target=process.wait, daemon=True).start()  # Or it would stay a zombie.
+    assert process.stdin
     assert process.stdout
-    return process.pid, process.stdout
+    return process.pid, process.stdin, process.stdout
 
 
 def _environment(message: Launch) -> dict[str, str]:

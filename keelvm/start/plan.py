@@ -22,7 +22,7 @@ from keelvm_build.kernels import drivers, kernel
 
 from ..config import nic, options, secrets
 from ..config.generated import VmOptions
-from ..errors import SandboxError, cannot_restore
+from ..errors import NotRunning, SandboxError, cannot_restore
 from ..home import snapshots, store
 from ..home.folders import Folder
 from ..home.records import Config, SavedMachine
@@ -56,6 +56,8 @@ class Plan(NamedTuple):
 
 def make_plan(folder: Folder, request: Request) -> Plan:
     """The caller holds the folder's lock."""
+    if folder.is_new() and request.resume_only:
+        raise folder.not_running()
     plan = _new(request) if folder.is_new() else _existing(folder, request)
     _check_harness_env(folder, plan, request.options)
     _check_tap(plan.machine)
@@ -68,10 +70,13 @@ def _new(request: Request) -> Plan:
     if not request.snapshot:
         return _cold(request.options, None)
     source = Source(request.snapshot, snapshots.read(request.snapshot))
+    is_fork = source.path.name.startswith(".")
+    title = f"sandbox {source.saved.sandbox!r}" if is_fork else f"snapshot {source.path.name!r}"
+    snapshots.check_disks(*source, title)
     if request.options.get("cold"):
         plan = _cold(request.options, source.saved.config)
     else:
-        plan = _restore(request.options, *source, f"snapshot {source.path.name!r}")
+        plan = _restore(request.options, *source, title)
     return plan._replace(source=source)
 
 
@@ -80,11 +85,18 @@ def _existing(folder: Folder, request: Request) -> Plan:
         raise SandboxError(f"{folder.config_file} is missing; the disk is left as it is")
     if request.snapshot and not request.exist_ok:
         raise SandboxError(f"sandbox {folder.name!r} exists, and a snapshot makes a new one")
-    if not folder.paused.exists() or request.options.get("cold"):
+    is_paused = folder.paused.exists()
+    if request.resume_only and not is_paused:
+        raise NotRunning(f"sandbox {folder.name!r} is not paused")
+    if request.purpose == "bare" and is_paused:  # It would be shut down afterwards.
+        raise folder.not_running()
+    if not is_paused or request.options.get("cold"):
         return _cold(request.options, config)
     # With the sandbox's own record, since its rules may have changed during the pause.
     saved = structs.replace(snapshots.read(folder.paused), config=config)
-    return _restore(request.options, folder.paused, saved, f"sandbox {folder.name!r}")
+    title = f"sandbox {folder.name!r}"
+    snapshots.check_disks(folder.path, saved, title)
+    return _restore(request.options, folder.paused, saved, title)
 
 
 def _restore(given: VmOptions, path: Path, saved: SavedMachine, title: str) -> Plan:
@@ -92,7 +104,7 @@ def _restore(given: VmOptions, path: Path, saved: SavedMachine, title: str) -> P
     if changed := options.hardware_changes(saved.config, config):
         raise cannot_restore(title, f"it was saved with other {' and '.join(changed)}")
     choice.check_restorable(saved.machine, config.vmm, config.accel, title)
-    snapshots.check_whole(path, saved, title)
+    snapshots.check_memory(path, saved, title)
     return Plan(config, saved.machine, restores=title)
 
 

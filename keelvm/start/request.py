@@ -12,5 +12,6 @@ class Request(NamedTuple):
     options: VmOptions
     snapshot: Path | None = None  # The saved machine that a new sandbox is to be a copy of.
     exist_ok: bool = False  # If the sandbox exists, start it as it is and ignore `snapshot`.
+    resume_only: bool = False  # Raise `NotRunning` if the sandbox is not paused.
     purpose: Purpose = "use"
     secrets: Mapping[str, str] = {}  # Values that the caller holds. The rest are in `os.environ`.

@@ -1,23 +1,26 @@
-"""The steps of a start in their order, and what is undone when one of them fails."""
+"""The steps of a start in their order, and what is undone when one of them fails.
+
+Any step may fail or be cancelled. Afterwards a new sandbox does not exist, and an existing one is
+stopped or still paused. The exception is a resume that is cancelled once its supervisor runs: that
+goes on, since the guest's memory may be nowhere else by then.
+"""
 
 import fcntl
 import logging
-import os
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 import anyio
 
 from keelvm_build.host.files import stamp
-from vsock_rpc.internal import in_thread
+from vsock_rpc.internal import in_thread, uninterrupted
 
-from ..errors import BootError, CannotRestore, SandboxError, cannot_restore
+from ..errors import AlreadyRunning, BootError, NoSuchSnapshot, cannot_restore
 from ..home import folders, records, snapshots, store, warm
-from ..home.folders import Folder
+from ..home.folders import Folder, Lock
 from ..supervisor import client
-from .launch import Launched, launch
+from ..tasks import polled_lock, threaded
+from .launch import BootFailed, Launched, launch
 from .plan import Plan, Source, make_plan
 from .prepare import prepare
 from .request import Request
@@ -28,75 +31,95 @@ log = logging.getLogger("keelvm")
 async def start(folder: Folder, request: Request) -> int:
     """Boot or resume a sandbox, and return its supervisor's pid once the guest is ready.
 
-    After a failure nothing runs, and a sandbox that this call was to create does not exist.
+    If `folder` has no identity, it gets that of the sandbox.
     """
     attempt = _Attempt(folder, request)
     try:
         return await attempt.run()
-    except (BootError, CannotRestore, FileNotFoundError) as error:
-        if attempt.warm_guest:
-            log.warning("making the warm guest again: %s", str(error).partition("\n")[0])
-            await in_thread(partial(warm.discard, attempt.warm_guest))
-            return await _Attempt(folder, request).run()
-        plan = attempt.plan
-        intact = plan and (plan.source or folder.paused.exists())
-        if plan and plan.restores and intact and isinstance(error, BootError):
-            raise cannot_restore(plan.restores, str(error).partition(": ")[2]) from None
-        raise
+    except (BootError, NoSuchSnapshot) as error:
+        # A supervisor that was killed, as by `rm --force`, says nothing against the warm guest.
+        if not attempt.warm_guest or not isinstance(error, BootFailed | NoSuchSnapshot):
+            raise attempt.explain(error) from None
+        log.warning("making the warm guest again: %s", str(error).partition("\n")[0])
+    await in_thread(partial(warm.discard, attempt.warm_guest))
+    folder.id = None
+    return await _Attempt(folder, request).run()
 
 
 class _Attempt:
     def __init__(self, folder: Folder, request: Request, plan: Plan | None = None) -> None:
         self._folder = folder
         self._request = request
+        self._plan = plan
+        # Threads set these themselves, since a cancel could lose what they return.
+        self._lock: Lock | None = None
+        self._is_new = False
         self._supervisor: Launched | None = None
-        self.plan = plan
         self.warm_guest: Path | None = None
 
     async def run(self) -> int:
-        folder = self._folder
-        folders.sweep()
-        lock = folder.lock()
-        is_new = False
         try:
-            with ExitStack() as held:
-                held.callback(os.close, lock)
-                is_new = folder.is_new()
-                held.enter_context(store.shared())
-                self.plan = self.plan or await self._make_plan(is_new=is_new)
-                await in_thread(partial(prepare, folder, self.plan))
-                await in_thread(partial(self._launch, lock, self.plan))
+            await in_thread(self._lock_folder)
+            async with polled_lock(store.users_lock(), fcntl.LOCK_SH):
+                self._plan = self._plan or await self._make_plan()
+                await in_thread(partial(prepare, self._folder, self._plan))
+            await in_thread(self._launch)
             assert self._supervisor
             await self._supervisor.wait_until_ready()
             return self._supervisor.pid
         except BaseException as error:
-            with anyio.CancelScope(shield=True):
-                await self._undo(error, is_new=is_new)
+            await uninterrupted(partial(self._undo, error))
             raise
         finally:
             if self._supervisor:
                 self._supervisor.close()
 
-    async def _make_plan(self, *, is_new: bool) -> Plan:
-        planning = partial(make_plan, self._folder, self._request)
-        plan = await anyio.to_thread.run_sync(planning, abandon_on_cancel=True)
-        if is_new and self._request.options.get("warm") and not plan.source:
-            self.warm_guest = path = await _warm_guest(plan)
-            source = Source(path, snapshots.read(path))
-            return plan._replace(machine=source.saved.machine, source=source, restores="warm")
-        return plan
+    def explain(self, error: Exception) -> Exception:
+        """Add to a failed restore's error what has become of the memory."""
+        plan, folder = self._plan, self._folder
+        if not (self._supervisor and plan and plan.restores):
+            return error
+        if plan.source or folder.paused.exists():
+            if isinstance(error, BootFailed):
+                return cannot_restore(plan.restores, error.reason)
+            return error
+        lost = "The guest had already run, so its saved memory and its running jobs are lost."
+        return BootError(f"{error}\n{lost} Its disk is kept: start it to boot that.")
 
-    def _launch(self, lock: int, plan: Plan) -> None:
-        self._supervisor = launch(self._folder, lock, plan, self._request)
+    def _lock_folder(self) -> None:
+        folders.sweep()
+        self._lock = self._folder.lock()
+        self._is_new = self._folder.is_new()
 
-    async def _undo(self, error: BaseException, *, is_new: bool) -> None:
-        # An interrupted resume goes on, since its memory may be nowhere else by now.
-        resuming = not is_new and self.plan and self.plan.restores
-        if self._supervisor and (not resuming or isinstance(error, BootError)):
-            await client.stop(self._folder, force=True, only=self._supervisor.pid)
-        if is_new:
-            with suppress(SandboxError):  # Someone else has started it meanwhile.
-                self._folder.remove()
+    async def _make_plan(self) -> Plan:
+        plan = await anyio.to_thread.run_sync(
+            partial(make_plan, self._folder, self._request),
+            abandon_on_cancel=True,
+            limiter=anyio.CapacityLimiter(1),  # A long build must not use up the shared threads.
+        )
+        if not (self._is_new and self._request.options.get("warm") and not plan.source):
+            return plan
+        self.warm_guest = path = await _warm_guest(plan)
+        source = Source(path, snapshots.read(path))
+        return plan._replace(machine=source.saved.machine, source=source, restores="a warm guest")
+
+    def _launch(self) -> None:
+        assert self._lock
+        assert self._plan
+        self._supervisor = launch(self._folder, self._lock, self._plan, self._request)
+
+    async def _undo(self, error: BaseException) -> None:
+        is_resume = not self._is_new and self._plan and self._plan.restores
+        try:
+            if self._supervisor and (not is_resume or isinstance(error, BootError)):
+                await client.stop(self._folder, force=True, only=self._supervisor.pid)
+            if self._is_new:
+                await in_thread(partial(self._folder.remove, self._lock))
+        except AlreadyRunning:
+            pass  # Someone else has started it meanwhile, so it is theirs.
+        finally:
+            if self._lock:
+                self._lock.release()
 
 
 async def _warm_guest(plan: Plan) -> Path:
@@ -104,10 +127,10 @@ async def _warm_guest(plan: Plan) -> Path:
     config = plan.config
     root_disk = None if config.has_image else stamp(Path(config.source or ""))
     path = warm.path_for(records.FORMAT, plan.machine, plan.files, config.disk_size, root_disk)
-    if not warm.is_intact(path):
+    if not await in_thread(partial(warm.is_intact, path)):
         # So that many first starts at once boot one guest.
-        async with _polled_lock(path.with_name(f".{path.name[:2]}.lock")):
-            if not warm.is_intact(path):
+        async with polled_lock(path.with_name(f".{path.name[:2]}.lock")):
+            if not await in_thread(partial(warm.is_intact, path)):
                 log.warning("booting a guest to keep warm")
                 await _make_warm_guest(plan, path)
     return path
@@ -117,24 +140,8 @@ async def _make_warm_guest(plan: Plan, path: Path) -> None:
     folder = Folder.named(None)
     await _Attempt(folder, Request({}, purpose="bare"), plan._replace(secrets={})).run()
     try:
-        with snapshots.draft() as draft:
+        async with threaded(snapshots.draft()) as draft:
             await client.snapshot(folder, draft)
             await in_thread(partial(warm.publish, draft, path))
     finally:
-        with anyio.CancelScope(shield=True):
-            await client.stop(folder, force=True)
-            await in_thread(folder.remove)
-
-
-@asynccontextmanager
-async def _polled_lock(path: Path) -> AsyncIterator[None]:
-    with open(path, "a") as file:  # noqa: ASYNC230
-        while True:
-            with suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            await anyio.sleep(0.05)
-        try:
-            yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)
+        await uninterrupted(partial(client.remove, folder))

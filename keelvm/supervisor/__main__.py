@@ -4,6 +4,6 @@ gc.disable()  # Importing makes no garbage, and each start waits for it.
 
 import anyio
 
-from .process import main
+from .process.running import main
 
 anyio.run(main)

@@ -5,16 +5,17 @@ import os
 import signal
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import anyio
 import msgspec
 from msgspec import structs
 
-from vsock_rpc.internal import Address
+from vsock_rpc.internal import Address, in_thread
 
 from ..config import rules
-from ..errors import AlreadyRunning, NoSuchSandbox, NotRunning, SandboxError
+from ..errors import AlreadyRunning, NoSuchSandbox, SandboxError
 from ..home import records
 from ..home.folders import Folder
 from .protocol import DONE, ChangeRules, ControlRequest, Save
@@ -27,7 +28,7 @@ _POLL = 0.02
 async def wait_until_ready(folder: Folder) -> bool:
     """Wait out a start or a stop that is under way, and return whether the sandbox then runs."""
     while folder.in_use():
-        if (run := folder.run_state()) and run.ready:
+        if (run := folder.run_state()) and run.ready and folder.exists():
             return True
         await anyio.sleep(_POLL)
     return False
@@ -35,7 +36,7 @@ async def wait_until_ready(folder: Folder) -> bool:
 
 async def require_running(folder: Folder) -> None:
     if not await wait_until_ready(folder):
-        raise NotRunning(folder.why_not_running())
+        raise folder.not_running()
 
 
 async def stop(folder: Folder, *, force: bool, only: int | None = None) -> None:
@@ -43,7 +44,7 @@ async def stop(folder: Folder, *, force: bool, only: int | None = None) -> None:
     signalled = None
     while folder.in_use():
         pid = folder.supervisor_pid()
-        if (only or signalled) not in (None, pid):
+        if (only or signalled) not in (None, pid) or not folder.exists():
             return
         if pid and not signalled:
             with suppress(ProcessLookupError):
@@ -53,6 +54,15 @@ async def stop(folder: Folder, *, force: bool, only: int | None = None) -> None:
         await anyio.sleep(_POLL)
     if signalled and (run := folder.run_state()) and run.forced:
         log.warning("%s did not shut down in time, and was killed", folder.name)
+
+
+async def remove(folder: Folder) -> None:
+    """Kill the VM and delete the sandbox, however often others start it meanwhile."""
+    while True:
+        await stop(folder, force=True)
+        with suppress(AlreadyRunning):
+            await in_thread(folder.remove)
+            return
 
 
 async def snapshot(folder: Folder, into: Path) -> None:
@@ -70,13 +80,15 @@ async def pause(folder: Folder) -> None:
 
 async def change_rules(folder: Folder, add: Iterable[str] = (), remove: Iterable[str] = ()) -> None:
     """Through the supervisor if there is one, and otherwise in the sandbox's record."""
-    rules.require_gateway()
-    request = ChangeRules(list(map(rules.parse, add)), list(map(rules.parse_name, remove)))
+
+    def parse() -> ChangeRules:
+        rules.require_gateway()
+        return ChangeRules(list(map(rules.parse, add)), list(map(rules.parse_name, remove)))
+
+    request = await in_thread(parse)
     while not await wait_until_ready(folder):
-        if not folder.config():
-            raise NoSuchSandbox(f"no sandbox is named {folder.name!r}")
         with suppress(AlreadyRunning):
-            _change_stored_rules(folder, request)
+            await in_thread(partial(_change_stored_rules, folder, request))
             return
     await send(folder, request, "could not change its rules")
 
@@ -87,20 +99,21 @@ async def send(folder: Folder, request: ControlRequest, failure: str) -> None:
         with Address("unix", str(folder.control_socket)).endpoint() as path:
             stream = await anyio.connect_unix(str(path))
         async with stream:
+            folder.require()  # If it is ours now, it was ours when we connected.
             await stream.send(msgspec.json.encode(request) + b"\n")
             answer = b"".join([piece async for piece in stream])
     except (OSError, anyio.BrokenResourceError):
         answer = b""
     if answer != DONE:
+        folder.require()
         reason = answer.decode(errors="replace") or "it has stopped"
         raise SandboxError(f"sandbox {folder.name!r} {failure}: {reason}")
 
 
 def _change_stored_rules(folder: Folder, request: ChangeRules) -> None:
-    lock = folder.lock()
-    try:
-        if config := folder.config():
-            allow = rules.changed(config.allow, request.add, request.remove)
-            records.save(folder.config_file, structs.replace(config, allow=allow), durable=True)
-    finally:
-        os.close(lock)
+    folder.require()
+    with folder.locked():
+        if not (config := folder.config()):
+            raise NoSuchSandbox(f"no sandbox is named {folder.name!r}")
+        allow = rules.changed(config.allow, request.add, request.remove)
+        records.save(folder.config_file, structs.replace(config, allow=allow), durable=True)

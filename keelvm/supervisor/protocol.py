@@ -16,13 +16,14 @@ READY = b"ready\n"  # On the supervisor's stdout. Anything else there says why t
 DONE = b"done\n"  # On the control socket. Any other answer says why the request failed.
 
 # "use": a sandbox as its user knows it.
-# "stop": a paused sandbox that is resumed only to be shut down. It gets no gateway or time limit.
-# "bare": as "stop", and the guest is not configured, so it has no name and runs no service.
+# "stop": a paused sandbox that is resumed only to be shut down, which its supervisor does at once.
+# "bare": a guest that is not configured, so it has no name, gateway or service. No one else may
+# join it, and it ends with the process that started it.
 Purpose = Literal["use", "stop", "bare"]
 
 
 class Launch(Struct, kw_only=True):
-    """What to run. It comes on stdin, since anyone can read a command line."""
+    """What to run. It is one line on stdin, since anyone can read a command line."""
 
     config: Config
     machine: Machine

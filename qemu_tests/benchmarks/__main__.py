@@ -11,7 +11,14 @@ from qemu_tests.benchmarks import calls, chart, gateway, growth, native, starts,
 from qemu_tests.benchmarks.report import Report
 
 PARTS = [starts.starts, calls.calls, calls.idle, transfers.files, transfers.output]
-PARTS += [transfers.trees, gateway.gateway, growth.growth, starts.crowd, native.native]
+PARTS += [
+    transfers.trees,
+    gateway.gateway,
+    growth.growth,
+    starts.crowd,
+    starts.stored,
+    native.native,
+]
 
 
 def main():

@@ -1,14 +1,19 @@
 """From launch to the first command's result, and what running sandboxes cost the host."""
 
+import os
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 from keelvm import Sandbox
 from qemu_tests.benchmarks import floors, peers
-from qemu_tests.benchmarks.report import clocked
+from qemu_tests.benchmarks.report import clocked, timed
 from qemu_tests.support import describe, processes_of
+from tests.fakes.host import fake_host, forkserver
 
 CROWD = 20
+STORED = 1000
 
 
 def starts(report, scratch):
@@ -65,3 +70,21 @@ def crowd(report, scratch):
             for values, size in zip(samples.values(), [*parts, sum(parts)], strict=True):
                 values.append(size / 1e6)
     report.add(f"The host's memory for each of {CROWD} sandboxes", "MB", samples)
+
+
+def stored(report, scratch):
+    """On the fake driver, since a real boot would hide the host's share of a start."""
+
+    def start_in(home):
+        with mock.patch.dict(os.environ, KEELVM_HOME=str(scratch / home)):
+            return timed(lambda: Sandbox.start(disk_size="256M").stop())
+
+    with forkserver() as spawn, fake_host(spawn):
+        with Sandbox.start("model", disk_size="256M"):
+            model = describe("model").folder
+        ignored = shutil.ignore_patterns("*.sock", "*.ext4")
+        for number in range(STORED):
+            shutil.copytree(model, scratch / f"full/sandboxes/s{number}", True, ignored)
+        contenders = {"none": lambda: start_in("empty"), f"{STORED:,}": lambda: start_in("full")}
+        few, many = report.race("A start and a stop, by stored sandboxes", contenders, 41).values()
+    report.target(f"A start among {STORED:,} sandboxes, against none", many / few, most=1.2)

@@ -12,9 +12,10 @@ import traceback
 
 import anyio
 
-import keelvm.supervisor.egress  # noqa: F401  A supervisor would import it on demand.
-from keelvm.supervisor import process
+import keelvm.supervisor.process.egress  # noqa: F401  A supervisor would import it on demand.
+from keelvm.supervisor.process import running, saving
 from keelvm.vmm import choice
+from tests.fakes import steps
 from tests.fakes.vmm import FakeVmm
 
 
@@ -30,10 +31,13 @@ def become_supervisor(request, fds):
     for fd, number in zip(spare, request["numbers"], strict=True):
         os.dup2(fd, number)
         os.close(fd)
-    anyio.run(process.main)
+    if os.environ.get(steps.ALL):
+        steps.Audit.listener = steps.report_changes
+    anyio.run(running.main)
 
 
 def main():
+    saving._RETRY_DELAYS = (0.01, 0.01)
     choice.DRIVERS["qemu"] = FakeVmm
     anyio.run(anyio.sleep, 0)  # It imports its backend.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

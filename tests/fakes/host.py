@@ -29,14 +29,15 @@ def forkserver():
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     lock = threading.Lock()
 
-    def spawn(folder, stdin, stderr, fds, env):
+    def spawn(folder, stderr, fds, env):
         request = {"folder": str(folder.path), "env": env, "numbers": [0, 1, 2, *fds]}
-        report, stdout = os.pipe()
+        (stdin, message), (report, stdout) = os.pipe(), os.pipe()
         with lock:
-            sent = [stdin.fileno(), stdout, stderr.fileno(), *fds]
+            sent = [stdin, stdout, stderr.fileno(), *fds]
             socket.send_fds(ours, [json.dumps(request).encode()], sent)
+            os.close(stdin)
             os.close(stdout)
-            return int(ours.recv(16)), open(report, "rb")
+            return int(ours.recv(16)), open(message, "wb"), open(report, "rb")
 
     command = [sys.executable, "-m", "tests.fakes.forkserver"]
     with theirs, subprocess.Popen(command, stdin=theirs, cwd=ROOT), ours:
@@ -52,6 +53,7 @@ class FakeHost:
     def __init__(self, home):
         self.home = home
         self.steps = []
+        self.pids = set()
         self.on_step = lambda name, pid: None
 
     def fail(self, step, skip=0):
@@ -92,6 +94,7 @@ class FakeHost:
         with sock, suppress(OSError, ValueError):  # The supervisor has been killed.
             pid, name = sock.recv(4096).decode().split(" ", 1)
             self.steps.append(name)
+            self.pids.add(int(pid))
             try:
                 self.on_step(name, int(pid))
             except OSError as error:

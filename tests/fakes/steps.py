@@ -1,9 +1,16 @@
-"""Reporting each step that a supervisor takes to the test, which may hold it up or fail it."""
+"""Reporting each step of a lifecycle to the test, which may hold it up or fail it.
+
+A step is a call on the fake driver or its guest, a program that is run, or a change to a file.
+"""
 
 import os
 import socket
+import sys
 
 ADDRESS = "FAKE_STEPS"  # The variable with the path of the test's socket.
+ALL = "FAKE_ALL_STEPS"  # If this variable is set, a supervisor reports its changes to files too.
+
+_CHANGES = {"os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.fsync"}
 
 
 def report(step):
@@ -13,3 +20,31 @@ def report(step):
         sock.send(f"{os.getpid()} {step}".encode())
         if code := int(sock.recv(16) or 0):
             raise OSError(code, os.strerror(code))
+
+
+class Audit:
+    """While `listener` is set, it gets this process's audit events, and may raise to fail them."""
+
+    listener = None
+
+
+def report_changes(event, args):
+    """A listener for `Audit`. What would change nothing is no step."""
+    if event == "subprocess.Popen":
+        report(f"run {os.path.basename(args[0])}")
+    elif event in _CHANGES or (
+        event == "open" and args[2] & os.O_CREAT and type(args[0]) is not int
+    ):
+        path = str(args[1] if event in ("os.link", "os.symlink") else args[0])
+        is_there = os.path.lexists(path)
+        if (event, is_there) not in (("os.mkdir", True), ("os.remove", False)):
+            report(f"{event.removeprefix('os.')} {os.path.basename(path)}")
+
+
+def _fsync(fd, real=os.fsync):
+    sys.audit("os.fsync", os.readlink(f"/proc/self/fd/{fd}"))
+    real(fd)
+
+
+os.fsync = _fsync
+sys.addaudithook(lambda event, args: Audit.listener and Audit.listener(event, args))

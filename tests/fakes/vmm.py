@@ -1,7 +1,8 @@
 """A VMM driver with no VM. Its guest is a few threads that answer the calls of a lifecycle.
 
-The guest's files under /run are in its memory, and the rest are on its disk. Like a real one, it
-is corrupted by memory that is older than its disk, and then says so and ends.
+The guest's files under /run are in its memory, and the rest are on its disk. /run/waiting names
+the calls that wait in it. Like a real guest, it is corrupted by memory that is older than its disk.
+It then says so and ends.
 """
 
 import errno
@@ -15,7 +16,7 @@ from contextlib import suppress
 
 import anyio
 
-from keelvm.vmm.machine import MEMORY, ROOT_DISK, SOCKET, STATE, Vmm, VmmError, tied_to_parent
+from keelvm.vmm.machine import MEMORY, ROOT_DISK, SOCKET, STATE, Vmm, VmmRefused, tied_to_parent
 from tests.fakes import steps
 from vsock_rpc.wire import frames
 from vsock_rpc.wire.errors import os_error, to_failure
@@ -64,7 +65,7 @@ async def _step(name):
     try:
         await anyio.to_thread.run_sync(steps.report, f"vmm.{name}", abandon_on_cancel=True)
     except OSError as error:
-        raise VmmError(f"the fake VMM refused {name}: {error.strerror}") from None
+        raise VmmRefused(f"the fake VMM refused {name}: {error.strerror}") from None
 
 
 class Guest:
@@ -74,6 +75,7 @@ class Guest:
         self._running = False
         self._lock = threading.Lock()
         self._connections = set()
+        self._waiting = []
         self._disk = os.open(ROOT_DISK, os.O_RDWR)
         listener = socket.create_server(SOCKET, family=socket.AF_UNIX)
         threading.Thread(target=self._accept, args=[listener], daemon=True).start()
@@ -126,7 +128,10 @@ class Guest:
     def _answer(self, call, incoming):
         method, content = call["method"], b""
         if method in ("idle", "accept"):  # It is never idle, and never dials out.
-            list(incoming)
+            self._waiting.append(method)
+            with suppress(OSError):
+                list(incoming)
+            self._waiting.remove(method)
             return b""
         while method == "write" and (frame := next(incoming, (Kind.END,)))[0] is Kind.DATA:
             content += frame[1]
@@ -143,6 +148,7 @@ class Guest:
     def _carry_out(self, call, content):
         disk, path = self._read_disk(), call.get("path", b"").decode()
         files = (self.memory if path.startswith("/run/") else disk)["files"]
+        self.memory["files"]["/run/waiting"] = " ".join(sorted(self._waiting))
         match call["method"]:
             case "configure":
                 self.memory["files"]["/run/configured"] = "yes"
@@ -161,6 +167,8 @@ class Guest:
                 data = files[path].encode()
                 opened = frames.encode(Kind.EVENT, {"size": len(data), "mode": 0, "version": ""})
                 return opened + frames.header(Kind.DATA, len(data)) + data
+            case "export":
+                return frames.header(Kind.DATA, 3) + b"tar"
             case "shutdown":
                 threading.Thread(target=self._shut_down, daemon=True).start()
         return b""

@@ -1,8 +1,13 @@
 """Helpers for tests on the fake driver."""
 
 from keelvm import Sandbox
+from keelvm.home import folders
+from tests.support import eventually
 
 SMALL = {"disk_size": "256M"}
+BOTH = {"disk", "memory"}
+
+_FIXTURES = {"sandboxes/.lock", "sandboxes/.marks"}
 
 
 def start(name=None, **options):
@@ -31,3 +36,24 @@ def contents(box):
 
 def states():
     return {info.name: info.state for info in Sandbox.list()}
+
+
+def settle():
+    """Wait for what a supervisor goes on doing after its caller has left. Returns the states."""
+
+    def settled():
+        found = states()
+        is_saving = any(folder.is_saving() for folder in folders.every())
+        return not is_saving and {"starting", "stopping"}.isdisjoint(found.values()) and [found]
+
+    return eventually(settled)[0]
+
+
+def leftovers(home):
+    """What is in KEELVM_HOME, and belongs to no sandbox or snapshot that is listed."""
+    owned = {f"sandboxes/{name}" for name in states()}
+    owned |= {f"sandboxes/.marks/{name}" for name in states()}
+    owned |= {f"snapshots/{info.name}" for info in Sandbox.list_snapshots()}
+    found = [*home.glob("sandboxes/*"), *home.glob("sandboxes/.marks/*"), *home.glob("snapshots/*")]
+    found += [*home.glob("sandboxes/*/.draft*"), *home.glob("sandboxes/*/*.draft*")]
+    return {str(path.relative_to(home)) for path in found} - owned - _FIXTURES

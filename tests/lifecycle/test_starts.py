@@ -6,10 +6,8 @@ import pytest
 
 from keelvm import AlreadyRunning, BootError, CannotRestore, NotRunning, Sandbox, SandboxError
 from keelvm.home import warm
-from tests.lifecycle.support import contents, start, states, used
+from tests.lifecycle.support import BOTH, contents, start, states, used
 from tests.support import eventually
-
-BOTH = {"disk", "memory"}
 
 
 def test_a_cold_start_keeps_the_disk_and_the_options_but_not_the_memory(host):

@@ -2,12 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from typing import Any, Generic, Protocol, TypeVar
 
 import anyio
 import sniffio
 from anyio.abc import TaskGroup
+
+R = TypeVar("R")
 
 _asyncio_tasks: set[asyncio.Task[None]] = set()  # The loop itself holds them only weakly.
 
@@ -58,23 +61,31 @@ async def helper_tasks() -> AsyncIterator[TaskGroup]:
         raise first from first.__cause__
 
 
-async def in_thread(work: Callable[[], None]) -> None:
-    """Run `work` in a thread, and wait for it even if cancelled.
+async def uninterrupted(function: Callable[[], Awaitable[R]]) -> R:
+    """Run `function` to its end, even if the caller is cancelled before or meanwhile.
 
-    anyio's `run_sync` promises the same, but asyncio's `Task.cancel` breaks that promise.
+    A shielded scope alone would not hold against asyncio's `Task.cancel`. That is raised here
+    afterwards, and any other cancel at the caller's next checkpoint.
     """
-    failure: list[BaseException] = []
+    outcome: Future[R] = Future()
 
     async def run() -> None:
-        try:
-            await anyio.to_thread.run_sync(work)
-        except Exception as error:
-            failure.append(error)
+        with anyio.CancelScope(shield=True):
+            try:
+                outcome.set_result(await function())
+            except Exception as error:
+                outcome.set_exception(error)
 
-    async with anyio.create_task_group() as group:  # A group waits for its task in any case.
-        group.start_soon(run)
-    if failure:
-        raise failure[0]
+    with anyio.CancelScope(shield=True):
+        async with anyio.create_task_group() as group:  # A group waits for its task in any case.
+            group.start_soon(run)
+    return outcome.result()
+
+
+async def in_thread(work: Callable[[], R]) -> R:
+    """Run `work` in a thread. Once it has begun, this waits for it even if cancelled."""
+    await anyio.lowlevel.checkpoint_if_cancelled()
+    return await uninterrupted(lambda: anyio.to_thread.run_sync(work))
 
 
 class _Closable(Protocol):

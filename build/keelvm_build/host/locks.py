@@ -29,8 +29,8 @@ def held_folder(parent: Path, prefix: str) -> Iterator[Path]:
     with ExitStack() as stack:
         with locked(parent):  # From making the folder until holding it.
             path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+            stack.callback(_delete, path, prefix)
             stack.callback(os.close, fd := os.open(path, os.O_RDONLY))
-            stack.callback(shutil.rmtree, path, ignore_errors=True)
             fcntl.flock(fd, fcntl.LOCK_EX)
         yield path
 
@@ -42,3 +42,9 @@ def drop_unheld(parent: Path, prefix: str) -> None:
             with locked(parent):
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(path, ignore_errors=True)
+
+
+def _delete(path: Path, prefix: str) -> None:
+    with suppress(OSError):  # Renamed first, so that a process that still fills it has to stop.
+        path = path.rename(path.with_name(prefix + os.urandom(8).hex()))
+    shutil.rmtree(path, ignore_errors=True)

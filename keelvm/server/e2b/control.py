@@ -188,7 +188,7 @@ async def snapshot(request: Request, fleet: Fleet) -> Response:
     ):
         newer = snapshots.path_of(await session.box.snapshot())
         await AsyncSandbox.remove_snapshot(name := call.name)
-        await in_thread(partial(snapshots.publish, newer, snapshots.path_of(name)))
+        await in_thread(partial(snapshots.add, newer, name))
     else:
         name = await session.box.snapshot(call.name)
     kept = Template(env=session.lease.env, cold=not call.memory)

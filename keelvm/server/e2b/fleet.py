@@ -184,7 +184,9 @@ class Fleet:
 
     @contextmanager
     def _room_for(self, sandbox: str) -> Iterator[None]:
-        running = {name for name, session in self.sessions.items() if session.folder.in_use()}
+        # A paused one is not looked at, since there may be very many of those.
+        awake = (session for session in self.sessions.values() if not session.lease.paused)
+        running = {session.lease.id for session in awake if session.folder.in_use()}
         if len((running | self._starting) - {sandbox}) >= self._limit:
             raise ApiError(429, f"{self._limit} sandboxes are running: see --max-sandboxes")
         self._starting.add(sandbox)

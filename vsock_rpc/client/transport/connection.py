@@ -29,11 +29,14 @@ class NotListening(Disconnected):
 class Connection:
     hello: Hello
 
-    def __init__(self, address: Address, on_received: Callable[[], None]) -> None:
+    def __init__(
+        self, address: Address, on_received: Callable[[], None], verify: Callable[[], object]
+    ) -> None:
         family = socket.AF_VSOCK if address.scheme == "vsock" else socket.AF_UNIX
         self._socket = Socket(socket.socket(family))
         self._address = address
         self._on_received = on_received
+        self._verify = verify
         self._reader = FrameReader()
         self._unread: Frame | None = None
         self.has_hello = False
@@ -65,7 +68,12 @@ class Connection:
         return not poll.poll(0)
 
     async def open(self) -> None:
-        await self._connect()
+        try:
+            await self._connect()
+        except Disconnected:
+            self._verify()
+            raise
+        self._verify()
         if self._address.scheme == "firecracker":
             await self._handshake()
         kind, body = await self.receive()

@@ -63,6 +63,7 @@ class Link:
         self._releases: deque[str] = deque()
         self.forwards: set[Background] = set()
         self.is_frozen: Callable[[], bool] = bool  # True while the guest is known to be frozen.
+        self.verify: Callable[[], object] = bool  # Raises if the address is no longer this guest's.
         self.pinging = True  # Off in the VMM's parent process, which sees the VM end.
         self.losses = 0  # How often the guest was given up. A call fails if this changes.
         self.closed = False
@@ -164,7 +165,7 @@ class Link:
                 await self._heartbeat.stop()
 
     def _new_connection(self) -> Connection:
-        return Connection(self.address, self._note_received)
+        return Connection(self.address, self._note_received, self.verify)
 
     def _note_received(self) -> None:
         self._received = True

@@ -9,9 +9,9 @@ import anyio
 
 from vsock_rpc import GuestError, internal
 
-from ..home.records import Config
+from ...home.records import Config
+from ..protocol import Expire, Extend
 from . import endpoint
-from .protocol import Expire, Extend
 
 _RETRY = 1.0
 

@@ -7,12 +7,12 @@ import anyio
 from vsock_rpc import AsyncGuest, internal
 from vsock_rpc.internal import Background
 
-from ..egress import secrets
-from ..egress.authority import Authority
-from ..egress.gateway import Gateway
-from ..home.folders import Folder
+from ...egress import secrets
+from ...egress.authority import Authority
+from ...egress.gateway import Gateway
+from ...home.folders import Folder
+from ..protocol import Launch
 from . import endpoint
-from .protocol import Launch
 
 
 class Egress:
@@ -30,8 +30,10 @@ class Egress:
 
     async def join(self, guest: AsyncGuest) -> None:
         names = [rule.name for rule in self._gateway.rules]
-        await internal.set_egress(guest, names, self._env, self._gateway.ca.certificate)
-        self.start()
+        try:
+            await internal.set_egress(guest, names, self._env, self._gateway.ca.certificate)
+        finally:
+            self.start()  # The guest may be listening, though a later step of its own has failed.
 
     def start(self) -> None:
         self._serving = self._serving or Background(self._serve)

@@ -3,7 +3,8 @@
 Invariants:
 - Memory and disk are saved as of one instant: the guest is frozen for both.
 - No client is served between the freeze and the correction of the guest's clock.
-- A save that fails at any step leaves the guest running, and nothing of the save behind.
+- A save that fails at any step leaves the guest running, and nothing of the save behind. Only if
+  the VMM will not go on does the VM end.
 - Once `paused/` exists, the guest never runs again in this VMM, or its disk would move on from the
   saved memory. That folder appears whole, by a rename.
 
@@ -13,20 +14,28 @@ set and clients are admitted.
 """
 
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+import anyio
+
 from vsock_rpc import internal
 from vsock_rpc.internal import in_thread
 
-from ..home import records, snapshots
-from ..home.folders import Folder
-from ..home.records import SavedMachine
-from ..vmm.machine import MEMORY, STATE, Vmm
+from ...home import records, snapshots
+from ...home.folders import Folder
+from ...home.records import SavedMachine
+from ...vmm.machine import MEMORY, STATE, Vmm, VmmError
+from ..protocol import Launch
 from . import endpoint
-from .protocol import Launch
+
+_RETRY_DELAYS = (0.01, 0.1, 1.0, 4.0)
+
+
+class CannotContinue(VmmError):
+    """The VMM would not let the guest run again after a save. The caller ends it."""
 
 
 class Saver:
@@ -46,7 +55,7 @@ class Saver:
 
     async def pause(self) -> None:
         """Leaves the guest frozen, for the caller to end."""
-        with snapshots.draft() as draft:
+        with snapshots.draft(self._folder) as draft:
             async with self._frozen(stay_frozen=True):
                 await self._save(draft)
                 await self._vmm.compact(draft)
@@ -59,12 +68,13 @@ class Saver:
 
     async def _save(self, into: Path) -> SavedMachine:
         await self._vmm.save(into)
+        files = [into / MEMORY, into / STATE, *map(Path, self._launch.machine.read_only_files)]
         saved = SavedMachine(
             config=self._launch.config,
             machine=self._launch.machine,
             sandbox=self._folder.name,
             created=time.time(),
-            sizes={name: (into / name).stat().st_size for name in (MEMORY, STATE)},
+            sizes={file.name: file.stat().st_size for file in files},
         )
         records.save(into / snapshots.RECORD, saved)
         return saved
@@ -87,11 +97,28 @@ class Saver:
 
     async def _resume(self) -> None:
         try:
-            await self._vmm.thaw()
+            await _insist(self._vmm.thaw)
+        except VmmError as error:
+            lost = "its memory and its running jobs are lost, and its disk is kept"
+            raise CannotContinue(f"the guest could not go on, so {lost}: {error}") from None
+        try:
             async with endpoint.connect_directly() as guest:
                 if self._launch.purpose != "bare":
                     await guest.configure()  # Its clock has stood still.
         finally:
-            endpoint.admit_clients()
+            await _insist(endpoint.admit_clients)
             with suppress(OSError):  # A full disk is the likeliest reason to be here.
-                self._set_saving(False)
+                await _insist(partial(self._set_saving, False))
+
+
+async def _insist(step: Callable[[], Awaitable[None] | None]) -> None:
+    """For a step without which the guest is of no use. What it lacks may soon be there."""
+    for delay in (*_RETRY_DELAYS, None):
+        try:
+            if waiting := step():
+                await waiting
+            return
+        except (OSError, VmmError):
+            if delay is None:
+                raise
+            await anyio.sleep(delay)

@@ -2,31 +2,38 @@
 
 import os
 import subprocess
+from collections.abc import Callable, Mapping
 
 import anyio
 
 from vsock_rpc.internal import printable
 
-from ..home import logfiles
-from ..home.folders import Folder
+from ...home import logfiles
+from ...home.folders import Folder
+
+LISTENING = b"keelvm: listening"
+IO_ERROR = b"I/O error"  # From the kernel.
 
 _LIMIT = 512 << 10  # For each of its two files.
 _FATAL = "keelvm: fatal: "
-_LISTENING = b"keelvm: listening"
+_LONGEST_WATCHED = 32
 
 
-async def record(vmm: subprocess.Popen[bytes], folder: Folder, listening: anyio.Event) -> None:
-    """Return when the VMM has ended."""
+async def record(
+    vmm: subprocess.Popen[bytes], folder: Folder, watched: Mapping[bytes, Callable[[], None]]
+) -> None:
+    """Return when the VMM has ended. Each function in `watched` is called when its text comes."""
     recent = b""
     assert vmm.stdout
-    logfiles.clear(folder.console_file)
     while True:
         await anyio.wait_readable(vmm.stdout)
         if not (data := os.read(vmm.stdout.fileno(), 64 << 10)):
             return
         logfiles.append(folder.console_file, data, _LIMIT)
-        if _LISTENING in (recent := recent[-len(_LISTENING) :] + data):
-            listening.set()
+        recent = recent[-_LONGEST_WATCHED:] + data
+        for text, notify in watched.items():
+            if text in recent:
+                notify()
 
 
 def add(folder: Folder, message: str) -> None:
@@ -40,7 +47,8 @@ def is_repairing(folder: Folder) -> bool:
 
 def explain(folder: Folder, failure: str | None, code: int) -> str:
     lines = _lines(folder.console())
-    reasons = [line.partition(_FATAL)[2] for line in lines if _FATAL in line]
+    reasons = [problem] if (problem := folder.problem()) else []
+    reasons += [line.partition(_FATAL)[2] for line in lines if _FATAL in line]
     reasons += [line for line in lines if "Kernel panic" in line]
     # A VMM that ended by itself has said why, which is more than that it no longer answered.
     ours, its = [failure] if failure else [], _lines(folder.log_file.read_bytes())[-1:]

@@ -7,7 +7,6 @@ import signal
 import sys
 from collections.abc import AsyncIterator
 from contextlib import nullcontext, suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,26 +18,26 @@ from msgspec import structs
 
 import vsock_rpc
 from keelvm_build.host.tools import BuildError
-from vsock_rpc.internal import helper_tasks, in_thread
+from vsock_rpc.internal import helper_tasks
 
-from ..config import rules
-from ..config.rules import Rule
-from ..errors import SandboxError
-from ..home import records, snapshots
-from ..home.folders import Folder
-from ..home.records import RunState
-from ..vmm.choice import DRIVERS
-from . import console, endpoint
+from ...config import rules
+from ...config.rules import Rule
+from ...errors import SandboxError
+from ...home import logfiles, records, snapshots
+from ...home.folders import Folder
+from ...home.records import RunState
+from ...vmm.choice import DRIVERS
+from ...vmm.machine import VmmError
+from ..protocol import DONE, READY, ChangeRules, ControlRequest, Expire, Extend, Launch, Save
+from . import booting, console, endpoint
 from .lifespan import Lifespan
-from .protocol import DONE, READY, ChangeRules, ControlRequest, Expire, Extend, Launch, Save
-from .saving import Saver
+from .saving import CannotContinue, Saver
+from .space import SpaceCheck
 
 if TYPE_CHECKING:
     from .egress import Egress
 
-BOOT_TIMEOUT = 300
 STOP_TIMEOUT = 60
-_DIAL_INTERVAL = 15
 _MAX_REQUEST = 64 << 20
 
 _FAILURES = (vsock_rpc.GuestError, SandboxError, BuildError, OSError)
@@ -50,11 +49,14 @@ async def main() -> None:
     gc.enable()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))
-    launch = msgspec.json.decode(sys.stdin.buffer.read(), type=Launch)
-    os.ftruncate(0, 0)  # It holds the secrets.
-    folder = Folder(Path.cwd())
-    records.save(folder.pid_file, os.getpid())  # Our starter may have been killed before it could.
-    await Supervisor(folder, launch).supervise()
+    if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
+        return  # Our starter has failed, or was killed.
+    try:
+        supervisor = Supervisor(Folder(Path.cwd()), msgspec.json.decode(line, type=Launch))
+    except _FAILURES as error:
+        _report(str(error).encode(errors="replace"))
+        return
+    await supervisor.supervise()
 
 
 class Supervisor:
@@ -68,6 +70,8 @@ class Supervisor:
         self._exclusive = anyio.Lock()  # Held to save the VM, change its rules or stop it.
         saved = folder.paused if folder.paused.exists() else None
         self._saved = snapshots.read(saved) if saved else None
+        self._space = SpaceCheck(folder)
+        logfiles.clear(folder.console_file)
         machine = launch.machine
         # The VMM holds the lock too, so that it is free only once nothing can write the disk.
         self._vmm = DRIVERS[machine.vmm](machine, [launch.lock_fd], saved)
@@ -80,7 +84,11 @@ class Supervisor:
             group.start_soon(self._boot_then_stop)
             if self._launch.owner_fd is not None:
                 group.start_soon(self._die_with, self._launch.owner_fd)
-            await console.record(self._process, self._folder, self._listening)
+            watched = {
+                console.LISTENING: self._listening.set,
+                console.IO_ERROR: self._space.on_io_error,
+            }
+            await console.record(self._process, self._folder, watched)
             if not self._booted and not self._failure:
                 await anyio.sleep(0.1)  # Its last answer may be on its way still.
         code = self._process.wait()
@@ -94,6 +102,8 @@ class Supervisor:
                 await self._boot()
             except _FAILURES as error:
                 self._failure = str(error)
+                if not isinstance(error, vsock_rpc.GuestLost | VmmError):
+                    await self._pause_again()
                 await anyio.sleep(0.1)  # A VMM that is ending is left to say why.
             else:
                 await self._serve_until_the_end(control, signals)
@@ -120,6 +130,8 @@ class Supervisor:
             group.start_soon(on_signal)
             if self._launch.purpose == "use":
                 group.start_soon(self._lifespan.watch, end)
+            elif self._launch.purpose == "stop":
+                end("")
             await ending.wait()
             async with self._exclusive:
                 if self._run.stopping and self._lifespan.pauses:
@@ -136,50 +148,37 @@ class Supervisor:
         if wanted and launch.purpose == "use":
             self._make_egress()
         if self._saved:
-            # Before the guest can write: from then on, that memory no longer fits the disk.
-            await in_thread(partial(snapshots.remove, folder.paused))
-            await self._vmm.thaw()
+            self._remember_options()
+            await booting.run_restored(folder, self._vmm)
         else:
-            await self._wait_for_boot()
+            await booting.wait_for_boot(folder, self._listening)
         async with endpoint.connect_directly() as guest:
+            if self._egress:
+                try:
+                    await self._egress.join(guest)
+                except OSError as error:  # A full disk or a taken port must not cost the guest.
+                    console.add(folder, f"the gateway is not set up: {error}")
             if launch.purpose != "bare":
-                forked = bool(self._saved and self._saved.forked)
-                named = forked or not self._saved  # A resumed guest keeps the name that it had.
-                if self._egress:
-                    try:
-                        await self._egress.join(guest)
-                    except OSError as error:  # A full disk or a taken port must not cost the guest.
-                        console.add(folder, f"the gateway is not set up: {error}")
-                await guest.configure(
-                    hostname=folder.hostname if named else None,
-                    harness_env=launch.harness_env,
-                    forked=forked,
-                )
-        # Only now, so that options which do not boot are not remembered.
-        if folder.config() != launch.config:
-            records.save(folder.config_file, launch.config, durable=True)
+                await booting.configure(guest, folder, launch, self._saved)
+        self._remember_options()
         endpoint.admit_clients()
         self._lifespan = Lifespan(launch.config)
         self._run.ends_at = self._lifespan.ends_at
-        self._run.ready = launch.purpose != "bare"  # No one else may join such a guest.
+        self._run.ready = launch.purpose == "use"  # No one else may join any other guest.
         self._save_run_state()
         self._booted = True
         _report(READY)
 
-    async def _wait_for_boot(self) -> None:
-        """A repair of the disk takes as long as it takes, and the time starts again after it."""
-        deadline = anyio.current_time() + BOOT_TIMEOUT
-        while anyio.current_time() < deadline:
-            # The guest announces itself on the console. In case that is garbled, it is dialled too.
-            with anyio.move_on_after(_DIAL_INTERVAL):
-                await self._listening.wait()
-                return
-            with suppress(vsock_rpc.GuestLost):
-                async with vsock_rpc.connect_async(endpoint.DIRECT, timeout=0.1):
-                    return
-            if console.is_repairing(self._folder):
-                deadline = anyio.current_time() + BOOT_TIMEOUT
-        raise vsock_rpc.GuestLost(f"the guest did not listen within {BOOT_TIMEOUT} s")
+    def _remember_options(self) -> None:
+        """Called once the options are known to work, so that those that do not are forgotten."""
+        if self._folder.config() != self._launch.config:
+            records.save(self._folder.config_file, self._launch.config, durable=True)
+
+    async def _pause_again(self) -> None:
+        """After a resume has failed late, when this VMM has the only copy of the memory."""
+        if self._saved and not self._saved.forked and not self._folder.paused.exists():
+            with suppress(*_FAILURES):
+                await self._save(Save(None))
 
     def _make_egress(self) -> "Egress":
         from .egress import Egress
@@ -203,7 +202,11 @@ class Supervisor:
                     try:
                         await self._handle(request)
                     except (*_FAILURES, ImportError) as error:
-                        await stream.send(str(error).encode(errors="replace"))
+                        try:
+                            await stream.send(str(error).encode(errors="replace"))
+                        finally:
+                            if isinstance(error, CannotContinue):
+                                self._process.kill()
                         return
                     try:
                         await stream.send(DONE)
@@ -263,7 +266,8 @@ class Supervisor:
                     await guest.shutdown()
             await anyio.sleep_forever()  # The VMM's end cancels this.
         self._run.forced = True
-        self._save_run_state()
+        with suppress(OSError):
+            self._save_run_state()
 
     async def _die_with(self, owner: int) -> None:
         await anyio.wait_readable(owner)

@@ -13,8 +13,8 @@ import anyio
 
 import vsock_rpc
 
-from ..home.folders import CLIENT_SOCKET
-from ..vmm.machine import SOCKET
+from ...home.folders import CLIENT_SOCKET
+from ...vmm.machine import SOCKET
 
 DIRECT = f"firecracker:{SOCKET}"
 

@@ -1,0 +1,1 @@
+"""The supervisor itself. `running.main` is where it starts."""
