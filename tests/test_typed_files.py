@@ -85,6 +85,8 @@ def test_a_config_files_paths_start_at_its_folder_and_flags_win(tmp_path):
         ('vmm = "xen"', "`vmm`: vmm must be auto or qemu or firecracker"),
         ('privileged = "no"', "`privileged`: expected true or false"),
         ('harnesses = ["a.sqfs"]', "`harnesses`: there is no file .*a.sqfs"),
+        pytest.param("memory = 1" + "0" * 400, "`memory`: .*too large", id="overflow"),
+        ('allow = ["example.com,ca=."]', "`allow`: .*Is a directory"),
         ("memory = 2G", "line 1"),
     ],
 )

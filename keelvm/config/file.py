@@ -34,6 +34,6 @@ def _checked(key: str, value: object, folder: Path) -> object:
     try:
         value = options.BY_NAME[key].kind.locate(value, locate)
         options.to_stored({key: value})
-    except (SandboxError, ValueError, RuntimeError) as error:
+    except (SandboxError, ValueError, RuntimeError, OverflowError, OSError) as error:
         raise ValueError(f"`{key}`: {error}") from None
     return value

@@ -4,9 +4,9 @@ import os
 import select
 import socket
 import struct
-from contextlib import suppress
 from enum import IntEnum
 
+from .listener import Listener
 from .rings import DeviceError, Memory, Ring
 from .switch import GUEST_CID, Switch
 
@@ -32,28 +32,27 @@ class Request(IntEnum):
 class Device:
     def __init__(self, qemu: socket.socket, listener: socket.socket) -> None:
         self._qemu = qemu
-        self._listener = listener
         self._memory = Memory()
         self._rings = [Ring(self._memory, device_writes=writes) for writes in (True, False)]
         self._kicks: dict[int, int] = {}  # By ring, the eventfd that the guest signals on.
         self._poll = select.epoll()
+        self._listener = Listener(listener, self._poll)
         self._switch = Switch(self._poll, *self._rings)
 
     def serve(self) -> None:
         """Return when QEMU hangs up."""
-        self._listener.setblocking(False)
         self._poll.register(self._qemu, select.EPOLLIN)
-        self._poll.register(self._listener, select.EPOLLIN)
         busy = False
         try:
             while True:
-                for fd, _ in self._poll.poll(0 if busy else None):
+                pause = self._listener.resume_if_due()
+                for fd, _ in self._poll.poll(0 if busy else pause):
                     if fd == self._qemu.fileno():
                         if not self._serve_request():
                             return
-                    elif fd == self._listener.fileno():
-                        with suppress(BlockingIOError):
-                            self._switch.add(self._listener.accept()[0])
+                    elif fd == self._listener.socket.fileno():
+                        if client := self._listener.accept():
+                            self._switch.add(client)
                     else:
                         self._switch.on_host_ready(fd)
                 busy = self._switch.process_rings()
@@ -65,7 +64,7 @@ class Device:
         for fd in [*self._kicks.values(), *(ring.call_fd for ring in self._rings)]:
             if fd >= 0:
                 os.close(fd)
-        for resource in (self._listener, self._qemu, self._poll):
+        for resource in (self._listener.socket, self._qemu, self._poll):
             resource.close()
 
     def _serve_request(self) -> bool:

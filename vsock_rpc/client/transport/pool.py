@@ -59,12 +59,25 @@ class Pool:
             self.release(connection, reusable=False)
         self.idle.clear()
 
+    def free_descriptor(self) -> bool:
+        """Close an idle connection, or evict a silent one. Return whether there was one."""
+        if self.idle:
+            self.idle.pop(0).close()
+            return True
+        return self._evict_quietest()
+
     def _evict(self) -> bool:
         """Evict one connection if that is needed and allowed. Return whether there is room."""
         self._busy = {connection for connection in self._busy if not connection.closed}
+        if len(self._busy) >= self._size:
+            self._evict_quietest()
+        return len(self._busy) < self._size
+
+    def _evict_quietest(self) -> bool:
         waiting = [connection for connection in self._busy if connection.evictable]
-        if len(self._busy) >= self._size and self._resumable and waiting:
+        if self._resumable and waiting:
             quietest = min(waiting, key=lambda connection: connection.last_used)
             if anyio.current_time() - quietest.last_used >= _EVICT_AFTER:
                 self.release(quietest, reusable=False)
-        return len(self._busy) < self._size
+                return True
+        return False

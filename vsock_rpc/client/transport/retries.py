@@ -15,14 +15,19 @@ The order of events:
 2. Check the boot id, and raise `GuestRebooted` if it has changed.
 3. Send the request, and read frames. An ERROR is raised, and is never retried.
 4. If the connection dies, sleep (from 5 ms, doubling up to 250 ms) and go back to 1.
+   If it could not even be opened, this process or the VMM's may be out of descriptors, so first
+   close one of the link's idle or silent connections.
 
 A call gives up with `GuestLost` when:
 
 - the link was closed, or its pings went unanswered for `patience` seconds;
 - reconnecting has failed for `patience` seconds, or for 2 if nothing listens at the address;
 - it is not a call that `waits`, and got no frame for `STALL` times `patience`.
+
+It gives up with `OSError` when this process has had no descriptor for it for `patience` seconds.
 """
 
+import errno
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -36,6 +41,7 @@ from ...wire.base import Change
 from ...wire.errors import Failure, GuestLost, GuestRebooted, ProtocolError, from_failure
 from ...wire.frames import Frame, Kind
 from ...wire.jobs import Start
+from ...wire.system import Ping
 from .address import Address
 from .connection import Connection, Disconnected, NotListening
 from .pool import Pool
@@ -48,6 +54,10 @@ Request = Callable[[float], Sequence[bytes | memoryview]]
 _GONE_AFTER = 2.0  # Seconds to keep trying when nothing listens at the address.
 _MAX_DELAY = 0.25
 STALL = 90  # Times `patience`: how long a guest that answers pings may leave a call unanswered.
+
+
+class _NoDescriptor(Disconnected):
+    """This process cannot open another socket. The argument is the errno."""
 
 
 class TypedCall(Protocol[R_co]):
@@ -68,6 +78,9 @@ class LinkState(Protocol):
     patience: float
     losses: int
     closed: bool
+    short: Pool
+    streams: Pool
+    stdin: Pool
 
     def pool_for(self, call: TypedCall[object]) -> Pool: ...
     def pending(self) -> AbstractContextManager[None]: ...
@@ -99,10 +112,13 @@ class Exchange(Generic[R_co]):
         self._waits = call.waits
         self._job_pending = isinstance(call, Start)  # Until the guest reports the pid.
         self._limit = None if call.waits else STALL * link.patience
+        # A ping that waited for a descriptor would count as the guest's silence.
+        self._descriptor_wait = -1 if isinstance(call, Ping) else link.patience
         self._link = link
         self._pool = pool or link.pool_for(call)
         self._request = request or repeated(call)
         self._connection: Connection | None = None
+        self._unopened = False  # Whether the last attempt failed to open its connection.
         self._first_sent: float | None = None
         self.boot = boot
 
@@ -153,13 +169,15 @@ class Exchange(Generic[R_co]):
     async def _receive_with_retries(self, ack: bytes, most: int, losses: int) -> list[Frame]:
         waited, delay = 0.0, 0.005
         while True:
-            began = anyio.current_time()
+            began, self._unopened = anyio.current_time(), False
             try:
                 return await self._attempt(ack, most, losses)
             except Disconnected as error:
                 self.close()
                 if anyio.current_time() - began > 1:  # It had worked, so this is a new fault.
                     waited, delay = 0.0, 0.005
+                if self._unopened and self._free_descriptor():
+                    delay = 0.005  # Before another call takes it.
                 self._give_up_if_lost(error, losses, waited)
             await anyio.sleep(delay)
             waited, delay = waited + delay, min(delay * 2, _MAX_DELAY)
@@ -170,8 +188,11 @@ class Exchange(Generic[R_co]):
                 await self._start(losses)
             elif ack:
                 await self._connection.send(ack)
-        except BaseException:
+        except BaseException as error:
+            self._unopened = not (self._connection and self._connection.has_hello)
             self.close()  # A frame may be half sent.
+            if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+                raise _NoDescriptor(error.errno) from None
             raise
         try:
             return await self._collect(self.connection, most)
@@ -198,6 +219,10 @@ class Exchange(Generic[R_co]):
         self._first_sent = now if self._first_sent is None else self._first_sent
         await connection.send(*parts)
 
+    def _free_descriptor(self) -> bool:
+        link = self._link
+        return any(pool.free_descriptor() for pool in (link.short, link.streams, link.stdin))
+
     async def _collect(self, connection: Connection, most: int) -> list[Frame]:
         batch = [await connection.receive()]
         connection.evictable, self._job_pending = True, False
@@ -221,6 +246,9 @@ class Exchange(Generic[R_co]):
             raise GuestLost("the client was closed during the call") from None
         if link.losses != losses:
             raise GuestLost(f"{link.address} has not answered for {link.patience:g} s") from None
+        if isinstance(error, _NoDescriptor) and waited > self._descriptor_wait:
+            message = "Too many open files to connect to the guest: close some, or raise ulimit -n"
+            raise OSError(error.args[0], message) from None
         if waited > (
             min(_GONE_AFTER, link.patience) if type(error) is NotListening else link.patience
         ):
