@@ -152,6 +152,24 @@ async def calls(guest):
     assert sorted(map(int, run_client(address, calls).split())) == list(range(150))
 
 
+def test_time_spent_behind_the_clients_own_calls_is_no_reason_to_give_up(address):
+    calls = """
+async def calls(guest):
+    async def second():
+        await started.wait()
+        use_up()
+        print((await guest.run("echo second", text=True)).stdout, end="")
+
+    guest._link.forget_connections()  # An idle one would be closed to make room.
+    started = anyio.Event()
+    async with anyio.create_task_group() as group:
+        group.start_soon(second)
+        script = "for i in $(seq 30); do echo; sleep 0.1; done"
+        await guest.run(script, on_stdout=lambda data: started.set())
+"""
+    assert run_client(address, calls, patience=1) == "second\n"
+
+
 def test_a_client_that_finds_no_descriptor_says_what_to_do(address):
     calls = """
 async def calls(guest):

@@ -59,6 +59,10 @@ class Pool:
             self.release(connection, reusable=False)
         self.idle.clear()
 
+    def is_serving(self) -> bool:
+        """Whether a call has a connection to the guest."""
+        return any(connection.has_hello and not connection.closed for connection in self._busy)
+
     def free_descriptor(self) -> bool:
         """Close an idle connection, or evict a silent one. Return whether there was one."""
         if self.idle:

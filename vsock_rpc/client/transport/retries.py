@@ -16,7 +16,8 @@ The order of events:
 3. Send the request, and read frames. An ERROR is raised, and is never retried.
 4. If the connection dies, sleep (from 5 ms, doubling up to 250 ms) and go back to 1.
    If it could not even be opened, this process or the VMM's may be out of descriptors, so first
-   close one of the link's idle or silent connections.
+   close one of the link's idle or silent connections. Time for which other calls hold
+   connections does not count towards giving up.
 
 A call gives up with `GuestLost` when:
 
@@ -176,8 +177,12 @@ class Exchange(Generic[R_co]):
                 self.close()
                 if anyio.current_time() - began > 1:  # It had worked, so this is a new fault.
                     waited, delay = 0.0, 0.005
-                if self._unopened and self._free_descriptor():
-                    delay = 0.005  # Before another call takes it.
+                if self._unopened and type(error) is not NotListening:
+                    pools = self._link.short, self._link.streams, self._link.stdin
+                    if any(pool.is_serving() for pool in pools):
+                        waited = 0.0  # As in a full pool, it only waits for its turn.
+                    if any(pool.free_descriptor() for pool in pools):
+                        delay = 0.005  # Before another call takes it.
                 self._give_up_if_lost(error, losses, waited)
             await anyio.sleep(delay)
             waited, delay = waited + delay, min(delay * 2, _MAX_DELAY)
@@ -218,10 +223,6 @@ class Exchange(Generic[R_co]):
         parts = self._request(0.0 if self._first_sent is None else now - self._first_sent)
         self._first_sent = now if self._first_sent is None else self._first_sent
         await connection.send(*parts)
-
-    def _free_descriptor(self) -> bool:
-        link = self._link
-        return any(pool.free_descriptor() for pool in (link.short, link.streams, link.stdin))
 
     async def _collect(self, connection: Connection, most: int) -> list[Frame]:
         batch = [await connection.receive()]
