@@ -174,7 +174,7 @@ def test_doctor_gives_the_age_of_the_download_and_prune_refreshes_it(archive):
 
 
 def test_a_refresh_drops_the_tuned_kernel_only_for_a_newer_linux(archive):
-    banner = b"Linux version 6.12.1 (keelvm@keelvm)"
+    banner = b"Linux version 6.12.1-keelvm (keelvm@keelvm)"
     built = cache.entry(tuned.NAME, [], lambda into: (into / "vmlinux").write_bytes(banner))
     prune.refresh_cache()
     assert built.exists()

@@ -33,6 +33,7 @@ def refresh() -> None:
         cache.discard(path)
     for path in entries.get(tuned.NAME, ()):
         version = re.findall(r"[\d.]+", debian.files(debian.KERNEL)[0].name)[0]
-        if f"Linux version {version} ".encode() not in (path / "vmlinux").read_bytes():
+        banner = re.search(rb"Linux version ([\d.]+)", (path / "vmlinux").read_bytes())
+        if not banner or banner[1].decode() != version:
             cache.log.warning("the tuned kernel is compiled again at its next use, as %s", version)
             cache.discard(path)
