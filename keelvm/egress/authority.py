@@ -13,6 +13,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from keelvm_build.host.files import atomic_write
 
+from .. import linux
 from ..errors import SandboxError
 
 _PEM = serialization.Encoding.PEM
@@ -54,7 +55,7 @@ class Authority:
             .sign(self._key, hashes.SHA256())
         )
         context = server_context()
-        with open(os.memfd_create("keelvm-leaf"), "wb", buffering=0) as file:
+        with open(linux.memfd_create("keelvm-leaf"), "wb", buffering=0) as file:
             file.write(_private_pem(self._leaf_key) + leaf.public_bytes(_PEM))
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context

@@ -13,7 +13,7 @@ import msgspec
 
 from vsock_rpc.internal import encode_env
 
-from .. import home
+from .. import home, linux
 from ..errors import BootError
 from ..home import records
 from ..home.folders import Folder, Lock
@@ -71,7 +71,7 @@ def launch(folder: Folder, lock: Lock, plan: Plan, request: Request) -> Launched
     )
     with ExitStack() as stack:
         if folder.is_throwaway or request.purpose == "bare":
-            message.owner_fd = os.pidfd_open(os.getpid())
+            message.owner_fd = linux.pidfd_open(os.getpid())
             stack.callback(os.close, message.owner_fd)
         stderr = stack.enter_context(open(folder.log_file, "wb"))
         inherited = [fd for fd in (message.lock_fd, message.owner_fd) if fd is not None]

@@ -15,6 +15,7 @@ import anyio
 from keelvm_build.host import tools
 from vsock_rpc.internal import Background, in_thread
 
+from .. import linux
 from .accel import QEMU
 from .machine import (
     INITRAMFS,
@@ -52,7 +53,7 @@ class Qemu(Vmm):
         listener.bind(SOCKET)
         listener.listen(socket.SOMAXCONN)
         # RAM is a file of ours, not of QEMU's, so that it can be copied without touching each page.
-        ram = os.memfd_create("keelvm-ram")
+        ram = linux.memfd_create("keelvm-ram")
         os.ftruncate(ram, machine.memory)
         self._ram = f"/proc/{os.getpid()}/fd/{ram}"
         if saved:

@@ -134,3 +134,10 @@ def test_rules_change_while_it_runs_and_while_it_is_paused():
         box.deny("a.example.com")
         box.resume()
         assert box.files.read("/run/allowed") == b"b.example.com"
+
+
+def test_a_python_built_against_an_old_glibc_starts_a_sandbox(monkeypatch):
+    for name in ("memfd_create", "pidfd_open"):
+        monkeypatch.delattr(f"os.{name}", raising=False)
+    with used() as box:
+        assert contents(box) == BOTH

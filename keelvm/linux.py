@@ -1,0 +1,22 @@
+"""System calls that `os` lacks in a Python built against an old glibc, such as conda's."""
+
+import ctypes
+import os
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
+_SYS_PIDFD_OPEN = 434  # On every architecture. glibc has a function for it only from 2.36.
+
+
+def memfd_create(name: str) -> int:
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
+def pidfd_open(pid: int) -> int:
+    return _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return result
