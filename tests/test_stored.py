@@ -53,7 +53,7 @@ HARDWARE = """
     -object memory-backend-file,id=ram,share=on,size=1073741824,mem-path=/proc/self/fd/3
     -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny -display none -serial stdio
     -kernel vmlinux -initrd initramfs -append 'console=ttyS0 reboot=t panic=-1 keelvm.init'
-    -chardev socket,id=qmp,fd=5 -mon chardev=qmp,mode=control -chardev socket,id=vsock,fd=4
+    -chardev socket,id=qmp,fd=5 -qmp chardev:qmp -chardev socket,id=vsock,fd=4
     -device pcie-root-port,id=pluggable,chassis=1,addr=0x3 -incoming defer
     -drive if=none,id=disk0,format=raw,discard=unmap,werror=report,file=vda.ext4
     -device virtio-blk-pci,drive=disk0,addr=0x4

@@ -1,4 +1,4 @@
-"""Choosing a VMM, with a script that only has Firecracker's version."""
+"""Choosing and checking a VMM, with scripts that only describe themselves."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import os
 import pytest
 
 from keelvm import CannotRestore, SandboxError
-from keelvm.vmm import accel, choice
+from keelvm.vmm import accel, choice, qemu
 from keelvm.vmm.machine import Machine
 from tests.support import keelvm
 
@@ -55,3 +55,91 @@ def test_doctor_names_the_versions_with_vsock_faults(install, version, faulty):
     done = keelvm("doctor", "--json")
     detail = json.loads(done.stdout)["Firecracker"]["detail"]
     assert (done.returncode, version in detail, "vsock" in detail) == (faulty, True, faulty)
+
+
+@pytest.fixture
+def install_qemu(tmp_path, monkeypatch):
+    def install(version, without=""):
+        answers = {
+            "--version": f"echo QEMU emulator version {version}",
+            "-machine help": "echo q35 Standard PC",
+            "-device vhost": "echo vhost-user-vsock-pci options:",
+            "-netdev help": "echo user",
+            "-bios": "exit 65",
+        }
+        if without == "-sandbox":
+            answers = {without: "echo -sandbox support is not enabled >&2; exit 1"} | answers
+        elif without:
+            answers[without] = "echo vhost-user"
+        cases = "".join(f"*'{words}'*) {answer};;\n" for words, answer in answers.items())
+        program = tmp_path / f"a qemu, {os.urandom(4).hex()}"
+        program.write_text(f'#!/bin/sh\ncase "$*" in\n{cases}esac\n')
+        program.chmod(0o755)
+        monkeypatch.setenv("KEELVM_QEMU", str(program))
+        return program
+
+    return install
+
+
+def test_keelvm_qemu_picks_the_program(install_qemu, monkeypatch):
+    program = install_qemu("9.9.9")
+    monkeypatch.chdir(program.parent)
+    monkeypatch.setenv("KEELVM_QEMU", f"./{program.name}")
+    assert (qemu.program(), choice.choose("qemu", "tcg").version) == (str(program), "9.9.9")
+    program.chmod(0o644)
+    with pytest.raises(SandboxError, match=r"KEELVM_QEMU is .* not a program"):
+        choice.choose("qemu", "tcg")
+
+
+@pytest.mark.parametrize(
+    ("versions", "accelerator", "machine_type"),
+    [
+        ("10.0.2 10.0.13", "tcg", "q35"),
+        ("7.2.22 10.0.13", "tcg", "pc-q35-7.2"),
+        ("7.2.22 10.0.13 11.1.4 11.1.5", "tcg", "pc-q35-7.2"),
+        ("7.2.22 10.0.13", "kvm", None),
+        ("7.2.22 8.2.2", "tcg", None),
+        ("7.2.22 11.1.4 10.0.13", "tcg", None),
+        ("10.0.13 11.1.4", "tcg", None),
+    ],
+)
+def test_memory_follows_the_tested_upgrades_of_qemu(
+    install_qemu, monkeypatch, versions, accelerator, machine_type
+):
+    def restore(machine, version):
+        install_qemu(version)
+        return choice.check_restorable(machine, "auto", "auto", "it")
+
+    monkeypatch.setattr(accel, "kvm_problem", lambda: None)
+    first, *between, last = versions.split()
+    install_qemu(first)
+    chosen = choice.choose("qemu", accelerator)._asdict()
+    machine = Machine(**chosen, cpus=1, memory=1, read_only_disks=[], arguments=[])
+    for version in between:
+        machine = restore(machine, version)
+    if machine_type:
+        machine = restore(machine, last)
+        words = qemu.arguments(machine, 3, 4, 5, restoring=True)
+        assert words[words.index("-machine") + 1].startswith(f"{machine_type},")
+        assert machine.version == last
+    else:
+        with pytest.raises(CannotRestore, match=f"saved by qemu {machine.version} .* qemu {last}"):
+            restore(machine, last)
+
+
+@pytest.mark.parametrize(
+    ("version", "without", "status", "words"),
+    [
+        ("10.0.13", "", "ok", "10.0.13"),
+        ("6.2.0", "", "problem", "7.2 or later"),
+        ("10.0.13", "-sandbox", "problem", "-sandbox"),
+        ("10.0.13", "-machine help", "problem", "q35"),
+        ("10.0.13", "-device vhost", "problem", "vhost-user-vsock-pci"),
+        ("10.0.13", "-bios", "problem", "test guest"),
+        ("10.0.13", "-netdev help", "note", "--net nat"),
+    ],
+)
+def test_doctor_names_what_a_qemu_lacks(install_qemu, version, without, status, words):
+    install_qemu(version, without)
+    finding = json.loads(keelvm("doctor", "--json").stdout)["QEMU"]
+    assert (finding["status"], words in finding["detail"]) == (status, True)

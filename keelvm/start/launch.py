@@ -18,7 +18,7 @@ from ..errors import BootError
 from ..home import records
 from ..home.folders import Folder, Lock
 from ..supervisor.protocol import READY, Launch
-from ..vmm import firecracker
+from ..vmm import firecracker, qemu
 from .plan import Plan
 from .request import Request
 
@@ -118,4 +118,6 @@ def _environment(message: Launch) -> dict[str, str]:
     settings["KEELVM_HOME"] = str(home.root())
     if message.machine.vmm == "firecracker" and (program := firecracker.program()):
         settings["KEELVM_FIRECRACKER"] = program
+    if message.machine.vmm == "qemu":
+        settings["KEELVM_QEMU"] = qemu.program()
     return settings

@@ -103,9 +103,9 @@ def _restore(given: VmOptions, path: Path, saved: SavedMachine, title: str) -> P
     config = resolve(given, saved.config)
     if changed := options.hardware_changes(saved.config, config):
         raise cannot_restore(title, f"it was saved with other {' and '.join(changed)}")
-    choice.check_restorable(saved.machine, config.vmm, config.accel, title)
+    machine = choice.check_restorable(saved.machine, config.vmm, config.accel, title)
     snapshots.check_memory(path, saved, title)
-    return Plan(config, saved.machine, restores=title)
+    return Plan(config, machine, restores=title)
 
 
 def _cold(given: VmOptions, stored: Config | None) -> Plan:

@@ -2,15 +2,12 @@
 
 import os
 import re
-import shutil
 import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
 
-from keelvm_build.host import tools
-
-QEMU = "qemu-system-x86_64"
+from . import qemu
 
 # At the reset vector: mov al, 0x20; out 0xf4, al. QEMU's exit device turns that into 0x41.
 _FIRMWARE = bytes(0xFFF0) + b"\xb0\x20\xe6\xf4".ljust(16, b"\xf4")
@@ -26,7 +23,7 @@ def kvm_problem() -> str | None:
         return "there is no /dev/kvm"
     if not os.access("/dev/kvm", os.R_OK | os.W_OK):
         return "/dev/kvm is not open to you; join the group kvm"
-    if not shutil.which(QEMU):
+    if not qemu.is_installed():
         return None  # A host with only Firecracker, which will say so if it cannot run.
     return None if runs_a_guest("kvm") else "/dev/kvm opens, but a test guest did not run"
 
@@ -41,7 +38,7 @@ def runs_a_guest(accel: str) -> bool:
     with tempfile.NamedTemporaryFile() as firmware:
         firmware.write(_FIRMWARE)
         firmware.flush()
-        command = [tools.find(QEMU), "-nodefaults", "-display", "none", "-accel", accel, "-m", "8"]
+        command = [qemu.program(), "-nodefaults", "-display", "none", "-accel", accel, "-m", "8"]
         command += ["-bios", firmware.name, "-device", "isa-debug-exit,iobase=0xf4"]
         try:
             done = subprocess.run(command, capture_output=True, timeout=_PROBE_TIMEOUT)

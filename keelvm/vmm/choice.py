@@ -2,21 +2,29 @@
 
 import logging
 import re
+import resource
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec import structs
 
 from keelvm_build.host import tools
 from keelvm_build.host.files import stamp
 
 from ..errors import SandboxError, cannot_restore
-from . import accel, firecracker
+from . import accel, firecracker, qemu
 from .firecracker import Firecracker
-from .machine import Accel, Machine, Vmm, VmmName
+from .machine import Accel, Machine, Vmm, VmmName, series
 from .qemu import Qemu
 
 log = logging.getLogger("keelvm")
 
 DRIVERS: dict[str, type[Vmm]] = {"qemu": Qemu, "firecracker": Firecracker}
+
+# The series of QEMU through which an emulated machine of each type has been seen to run on. It may
+# only move forward: the emulated CPU gains features, and programs that found one go on using it.
+# Debian's 10.0 gives its own guests larger virtio queues than 11.1 loads.
+_UPGRADES = {"pc-q35-7.2": {(7, 2), (10, 0), (11, 1)}}
 
 _versions: dict[str, str] = {}
 
@@ -46,12 +54,15 @@ def choose(vmm: str, asked: str) -> Choice:
     if problem:
         log.warning("using emulation, which is slower than KVM: %s", problem)
     if problem or asked == "tcg":
-        return Choice("qemu", version(tools.find(accel.QEMU)), "tcg")
-    return Choice("qemu", version(tools.find(accel.QEMU)), "kvm", accel.host_cpu())
+        return Choice("qemu", version(qemu.program()), "tcg")
+    return Choice("qemu", version(qemu.program()), "kvm", accel.host_cpu())
 
 
-def check_restorable(saved: Machine, vmm: str, asked: str, title: str) -> None:
-    """`auto` takes whatever the saved machine needs. Only patch releases may differ."""
+def check_restorable(saved: Machine, vmm: str, asked: str, title: str) -> Machine:
+    """Return the saved machine as it is to run here, or raise `CannotRestore`.
+
+    `auto` takes whatever the saved machine needs.
+    """
     needed = Choice(saved.vmm, saved.version, saved.accel, saved.host_cpu)
     if vmm == "auto" and asked in ("auto", saved.accel):
         vmm = saved.vmm
@@ -61,8 +72,17 @@ def check_restorable(saved: Machine, vmm: str, asked: str, title: str) -> None:
         here = choose(vmm, asked)
     except (SandboxError, tools.BuildError) as error:
         raise cannot_restore(title, f"it needs {needed}, and {error}") from None
-    if _series(here) != _series(needed):
-        raise cannot_restore(title, f"it was saved by {needed}, and this is {here}")
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # The supervisor raises the soft one.
+    if here.vmm == "qemu" and limit < (files := qemu.files_needed(saved)):
+        raise cannot_restore(title, f"it needs {files} open files, and `ulimit -Hn` is {limit}")
+    if here._replace(version=saved.version) == needed:
+        old, new = series(saved.version), series(here.version)
+        if old == new:
+            return structs.replace(saved, version=here.version)
+        pinned = "pc-q35-{}.{}".format(*old) if saved.machine_type == "q35" else saved.machine_type
+        if saved.accel == "tcg" and old < new and {old, new} <= _UPGRADES.get(pinned, set()):
+            return structs.replace(saved, version=here.version, machine_type=pinned)
+    raise cannot_restore(title, f"it was saved by {needed}, and this is {here}")
 
 
 def version(program: str) -> str:
@@ -72,7 +92,3 @@ def version(program: str) -> str:
             raise SandboxError(f"{program} --version gives no version: {banner[:80]!r}")
         _versions[key] = found[0]
     return _versions[key]
-
-
-def _series(choice: Choice) -> Choice:
-    return choice._replace(version=choice.version.rpartition(".")[0])

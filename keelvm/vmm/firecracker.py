@@ -15,7 +15,6 @@ import anyio
 from keelvm_build.host import tools
 from vsock_rpc.internal import in_thread
 
-from ..errors import SandboxError
 from .machine import (
     INITRAMFS,
     KERNEL,
@@ -27,6 +26,7 @@ from .machine import (
     Vmm,
     VmmError,
     VmmRefused,
+    chosen_program,
     spawn,
 )
 
@@ -48,10 +48,7 @@ ARGUMENTS = [
 
 
 def program() -> str | None:
-    chosen = os.environ.get("KEELVM_FIRECRACKER")
-    found = shutil.which(chosen or "firecracker")
-    if chosen and not found:
-        raise SandboxError(f"KEELVM_FIRECRACKER is {chosen!r}, which is not a program")
+    found = chosen_program("KEELVM_FIRECRACKER") or shutil.which("firecracker")
     return found and os.path.abspath(found)
 
 

@@ -1,5 +1,7 @@
 """What a VMM is asked to run, and what each can do. Names are relative to the sandbox's folder."""
 
+import os
+import shutil
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -36,7 +38,9 @@ class Machine(Struct, kw_only=True, frozen=True):
     """Part of the stored format: a saved machine is started again from just this."""
 
     vmm: VmmName
-    version: str
+    version: str  # Of the VMM that runs it, or that saved it.
+    # QEMU's `q35` stands for the newest type that `version` has. A later QEMU is given its name.
+    machine_type: str = "q35"
     accel: Accel
     host_cpu: str = ""  # Under KVM the guest has seen it, and depends on it.
     cpus: int
@@ -87,6 +91,21 @@ class Vmm(ABC):
 
     async def compact(self, saved: Path) -> None:  # noqa: B027
         """Shrink the files of a save. The guest may be running again meanwhile."""
+
+
+def series(version: str) -> tuple[int, int]:
+    """The major and the minor number."""
+    major, minor, *_ = version.split(".")
+    return int(major), int(minor)
+
+
+def chosen_program(variable: str) -> str | None:
+    """The absolute path of the program that an environment variable names, if it is set."""
+    if not (chosen := os.environ.get(variable)):
+        return None
+    if not (found := shutil.which(chosen)):
+        raise SandboxError(f"{variable} is {chosen!r}, which is not a program")
+    return os.path.abspath(found)
 
 
 def tied_to_parent(command: Sequence[str]) -> list[str]:

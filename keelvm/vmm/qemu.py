@@ -1,7 +1,7 @@
 """Running a machine under QEMU, from within the sandbox's folder."""
 
 import os
-import resource
+import shutil
 import socket
 import subprocess
 import threading
@@ -16,7 +16,6 @@ from keelvm_build.host import tools
 from vsock_rpc.internal import Background, in_thread
 
 from .. import linux
-from .accel import QEMU
 from .machine import (
     INITRAMFS,
     KERNEL,
@@ -27,20 +26,36 @@ from .machine import (
     Machine,
     Vmm,
     VmmError,
+    chosen_program,
+    series,
     spawn,
 )
 from .qmp import Monitor
 from .vhost.device import Device
 
+PROGRAM = "qemu-system-x86_64"
+SECCOMP = "on,obsolete=deny,elevateprivileges=deny,spawn=deny"
+VSOCK_DRIVER = "vhost-user-vsock-pci"
+
 # Emulated, "fast" string copies go a byte at a time, and a fifth page level slows each miss.
 _EMULATED_CPU = "max,erms=off,fsrm=off,la57=off"
 # Slots are fixed, because a saved machine has to find its devices where it left them.
 _PORT = "pcie-root-port,id=pluggable,chassis=1,addr=0x3"
-_VSOCK = {"driver": "vhost-user-vsock-pci", "id": "vsock", "chardev": "vsock", "bus": "pluggable"}
+_VSOCK = {"driver": VSOCK_DRIVER, "id": "vsock", "chardev": "vsock", "bus": "pluggable"}
 _FIRST_DISK_SLOT = 4
 _BASE_FILES = 64  # Open files, in QEMU and in the supervisor alike, with room to spare.
 _UNPLUG_TIMEOUT = 15
 _POLL = 0.005
+_FILE_URI_SINCE = (8, 2)  # Before, a file is given as `fd:`, which 11.0 refuses.
+
+
+def program() -> str:
+    """The absolute path of QEMU. Raises if there is none."""
+    return chosen_program("KEELVM_QEMU") or os.path.abspath(tools.find(PROGRAM))
+
+
+def is_installed() -> bool:
+    return bool(chosen_program("KEELVM_QEMU") or shutil.which(PROGRAM))
 
 
 class Qemu(Vmm):
@@ -55,13 +70,13 @@ class Qemu(Vmm):
         # RAM is a file of ours, not of QEMU's, so that it can be copied without touching each page.
         ram = linux.memfd_create("keelvm-ram")
         os.ftruncate(ram, machine.memory)
-        self._ram = f"/proc/{os.getpid()}/fd/{ram}"
+        self._ram = _path_of(ram)
         if saved:
             tools.copy_sparse(saved / MEMORY, self._ram)
         (vhost, their_vhost), (qmp, their_qmp) = socket.socketpair(), socket.socketpair()
         with their_vhost, their_qmp:
             fds = ram, their_vhost.fileno(), their_qmp.fileno()
-            words = [tools.find(QEMU), *arguments(machine, *fds, restoring=bool(saved))]
+            words = [program(), *arguments(machine, *fds, restoring=bool(saved))]
             self.process = spawn(words, (*fds, *keep_open))
         self._monitor = Monitor(qmp)
         device = Device(vhost, listener)
@@ -72,7 +87,6 @@ class Qemu(Vmm):
         skip_ram = {"capability": "x-ignore-shared", "state": True}
         await self._monitor.call("migrate-set-capabilities", {"capabilities": [skip_ram]})
         if self._saved:
-            _check_file_limit(self._machine)
             await self._migrate("migrate-incoming", self._saved / STATE, "rb")
             await self._wait_migrated()
             await self._plug()  # The guest gets the interrupt once it runs.
@@ -125,8 +139,13 @@ class Qemu(Vmm):
 
     async def _migrate(self, command: str, path: Path, mode: str) -> None:
         with open(path, mode) as file:  # noqa: ASYNC230
-            await self._monitor.call("getfd", {"fdname": "state"}, file.fileno())
-        await self._monitor.call(command, {"uri": "fd:state"})
+            if series(self._machine.version) >= _FILE_URI_SINCE:
+                # QEMU would take ",offset=" in the file's own path for an option.
+                uri = f"file:{_path_of(file.fileno())}"
+            else:
+                await self._monitor.call("getfd", {"fdname": "state"}, file.fileno())
+                uri = "fd:state"
+            await self._monitor.call(command, {"uri": uri})
         while (status := await self._monitor.call("query-migrate")).get("status") != "completed":
             if status.get("status") in ("failed", "cancelled"):
                 raise VmmError(f"QEMU could not {command}: {status.get('error-desc')}")
@@ -145,8 +164,9 @@ def arguments(machine: Machine, ram: int, vhost: int, qmp: int, *, restoring: bo
     """The hardware that these describe is part of the stored format."""
     # `microvm` hangs at times under emulation, and cannot unplug the vsock device to be saved.
     # On `pc`, the guest computes a routing table in ACPI's bytecode for each device that it finds.
+    unused = "sata=off,smbus=off,smm=off,usb=off,vmport=off"
     options = [
-        ("-machine", "q35,memory-backend=ram,sata=off,smbus=off,smm=off,usb=off,vmport=off"),
+        ("-machine", f"{machine.machine_type},memory-backend=ram,{unused}"),
         ("-accel", machine.accel),
         ("-cpu", "host" if machine.accel == "kvm" else _EMULATED_CPU),
         ("-smp", str(machine.cpus)),
@@ -155,14 +175,14 @@ def arguments(machine: Machine, ram: int, vhost: int, qmp: int, *, restoring: bo
             "-object",
             f"memory-backend-file,id=ram,share=on,size={machine.memory},mem-path=/proc/self/fd/{ram}",
         ),
-        ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
+        ("-sandbox", SECCOMP),
         ("-display", "none"),
         ("-serial", "stdio"),
         ("-kernel", KERNEL),
         ("-initrd", INITRAMFS),
         ("-append", " ".join(["console=ttyS0", "reboot=t", "panic=-1", *machine.arguments])),
         ("-chardev", f"socket,id=qmp,fd={qmp}"),
-        ("-mon", "chardev=qmp,mode=control"),
+        ("-qmp", "chardev:qmp"),
         ("-chardev", f"socket,id=vsock,fd={vhost}"),
         ("-device", _PORT),
         ("-incoming", "defer")
@@ -183,12 +203,15 @@ def arguments(machine: Machine, ram: int, vhost: int, qmp: int, *, restoring: bo
     return [*flags, *(word for option in options for word in option)]
 
 
-def _check_file_limit(machine: Machine) -> None:
+def files_needed(machine: Machine) -> int:
     """QEMU opens two files for each queue only once the guest runs, and goes on if it cannot."""
     queues = machine.cpus * (1 + len(machine.read_only_disks))
-    needed = _BASE_FILES + 2 * queues
-    if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < needed:
-        raise VmmError(f"it needs {needed} open files, and the limit (ulimit -Hn) is {limit}")
+    return _BASE_FILES + 2 * queues
+
+
+def _path_of(fd: int) -> str:
+    """A path by which another process can open a file that this one holds."""
+    return f"/proc/{os.getpid()}/fd/{fd}"
 
 
 def _serve(device: Device, process: subprocess.Popen[bytes]) -> None:

@@ -10,7 +10,6 @@ from msgspec import structs
 from keelvm import Sandbox
 from keelvm.home import snapshots
 from keelvm.vmm import qemu
-from keelvm.vmm.accel import QEMU
 from keelvm.vmm.machine import ROOT_DISK
 from keelvm_build import ext4
 from qemu_tests.benchmarks.peers import vsock
@@ -110,7 +109,7 @@ def empty_boot(box, scratch):
             flags, options = words[:3], zip(words[3::2], words[4::2], strict=True)
             kept = [w for pair in options if not re.search("vsock|qmp", pair[1]) for w in pair]
             subprocess.run(
-                [QEMU, *flags, *kept],
+                [qemu.program(), *flags, *kept],
                 cwd=scratch,
                 pass_fds=[ram.fileno()],
                 stdin=subprocess.DEVNULL,

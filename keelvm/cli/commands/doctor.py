@@ -20,7 +20,8 @@ from vsock_rpc.internal import format_size
 
 from ... import home
 from ...errors import SandboxError
-from ...vmm import accel, choice, firecracker
+from ...vmm import accel, choice, firecracker, qemu
+from ...vmm.machine import series
 from .. import params
 from ..output import show_json, show_table
 
@@ -40,7 +41,7 @@ def doctor(as_json: bool) -> int:
     """Check that this machine can build and boot sandboxes."""
     checks: dict[str, Callable[[], Finding]] = {"machine": _machine, "QEMU": _qemu, "KVM": _kvm}
     checks |= {"Firecracker": _firecracker, "user ids": _user_ids}
-    checks |= {name: partial(_tool, name) for name in tools.PACKAGES if name != accel.QEMU}
+    checks |= {name: partial(_tool, name) for name in tools.PACKAGES if name != qemu.PROGRAM}
     checks |= {"Debian's keys": _keyring, "images": _images, "disks": _disks, "TMPDIR": _temporary}
     checks |= {"KEELVM_HOME": partial(_folder, home.root())}
     checks |= {"KEELVM_CACHE": _cache, "cache age": _cache_age}
@@ -67,14 +68,29 @@ def _machine() -> Finding:
 
 
 def _qemu() -> Finding:
-    if not shutil.which(accel.QEMU) and firecracker.program() and not accel.kvm_problem():
+    if not qemu.is_installed() and firecracker.program() and not accel.kvm_problem():
         return Finding("note", "not installed, and not needed beside Firecracker")
-    banner = tools.run([accel.QEMU, "--version"]).decode().partition("\n")[0]
-    if tuple(map(int, re.findall(r"\d+", banner)[:2])) < _OLDEST_QEMU:
-        return Finding("problem", f"{banner}; 7.2 or later is needed")
+    program = qemu.program()
+    version = choice.version(program)
+    title = f"{version} at {program}"
+
+    def offers(option: str, name: str, query: str = "help") -> bool:
+        # A QEMU without seccomp fails here, and says so.
+        probe = [program, "-sandbox", qemu.SECCOMP, "-nodefaults", "-display", "none"]
+        return name in re.findall(r"[\w.-]+", tools.run([*probe, option, query]).decode())
+
+    if series(version) < _OLDEST_QEMU:
+        return Finding("problem", f"{title}; 7.2 or later is needed")
+    if not offers("-machine", "q35"):
+        return Finding("problem", f"{title} has no machine type q35")
+    # To list every device, QEMU would load all its modules, and one stale module aborts it.
+    if not offers("-device", qemu.VSOCK_DRIVER, f"{qemu.VSOCK_DRIVER},help"):
+        return Finding("problem", f"{title} has no device {qemu.VSOCK_DRIVER}")
     if not accel.runs_a_guest("tcg"):
-        return Finding("problem", f"{banner} did not run a test guest")
-    return Finding("ok", banner)
+        return Finding("problem", f"{title} did not run a test guest")
+    if not offers("-netdev", "user"):
+        return Finding("note", f"{title} has no user networking, which --net nat needs")
+    return Finding("ok", title)
 
 
 def _kvm() -> Finding:
