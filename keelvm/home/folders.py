@@ -174,7 +174,8 @@ class Folder:
             self._give_identity()
         if self.id is None:
             self._identify()
-        for stale in (self.run_file, self.pid_file, *self.path.glob("*.sock")):
+        left = [*self.path.glob("*.sock"), *self.path.glob("*.draft[0-9]*")]  # By the last VM.
+        for stale in (self.run_file, self.pid_file, *left):
             stale.unlink(missing_ok=True)
         if self.is_throwaway and not self._owner_lock:  # While it is paused, only this keeps it.
             self._owner_lock = Lock(self.path / "owner")

@@ -6,20 +6,20 @@ not say who wins a race, only what may be true afterwards.
 
 import errno
 import itertools
-import os
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import anyio
+import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 from keelvm import AsyncSandbox, NoSuchSandbox, Sandbox, SandboxError
 from keelvm.home import folders
 from tests.fakes.host import fake_host
 from tests.fakes.vmm import CORRUPT
-from tests.lifecycle.support import SMALL, leftovers, settle
+from tests.lifecycle.support import SMALL, catch_up, leftovers, settle
 from tests.support import eventually
 
 NAME = "dev"
@@ -106,9 +106,8 @@ class Lifecycle(RuleBasedStateMachine):
         self.check([verb for verb, *_ in racers], outcomes)
 
     def check(self, verbs, outcomes):
-        with suppress(SandboxError), Sandbox.connect(NAME, stopped_ok=True) as box:
-            box.allow(*RULES)  # It waits for a pause whose caller has left.
         assert {folder.name for folder in folders.every()} <= {NAME}
+        catch_up(NAME, *RULES)
         before, self.state = self.state, settle().get(NAME)
         eventually(lambda: not leftovers(self.host.home), timeout=10)
         if len(verbs) == 1 and outcomes == [None] and (before or verbs[0] in ("start", "warm")):
@@ -133,24 +132,23 @@ class Lifecycle(RuleBasedStateMachine):
             for path in ("/disk", "/run/memory"):
                 self.handle.files.write(path, self.disk)
 
-    @precondition(lambda self: self.state != "running")
+    # These have no preconditions, since hypothesis needs those to be the same in each run.
+
     @rule()
     def start(self):
         self.race([("start", 0, None)], None)
         assert self.state == "running"
 
-    @precondition(lambda self: self.removed and self.state)
     @rule(verb=st.sampled_from(["ping", "pause", "resume", "stop", "remove"]))
     def use_an_old_handle(self, verb):
-        self.counts["calls on old handles"] += 1
-        with suppress(NoSuchSandbox):
-            getattr(self.removed[-1], verb)()
-            raise AssertionError(f"{verb} reached another sandbox")
-        assert settle() == {NAME: self.state}
+        if self.removed and self.state:
+            with pytest.raises(NoSuchSandbox):
+                getattr(self.removed[-1], verb)()
+            assert settle() == {NAME: self.state}
+            self.counts["calls on old handles"] += 1
 
-    @precondition(lambda self: os.listdir(self.host.home / "snapshots") if self.disk else False)
     @rule()
-    def start_a_copy(self):
+    def start_copies(self):
         for info in Sandbox.list_snapshots():
             with Sandbox.start(snapshot=info.name) as copy:
                 copy.ping()

@@ -1,6 +1,6 @@
 """Helpers for tests on the fake driver."""
 
-from keelvm import Sandbox
+from keelvm import NoSuchSandbox, Sandbox, SandboxError
 from keelvm.home import folders
 from tests.support import eventually
 
@@ -38,6 +38,23 @@ def states():
     return {info.name: info.state for info in Sandbox.list()}
 
 
+def catch_up(name, rule):
+    """Return once the supervisor has acted on the signals and requests of callers that have left.
+
+    Adding a rule that the sandbox has already changes nothing, and waits behind those.
+    """
+
+    def answered():
+        try:
+            with Sandbox.connect(name, stopped_ok=True) as box:
+                box.allow(rule)
+        except SandboxError as error:
+            return isinstance(error, NoSuchSandbox)
+        return True
+
+    eventually(answered)
+
+
 def settle():
     """Wait for what a supervisor goes on doing after its caller has left. Returns the states."""
 
@@ -55,5 +72,5 @@ def leftovers(home):
     owned |= {f"sandboxes/.marks/{name}" for name in states()}
     owned |= {f"snapshots/{info.name}" for info in Sandbox.list_snapshots()}
     found = [*home.glob("sandboxes/*"), *home.glob("sandboxes/.marks/*"), *home.glob("snapshots/*")]
-    found += [*home.glob("sandboxes/*/.draft*"), *home.glob("sandboxes/*/*.draft*")]
+    found += [*home.glob("sandboxes/*/.draft*")]
     return {str(path.relative_to(home)) for path in found} - owned - _FIXTURES

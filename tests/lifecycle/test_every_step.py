@@ -16,7 +16,7 @@ from keelvm import AsyncSandbox, Sandbox, SandboxError
 from keelvm.home import folders, prune, warm
 from qemu_tests.support import alive
 from tests.fakes import steps
-from tests.lifecycle.support import BOTH, SMALL, contents, leftovers, settle, start, used
+from tests.lifecycle.support import BOTH, SMALL, catch_up, contents, leftovers, settle, start, used
 from tests.support import eventually
 
 SETTINGS = {"lifetime": 1000, "allow": ["example.com"]}
@@ -116,13 +116,11 @@ def disturbed(host, verb, number, how):
 def check(host, case, step, outcome):
     failed = isinstance(outcome, BaseException)
     copies = {copy.name for copy in outcome} if isinstance(outcome, list) else set()
-    if case.verb is CASES["pause"].verb and failed:
-        with suppress(SandboxError):
-            Sandbox.connect("dev", stopped_ok=True).allow("example.com")  # It waits for a pause.
     if step and re.match(r"remove |rmdir |open \.lock|rename _", step):
         prune.remove_unused()  # What could not be deleted is left for this, or for a sweep.
     # Before any listing, since that would sweep.
     assert {folder.name for folder in folders.every()} - {"dev"} == copies
+    catch_up("dev", *SETTINGS["allow"])
     state = settle().get("dev")
     assert state in (case.otherwise if failed else {case.after})
     eventually(lambda: not leftovers(host.home), timeout=10)
@@ -134,6 +132,7 @@ def check(host, case, step, outcome):
         [info] = [info for info in Sandbox.list() if info.name == "dev"]
         assert (info.allow, bool(info.ends_at)) == (SETTINGS["allow"], True)
         eventually(lambda: box.files.read("/run/waiting") == b"accept")  # The gateway lives.
+        assert not list(host.home.glob("sandboxes/dev/*.draft*"))
         if case.before is not GONE:
             has_memory = "stopped" not in (case.before, state)
             assert contents(box) == (BOTH if has_memory else {"disk"})
