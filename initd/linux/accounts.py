@@ -88,7 +88,8 @@ def _lookup(spec: str | None, *versions: object) -> Account:
     user, _, group = (f"{os.geteuid()}:{os.getegid()}" if spec is None else spec).partition(":")
     name, _, uid, gid, _, home, shell = _user_row(user)
     primary = _group_id(group) if group else int(gid)
-    others = {int(row[2]) for row in _rows("/etc/group", 4) if name in row[3].split(b",")}
+    rows = [] if spec and group else _rows("/etc/group", 4)  # As in Docker, a given one is all.
+    others = {int(row[2]) for row in rows if name in row[3].split(b",")}
     groups = tuple(sorted({primary, *others}))
     return Account(name, int(uid), primary, groups, home or b"/", shell or b"/bin/sh")
 
@@ -102,7 +103,8 @@ def _user_row(user: str) -> list[bytes]:
     for row in rows:
         if row[2] == uid:
             return row
-    return [b"root" if uid == b"0" else uid, b"", uid, uid, b"", b"", b""]
+    # Group 0, as in Docker. Images that run under any uid make their folders writable by it.
+    return [b"root" if uid == b"0" else uid, b"", uid, b"0", b"", b"", b""]
 
 
 def _number(text: str, kind: str, path: str) -> int:
