@@ -1,5 +1,7 @@
 """The calls about jobs."""
 
+import re
+
 import trio
 
 from vsock_rpc.wire import frames
@@ -17,6 +19,7 @@ from .table import JobTable
 
 # Watching for a disconnect makes a short job a tenth slower, so it begins only after this long.
 _SHORT_JOB_SECONDS = 0.1
+_RANDOM_ID = re.compile("[0-9a-f]{12}")  # For clients that do not say which ids are chosen.
 
 
 class JobService:
@@ -41,6 +44,7 @@ class JobService:
     async def start(self, call: wire.Start, connection: Connection) -> Progress | Finished:
         self._owners.add_connection(call.owner, connection)
         self._table.release(call.owner, call.release)
+        call.chosen = call.chosen or not _RANDOM_ID.fullmatch(call.id)
         job = await self._table.start(call)
         if not call.follow:
             return Progress(pid=job.pid)

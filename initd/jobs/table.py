@@ -1,6 +1,7 @@
 """All jobs: those still open, and a bounded history of the rest."""
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable
 
 import trio
 
@@ -19,6 +20,22 @@ from .output import Log, Pool
 MAX_OPEN_JOBS = 1024
 # Of each kind, so that a burst of short runs cannot push out a detached job's result.
 HISTORY = 256
+MAX_CHOSEN_IDS = 1_000_000
+
+
+class _IdSet:
+    """Ids by their 64-bit hashes, packed: a `set` of them would take ten times the memory."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._buckets: defaultdict[int, bytearray] = defaultdict(bytearray)
+
+    def add(self, name: str) -> None:
+        self._buckets[hash(name) % 251] += hash(name).to_bytes(8, signed=True)
+        self.count += 1
+
+    def __contains__(self, name: str) -> bool:
+        return hash(name).to_bytes(8, signed=True) in self._buckets.get(hash(name) % 251, b"")
 
 
 class JobTable:
@@ -50,7 +67,9 @@ class JobTable:
         self._open: set[Job] = set()  # Running, or holding output for an owner.
         self._detached_history: list[Job] = []
         self._foreground_history: list[Job] = []
+        self._chosen_ids = _IdSet()
         self._closed = False
+        self.before_start: list[Callable[[], Awaitable[None]]] = []
 
     def all(self) -> list[Job]:
         return list(self._jobs.values())
@@ -64,6 +83,7 @@ class JobTable:
         """Start the job, or find it if this is a retry.
 
         Without `keeps_awake`, the guest can count as idle while the job runs.
+        An id that is `chosen` never runs again in this boot.
         """
         call.command.env = dict(sorted(call.command.env.items()))  # For the fingerprint.
         fingerprint = fingerprint_of((call.command, call.owner is None))
@@ -75,9 +95,13 @@ class JobTable:
         log = Log(self._pool, held=call.owner is not None)
         job = Job(call.id, fingerprint, call.owner, log, self._new_group())
         with self._starting.track(job.id):
+            for prepare in self.before_start:
+                await prepare()
             env = {name: value for part in self.env.values() for name, value in part.items()}
             await job.start(call.command, env, self._children)
         self._ledger.record(job.id, fingerprint)
+        if call.chosen:
+            self._chosen_ids.add(job.id)
         self._jobs[job.id] = job
         self._running.add(job)
         self._open.add(job)
@@ -118,8 +142,10 @@ class JobTable:
         if self._closed:
             raise GuestError("the guest is shutting down")
         launch.check(call.command)
-        if self._ledger.find(call.id, fingerprint, call.age):
+        if self._ledger.find(call.id, fingerprint, call.age) or call.id in self._chosen_ids:
             raise NoSuchJob(f"job {call.id!r} has run, and has since left the history")
+        if call.chosen and self._chosen_ids.count >= MAX_CHOSEN_IDS:
+            raise LimitExceeded(f"{MAX_CHOSEN_IDS} jobs have had an id of your choice in this boot")
         if len(self._open) + len(self._starting) >= MAX_OPEN_JOBS:
             raise LimitExceeded(f"{MAX_OPEN_JOBS} jobs are running or have not been waited for")
 

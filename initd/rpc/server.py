@@ -1,6 +1,5 @@
 """Accepting connections and dispatching their calls."""
 
-import gc
 import socket
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
@@ -21,10 +20,11 @@ from vsock_rpc.wire.errors import (
 )
 from vsock_rpc.wire.frames import Kind
 from vsock_rpc.wire.jobs import Start
+from vsock_rpc.wire.system import Ping
 
 from .. import console
-from ..linux import syscalls
 from ..tasks import Tasks
+from . import heap
 from .activity import Activity
 from .connection import Connection, Disconnected
 from .ledger import Ledger
@@ -57,6 +57,7 @@ class Server:
         self._handlers = handlers
         self._calls = {call.__struct_config__.tag: call for call in handlers}
         self._open = 0
+        self._trimmer = heap.Trimmer(tasks)
 
     async def accept_forever(self, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -93,8 +94,7 @@ class Server:
             self._open -= 1
             connection.close()
             if not self._open:
-                gc.collect()  # A failed call leaves cycles, which hold its buffers.
-                syscalls.return_free_memory()
+                heap.trim()
 
     async def _answer(self, body: bytes, connection: Connection) -> bytes:
         method = frames.decode(body, _Envelope).method
@@ -128,6 +128,9 @@ class Server:
         except Exception as error:
             console.log_bug(error)
             return _error_frame(GuestError(f"internal error in {call.method}: {error!r}"))
+        finally:
+            if not isinstance(call, Ping) or call.release:  # A keep-alive frees nothing.
+                self._trimmer.trim_when_quiet()
 
 
 def _error_frame(error: OSError | GuestError, operation: str = "") -> bytes:

@@ -171,17 +171,24 @@ def test_a_job_inherits_no_signal_state_and_no_descriptor(guest, tty):
 
 
 def test_a_stalled_reader_costs_no_memory_and_stalls_no_one_else(address, guest):
-    guest.run(["seq", "500000"])
-    before = service_status(guest, "VmRSS")
+    def held():
+        # Passing buffers touch whichever free pages earlier jobs left between their logs. Those
+        # count as resident until the guest, after a quiet second, gives them back.
+        time.sleep(1.2)
+        return service_status(guest, "VmRSS")
+
+    before = held()
     job = guest.spawn(["yes"], detach=True)
     with vsock_rpc.connect(address) as other:
-        next(other.attach(job.id).chunks())
+        stalled = other.attach(job.id).chunks()
+        next(stalled)
         seen = 0
         for chunk in guest.attach(job.id, max_output=0).chunks():
             if (seen := seen + len(chunk.data)) > 48 << 20:
                 break
-    assert sh(guest, ["echo", "alive"]) == "alive\n"
-    assert service_status(guest, "VmRSS") - before < 12 << 20
+        assert sh(guest, ["echo", "alive"]) == "alive\n"
+        job.signal(signal.SIGSTOP)
+        eventually(lambda: held() - before < 12 << 20)
     job.kill()
 
 

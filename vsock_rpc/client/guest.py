@@ -220,7 +220,7 @@ class AsyncGuest:
         """
         built = commands.build(command, options, stdin=stdin)
         owner = None if detach else self._link.owner
-        call = wire.Start(built, owner, id=new_id() if id is None else id)
+        call = wire.Start(built, owner, id=new_id() if id is None else id, chosen=id is not None)
         return await commands.start(self._link, call, text=text, max_output=max_output)
 
     @overload

@@ -85,6 +85,7 @@ class Start(Change, tag="start"):
     owner: Id | None = None  # Without one, the job is detached.
     follow: bool = False
     release: list[Id] = []
+    chosen: bool = False  # The id is not random, so it may come again at any time.
 
     reply_type = Progress  # With `follow` that is an event, and the rest is as for `Output`.
 
