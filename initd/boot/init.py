@@ -21,14 +21,15 @@ from vsock_rpc.wire.base import PORT
 
 from .. import console
 from ..jobs.children import NAME, Children
-from ..jobs.groups import Cgroups
+from ..jobs.groups import Cgroups, memory_for_jobs
 from ..linux import accounts, syscalls
 from ..linux.fds import write_setting
 from ..machine import Machine, memory
 from ..network import etc, hostnames
 from ..rpc import activity, listening
 from ..services import serve
-from . import guard, mounts, seal, settings, systemd
+from ..system import identity
+from . import guard, mounts, seal, settings, shared_memory, systemd
 from .root import Root
 from .settings import RUNTIME, BootError
 
@@ -89,7 +90,9 @@ def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
     if sealed:
         seal.before_switch(layout, hidden)
     mounts.switch_to(layout.path)
-    mounts.mount_late()
+    jobs_memory = memory_for_jobs(memory()[1])
+    mounts.mount_late(jobs_memory, systemd=bool(options.guest_init))
+    shared_memory.limit_sysv_ipc(jobs_memory)
     machine.harnesses = harness_disks.mount_all(
         layout.harnesses, lambda disk, target: mounts.bind(layout.folders[disk], target)
     )
@@ -97,14 +100,18 @@ def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
     machine.image_env = layout.defaults.env
     # Even a read-only mount would do for a job to start a child in another cgroup.
     place = hidden.folder("cgroup") if sealed or options.guest_init else "/sys/fs/cgroup"
-    cgroups = Cgroups(mounts.mount_cgroups(place), memory()[1])
+    cgroups = Cgroups(mounts.mount_cgroups(place), jobs_memory)
     machine.new_group = cgroups.new
     activity.make_awake_file()
     write_setting("/proc/sys/fs/inotify/max_user_instances", 1024)  # Each watch is one.
     _bring_up_loopback()
     hostnames.check(options.hostname, {})
     socket.sethostname(options.hostname)
-    etc.set_resolvers(machine.resolvers)
+    try:
+        etc.set_resolvers(machine.resolvers)
+    except OSError as error:
+        console.log(f"the resolvers are not in /etc: {error}")
+    layout.reserve.restore()
     if sealed:
         seal.after_switch(hidden, [spec.mount_point for spec in machine.harnesses])
     if options.guest_init:
@@ -125,6 +132,7 @@ def _prepare_process() -> None:
     while (fd := os.open("/dev/null", os.O_RDWR)) <= 2:
         pass
     os.close(fd)
+    identity.open_random()
     gc.freeze()
     gc.enable()  # The launcher turns it off: importing makes no garbage.
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from ..linux import syscalls
 from ..linux.syscalls import MS_BIND, MS_MOVE, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_REMOUNT
+from . import shared_memory
 
 NO_SUID_DEV_EXEC = MS_NOSUID | MS_NODEV | MS_NOEXEC
 
@@ -13,11 +14,12 @@ _EARLY = (
     ("/sys", "sysfs", NO_SUID_DEV_EXEC, ""),
     ("/dev", "devtmpfs", MS_NOSUID, "mode=755"),
 )
-_LATE = (
-    ("/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"),
-    ("/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777"),
-    ("/run", "tmpfs", MS_NOSUID | MS_NODEV, "mode=755"),
-    ("/run/lock", "tmpfs", NO_SUID_DEV_EXEC, "mode=1777,size=5m"),
+_PTS = ("/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666")
+_IN_MEMORY = (
+    ("/dev", MS_NOSUID | MS_REMOUNT, "755"),
+    ("/dev/shm", MS_NOSUID | MS_NODEV, "1777"),
+    ("/run", MS_NOSUID | MS_NODEV, "755"),
+    ("/run/lock", NO_SUID_DEV_EXEC, "1777"),
 )
 _LINKS = {
     "/dev/fd": "/proc/self/fd",
@@ -40,12 +42,16 @@ class HiddenMounts:
 
 
 def mount_early() -> None:
-    # On a baked root, the kernel has mounted /dev.
-    _mount_table(tuple(row for row in _EARLY if not os.path.ismount(row[0])))
+    for row in _EARLY:
+        if not os.path.ismount(row[0]):  # On a baked root, the kernel has mounted /dev.
+            _mount(*row)
 
 
-def mount_late() -> None:
-    _mount_table(_LATE)
+def mount_late(jobs_memory: int, *, systemd: bool) -> None:
+    _mount(*_PTS)
+    for target, flags, mode in _IN_MEMORY:
+        limits = shared_memory.tmpfs_options(target, jobs_memory, systemd=systemd)
+        _mount(target, "tmpfs", flags, f"mode={mode},{limits}")
     for link, target in _LINKS.items():
         os.symlink(target, link)
     with suppress(OSError):  # It is there already, or the disk is full.
@@ -79,7 +85,6 @@ def switch_to(root: str) -> None:
     os.chdir("/")
 
 
-def _mount_table(table: tuple[tuple[str, str, int, str], ...]) -> None:
-    for target, kind, flags, options in table:
-        os.makedirs(target, exist_ok=True)
-        syscalls.mount(kind, target, kind, flags, options)
+def _mount(target: str, kind: str, flags: int, options: str) -> None:
+    os.makedirs(target, exist_ok=True)
+    syscalls.mount(kind, target, kind, flags, options)

@@ -19,6 +19,7 @@ from ..linux.syscalls import MS_NOATIME, MS_NODEV, MS_RDONLY, MS_REMOUNT
 from . import disks, mounts
 from .disks import Disk
 from .mounts import HiddenMounts
+from .reserve import Reserve
 from .settings import RUNTIME, BootError, Settings
 
 # Part of the stored format. Without these, renaming a folder fails and hard links split.
@@ -37,6 +38,7 @@ class Layout(NamedTuple):
     defaults: image.Defaults
     harnesses: list[Harness]
     folders: dict[str, str]  # Where each read-only disk is mounted.
+    reserve: Reserve  # Released, and to be restored before any job starts.
 
 
 class Root:
@@ -69,10 +71,12 @@ class Root:
             _repair(persistent)
             path = _mount(persistent, hidden, MS_NOATIME, _EXT4)
         self._fd = os.open(path, os.O_RDONLY)
+        reserve = Reserve(self._fd, persistent.device, under_overlay=bool(images))
+        reserve.release()
         _grow(self._fd, persistent)
         defaults = _read_defaults(folders[images[0]] if images else path)
         path = _overlay(folders[images[0]], path, hidden) if images else path
-        return Layout(path, baked, defaults, harnesses, folders)
+        return Layout(path, baked, defaults, harnesses, folders, reserve)
 
     def freeze(self) -> None:
         """Leave ext4 clean. Unlike an unmount, a freeze cannot be refused for being busy."""

@@ -105,10 +105,14 @@ class ProcessGroup(Group):
         pass
 
 
+def memory_for_jobs(available: int) -> int:
+    return available - min(_MEMORY_RESERVE, available // 3)
+
+
 class Cgroups:
     """The parent of all jobs' cgroups. Its limits are what keeps a reserve for PID 1."""
 
-    def __init__(self, mount: str, available_memory: int) -> None:
+    def __init__(self, mount: str, jobs_memory: int) -> None:
         write_setting(f"{mount}/cgroup.subtree_control", _CONTROLLERS)
         # For the CPU, all jobs together then weigh as much as one thread of PID 1. Any less, and
         # the kernel's workers would preempt them at each line written to a terminal.
@@ -118,7 +122,7 @@ class Cgroups:
         tasks = min(int(read_file(f"/proc/sys/kernel/{n}")) for n in ("pid_max", "threads-max"))
         for name, value in {
             "cgroup.subtree_control": _CONTROLLERS,
-            "memory.max": available_memory - min(_MEMORY_RESERVE, available_memory // 3),
+            "memory.max": jobs_memory,
             "pids.max": tasks - min(_PID_RESERVE, tasks // 3),
         }.items():
             write_setting(name, value, dir_fd=self._fd)

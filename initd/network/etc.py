@@ -5,7 +5,6 @@ import socket
 from collections.abc import Iterable
 from contextlib import suppress
 
-from .. import console
 from ..linux.fds import read_file
 
 _OURS = b" # keelvm"
@@ -20,37 +19,37 @@ _READERS = (b"SSL_CERT_FILE", b"CURL_CA_BUNDLE", b"GIT_SSL_CAINFO", b"REQUESTS_C
 
 
 def set_hosts(hosts: list[tuple[str, str]]) -> None:
-    hostname = socket.gethostname()
-    own = [("localhost", "127.0.0.1"), ("localhost", "::1"), (hostname, "127.0.1.1")]
-    try:
-        _set_lines("/etc/hosts", (f"{address}\t{name}" for name, address in hosts + own))
-        _update("/etc/hostname", hostname.encode() + b"\n")
-    except OSError as error:
-        if hosts:
-            raise
-        # A full disk must not lock its user out of the sandbox.
-        console.log(f"the hostname is not in /etc: {error}")
+    own = [("localhost", "127.0.0.1"), ("localhost", "::1"), (socket.gethostname(), "127.0.1.1")]
+    _set_lines("/etc/hosts", (f"{address}\t{name}" for name, address in hosts + own))
+
+
+def set_hostname() -> None:
+    _update("/etc/hostname", socket.gethostname().encode() + b"\n")
 
 
 def set_resolvers(addresses: Iterable[str]) -> None:
-    try:
-        _set_lines("/etc/resolv.conf", (f"nameserver {address}" for address in addresses))
-    except OSError as error:
-        console.log(f"the resolvers are not in /etc: {error}")
+    _set_lines("/etc/resolv.conf", (f"nameserver {address}" for address in addresses))
 
 
-def trust(ca: bytes) -> dict[bytes, bytes]:
-    """Put `ca` in place of the one before. Returns the environment that makes programs use it."""
-    bundle = next(filter(os.path.exists, _BUNDLES), _BUNDLES[0])
+def trust(ca: bytes) -> None:
+    """Put `ca` in place of the one before."""
+    bundle = _bundle()
     ca, others = ca.strip(), _read(bundle)
     for ours in filter(None, (_read(_ANCHOR).strip(), ca)):
         others = others.replace(ours, b"")
     if ca or os.path.exists(_ANCHOR):
         _update(os.path.realpath(bundle), b"%s\n%s\n" % (others.rstrip(), ca))
         _update(_ANCHOR, ca + b"\n")
-    if not ca:
-        return {}
-    return {**dict.fromkeys(_READERS, bundle.encode()), b"NODE_EXTRA_CA_CERTS": _ANCHOR.encode()}
+
+
+def trust_env() -> dict[bytes, bytes]:
+    """The environment that makes programs use what `trust` writes."""
+    bundle = _bundle().encode()
+    return {**dict.fromkeys(_READERS, bundle), b"NODE_EXTRA_CA_CERTS": _ANCHOR.encode()}
+
+
+def _bundle() -> str:
+    return next(filter(os.path.exists, _BUNDLES), _BUNDLES[0])
 
 
 def _set_lines(path: str, lines: Iterable[str]) -> None:
@@ -68,8 +67,14 @@ def _read(path: str) -> bytes:
 def _update(path: str, content: bytes) -> None:
     if _read(path) != content:
         os.makedirs(os.path.dirname(path), exist_ok=True)
+        draft = path + ".keelvm"
         with suppress(FileNotFoundError):
-            os.unlink(path + ".keelvm")
-        with open(path + ".keelvm", "xb") as file:
-            file.write(content)
-        os.replace(path + ".keelvm", path)
+            os.unlink(draft)
+        try:
+            with open(draft, "xb") as file:
+                file.write(content)
+            os.replace(draft, path)
+        except OSError:
+            with suppress(OSError):  # It would keep the last of a full disk's room.
+                os.unlink(draft)
+            raise

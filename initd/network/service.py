@@ -1,4 +1,8 @@
-"""Names and trust as the host sets them, and the port that leads to its gateway."""
+"""Names and trust as the host sets them, and the port that leads to its gateway.
+
+Jobs can fill the disk, spoil /etc and take our ports. That fails only a call whose user asked for
+`hosts` or a `ca`. Every other step is tried again until it succeeds.
+"""
 
 import socket
 from collections.abc import Mapping
@@ -17,6 +21,7 @@ from ..rpc.connection import Connection
 from ..rpc.server import Handlers
 from ..tasks import Tasks
 from . import etc, hostnames, resolver
+from .steps import Steps
 from .tunnels import TunnelService
 
 ADDRESS = "127.0.0.2"  # The guest's own servers keep 127.0.0.1.
@@ -32,48 +37,62 @@ class NetworkService:
         self._tunnels = tunnels
         self._hosts: Mapping[str, str] = {}
         self._names: list[str] | None = None  # None until there is a gateway.
-        self._lock = trio.Lock()
+        self._steps = Steps(tasks)
+        jobs.before_start.append(self._steps.retry)  # The job before may have made room.
 
     def handlers(self) -> Handlers:
         return {wire.Egress: self.egress}
 
-    async def set_names(self, hostname: str | None, hosts: Mapping[str, str] | None) -> None:
-        async with self._lock:
-            if hostname is not None:
-                socket.sethostname(hostname)
-            self._hosts = self._hosts if hosts is None else hosts
-            pinned = [(name, ADDRESS) for name in self._names or () if "*" not in name]
-            await trio.to_thread.run_sync(etc.set_hosts, [*self._hosts.items(), *pinned])
+    async def set_hostname(self, hostname: str) -> None:
+        socket.sethostname(hostname)
+        await self._steps.ensure("/etc/hostname", etc.set_hostname)
+        await self._steps.ensure("/etc/hosts", self._write_hosts)
+
+    async def set_hosts(self, hosts: Mapping[str, str]) -> None:
+        if hosts:
+            await self._steps.require("/etc/hosts", partial(self._write_hosts, hosts))
+        else:
+            self._hosts = {}
+            await self._steps.ensure("/etc/hosts", self._write_hosts)
 
     async def trust(self, ca: bytes) -> None:
-        async with self._lock:
-            self._jobs.env["ca"] = await trio.to_thread.run_sync(etc.trust, ca)
+        await self._steps.require("the CA", partial(etc.trust, ca))
+        self._jobs.env["ca"] = await trio.to_thread.run_sync(etc.trust_env) if ca.strip() else {}
 
     async def egress(self, call: wire.Egress, connection: Connection) -> None:
         if not self._machine.is_init:
             raise Unsupported("a plain service has no gateway")
         check_env(call.env)
         hostnames.check(None, {name.replace("*", "x", 1): ADDRESS for name in call.names})
-        if self._names is None:
-            self._open()
+        is_first = self._names is None
         self._names, self._jobs.env["egress"] = call.names, call.env
-        async with self._lock:
-            resolvers = [ADDRESS, *self._machine.resolvers]
-            await trio.to_thread.run_sync(partial(etc.set_resolvers, resolvers))
-        await self.set_names(None, None)
+        if is_first:
+            listen = self._tunnels.add_listener(wire.EGRESS)
+            await self._steps.ensure("the gateway's port", partial(listen, ADDRESS, 443))
+            await self._steps.ensure("the gateway's resolver", self._open_resolver)
+        resolvers = [ADDRESS, *self._machine.resolvers]
+        await self._steps.ensure("/etc/resolv.conf", partial(etc.set_resolvers, resolvers))
+        await self._steps.ensure("/etc/hosts", self._write_hosts)
         if call.ca:
-            await self.trust(call.ca)
+            await self._steps.ensure("the CA", partial(etc.trust, call.ca))
+            self._jobs.env["ca"] = await trio.to_thread.run_sync(etc.trust_env)
 
-    def _open(self) -> None:
+    def _write_hosts(self, hosts: Mapping[str, str] | None = None) -> None:
+        hosts = self._hosts if hosts is None else hosts
+        pinned = [(name, ADDRESS) for name in self._names or () if "*" not in name]
+        etc.set_hosts([*hosts.items(), *pinned])
+        self._hosts = hosts
+
+    def _open_resolver(self) -> None:
         sock = socket.socket(type=socket.SOCK_DGRAM)
         try:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             sock.bind((ADDRESS, 53))
-            self._tunnels.keep_listening(wire.EGRESS, ADDRESS, 443)
         except OSError:
             sock.close()
             raise
-        self._tasks.start(self._resolve, trio.socket.from_stdlib_socket(sock))
+        bound = trio.socket.from_stdlib_socket(sock)
+        trio.from_thread.run_sync(self._tasks.start, self._resolve, bound)
 
     async def _resolve(self, sock: trio.socket.SocketType) -> None:
         while True:

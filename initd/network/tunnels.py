@@ -4,8 +4,9 @@ import errno
 import select
 import socket
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import NamedTuple
 
 import trio
@@ -64,12 +65,16 @@ class TunnelService:
                 self._close(name)  # Most likely this same program, killed and started again.
         if len(self._listeners) >= MAX_LISTENERS:
             raise LimitExceeded(f"{MAX_LISTENERS} guest ports already lead to the host")
-        listener = self._listeners[call.id] = _listen(call.owner, _LOOPBACKS, call.port)
+        listener = self._listeners[call.id] = _listen(call.owner, call.port)
         return wire.Listening(listener.port)
 
-    def keep_listening(self, name: str, host: str, port: int) -> None:
-        """A listener with no owner, so that connections queue while the host is away."""
-        self._listeners[name] = _listen(None, [(socket.AF_INET, host)], port)
+    def add_listener(self, name: str) -> Callable[[str, int], int]:
+        """One with no owner, so that connections queue while the host is away.
+
+        The host can wait on it at once. The result gives it its address and port.
+        """
+        listener = self._listeners[name] = _new_listener(None)
+        return partial(_bind, listener, socket.AF_INET)
 
     async def accept(self, call: wire.Accept, connection: Connection) -> None:
         try:
@@ -116,24 +121,35 @@ async def _dial(call: wire.Connect) -> Socket:
     raise os_error(codes[0], "connect", call.path or f"localhost:{call.port}")
 
 
-def _listen(owner: str | None, hosts: Iterable[tuple[int, str]], port: int) -> _Listener:
-    with ExitStack() as resources:
-        ready = resources.enter_context(select.epoll())
-        sockets = {}
-        for family, host in hosts:
-            try:
-                sock = resources.enter_context(socket.socket(family))
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                sock.bind((host, port))
-            except OSError as error:
-                if family == socket.AF_INET6 and error.errno in _NO_IPV6:
-                    continue
+def _new_listener(owner: str | None) -> _Listener:
+    resources = ExitStack()
+    return _Listener(owner, 0, {}, resources.enter_context(select.epoll()), trio.Lock(), resources)
+
+
+def _listen(owner: str, port: int) -> _Listener:
+    listener = _new_listener(owner)
+    for family, host in _LOOPBACKS:
+        try:
+            port = _bind(listener, family, host, port)
+        except OSError as error:
+            if family != socket.AF_INET6 or error.errno not in _NO_IPV6:
+                listener.resources.close()
                 raise os_error(error.errno or errno.EINVAL, "listen", f"localhost:{port}") from None
-            sock.listen(socket.SOMAXCONN)
-            sock.setblocking(False)
-            ready.register(sock, select.EPOLLIN)
-            sockets[sock.fileno()], port = sock, sock.getsockname()[1]
-        return _Listener(owner, port, sockets, ready, trio.Lock(), resources.pop_all())
+    return listener._replace(port=port)
+
+
+def _bind(listener: _Listener, family: int, host: str, port: int) -> int:
+    """Returns the port, which the kernel picks in place of 0."""
+    with ExitStack() as failed:
+        sock = failed.enter_context(socket.socket(family))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind((host, port))
+        sock.listen(socket.SOMAXCONN)
+        sock.setblocking(False)
+        listener.sockets[sock.fileno()] = sock
+        listener.ready.register(sock, select.EPOLLIN)
+        listener.resources.push(failed.pop_all())
+    return int(sock.getsockname()[1])
 
 
 async def _accept(listener: _Listener) -> socket.socket:

@@ -76,13 +76,19 @@ class SystemService:
             await self._reset_after_fork()
         if call.env is not None:
             self._jobs.env["configured"] = call.env
-        if names:
-            await self._network.set_names(call.hostname, call.hosts)
-        if call.ca is not None:
-            await self._network.trust(call.ca)
-        self._harnesses.set_env(call.harness_env)
-        self._harnesses.start()
-        self._machine.record_step("configured")
+        if call.hostname is not None:
+            await self._network.set_hostname(call.hostname)
+        try:
+            try:
+                if call.hosts is not None:
+                    await self._network.set_hosts(call.hosts)
+            finally:  # A failure is reported once the other steps are done.
+                if call.ca is not None:
+                    await self._network.trust(call.ca)
+        finally:
+            self._harnesses.set_env(call.harness_env)
+            self._harnesses.start()
+            self._machine.record_step("configured")
 
     async def sync(self, call: wire.Sync, connection: Connection) -> None:
         if self._machine.is_init:
