@@ -1,6 +1,6 @@
 """Room on the persistent disk that jobs cannot use up, so that a full disk still boots.
 
-An overlay needs a block and two inodes to mount, and the boot makes mount points. Deleting a file
+An overlay needs a block and three inodes to mount, and the boot makes mount points. Deleting a file
 of the image takes room too, for a whiteout and for copies of the folders above it. So the boot has
 the whole reserve, and on a full disk it leaves a small part to the jobs. A floor is never left
 to them, however often they fill the disk, and a boot that finds room makes the reserve whole.
@@ -15,7 +15,7 @@ from contextlib import suppress
 from ..linux.fds import read_file, write_setting
 
 _INODES, _INODES_FLOOR, _INODES_FOR_JOBS = 48, 16, 4
-_TO_MOUNT = 2  # Inodes.
+_TO_MOUNT = 3  # Inodes.
 
 
 class Reserve:
