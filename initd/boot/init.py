@@ -112,6 +112,7 @@ def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
     except OSError as error:
         console.log(f"the resolvers are not in /etc: {error}")
     layout.reserve.restore()
+    identity.open_random()
     if sealed:
         seal.after_switch(hidden, [spec.mount_point for spec in machine.harnesses])
     if options.guest_init:
@@ -132,7 +133,6 @@ def _prepare_process() -> None:
     while (fd := os.open("/dev/null", os.O_RDWR)) <= 2:
         pass
     os.close(fd)
-    identity.open_random()
     gc.freeze()
     gc.enable()  # The launcher turns it off: importing makes no garbage.
 
