@@ -70,7 +70,8 @@ def test_no_lock_wait_scan_or_deletion_is_on_the_loop(host, tmp_path, backend):
     with audited(listener):
         anyio.run(whole_lifecycle, host, tmp_path, backend=backend)
     assert on_loop == []
-    assert elsewhere == {*BLOCKING, "fcntl.flock"}
+    # Whether pathlib uses listdir or scandir depends on the version of Python.
+    assert elsewhere | {"os.listdir"} == {*BLOCKING, "fcntl.flock"}
 
 
 async def test_a_start_that_waits_for_a_prune_can_be_cancelled():

@@ -1,5 +1,6 @@
 """The device's loop, and its side of QEMU's vhost-user protocol."""
 
+import array  # noqa: F401  (`recv_fds` imports it at first use, which takes a free descriptor.)
 import os
 import select
 import socket
