@@ -12,11 +12,11 @@ import anyio
 import msgspec
 from msgspec import structs
 
-from vsock_rpc.internal import Address, in_thread
+from vsock_rpc.internal import Address, in_thread, uninterrupted
 
 from ..config import rules
 from ..errors import AlreadyRunning, NoSuchSandbox, SandboxError
-from ..home import records
+from ..home import records, snapshots
 from ..home.folders import Folder
 from .protocol import DONE, ChangeRules, ControlRequest, Save
 
@@ -41,18 +41,20 @@ async def require_running(folder: Folder) -> None:
 
 async def stop(folder: Folder, *, force: bool, only: int | None = None) -> None:
     """Return once the VM has gone. With `only`, a supervisor with another pid is left alone."""
-    signalled = None
-    while folder.in_use():
+    while True:
         pid = folder.supervisor_pid()
-        if (only or signalled) not in (None, pid) or not folder.exists():
+        if not folder.in_use() or only not in (None, pid):
             return
-        if pid and not signalled:
-            with suppress(ProcessLookupError):
-                # The VMM cannot outlive its supervisor.
-                os.kill(pid, signal.SIGKILL if force else signal.SIGTERM)
-            signalled = pid
-        await anyio.sleep(_POLL)
-    if signalled and (run := folder.run_state()) and run.forced:
+        if pid and _is_supervisor(folder, pid):
+            break
+        await anyio.sleep(_POLL)  # A start has yet to launch it.
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL if force else signal.SIGTERM)  # The VMM ends with it.
+    if force:
+        await uninterrupted(partial(_clear_after_kill, folder, pid))
+        return
+    await _wait_for_end(folder, pid)
+    if (run := folder.run_state()) and run.forced:
         log.warning("%s did not shut down in time, and was killed", folder.name)
 
 
@@ -74,8 +76,7 @@ async def pause(folder: Folder) -> None:
     """Return once the memory is saved and the VM has gone."""
     supervisor = folder.supervisor_pid()
     await send(folder, Save(None), "could not be saved")
-    while folder.in_use() and folder.supervisor_pid() == supervisor:  # noqa: ASYNC110
-        await anyio.sleep(_POLL)
+    await _wait_for_end(folder, supervisor)
 
 
 async def change_rules(folder: Folder, add: Iterable[str] = (), remove: Iterable[str] = ()) -> None:
@@ -108,6 +109,21 @@ async def send(folder: Folder, request: ControlRequest, failure: str) -> None:
         folder.require()
         reason = answer.decode(errors="replace") or "it has stopped"
         raise SandboxError(f"sandbox {folder.name!r} {failure}: {reason}")
+
+
+def _is_supervisor(folder: Folder, pid: int | None) -> bool:
+    return folder.supervisor_pid() == pid and folder.in_use()
+
+
+async def _wait_for_end(folder: Folder, pid: int | None) -> None:
+    while _is_supervisor(folder, pid):  # noqa: ASYNC110
+        await anyio.sleep(_POLL)
+
+
+async def _clear_after_kill(folder: Folder, pid: int) -> None:
+    await _wait_for_end(folder, pid)
+    with suppress(OSError):  # It may have been half-way through a pause.
+        await in_thread(partial(snapshots.drop_drafts, folder))
 
 
 def _change_stored_rules(folder: Folder, request: ChangeRules) -> None:

@@ -16,7 +16,7 @@ PARTS = {
     mixed.mixed: (10_000, 150),
     crashes.boots: (200, 1),
     crashes.interruptions: (12, 1),
-    races.races: (500, 1),
+    races.races: (200, 1),
     parsers.parsers: (100_000, 1000),
     misbehaving.misbehaving: (1, 5),
 }

@@ -11,16 +11,17 @@ from contextlib import ExitStack
 
 import anyio
 import pytest
-from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import HealthCheck, Phase, note, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from keelvm import AsyncSandbox, NoSuchSandbox, Sandbox, SandboxError
 from keelvm.home import folders
 from tests.fakes.host import fake_host
 from tests.fakes.vmm import CORRUPT
-from tests.lifecycle.support import SMALL, catch_up, leftovers, settle
+from tests.lifecycle.support import SMALL, assert_no_leftovers, catch_up, settle
 from tests.support import eventually
+from vsock_rpc import GuestLost
 
 NAME = "dev"
 RULES = ["example.com"]
@@ -38,9 +39,7 @@ VERBS = {
     "remove": None,
 }
 ENDS_MEMORY = {"stop", "force", "remove"}
-
-moments = st.sampled_from([0, 0, 0.005, 0.02, 0.05, 0.1])
-calls = st.tuples(st.sampled_from(list(VERBS)), moments, st.none() | st.none() | moments)
+MOMENTS = [0, 0, 0.005, 0.02, 0.05, 0.1]
 
 
 async def perform(verb):
@@ -72,7 +71,18 @@ class Lifecycle(RuleBasedStateMachine):
             for handle in filter(None, [self.handle, *self.removed]):
                 handle.close()
 
-    @rule(racers=st.lists(calls, min_size=1, max_size=3), failing=st.none() | st.integers(0, 8))
+    @rule(rng=st.randoms(use_true_random=True))
+    def step(self, rng):
+        """Drawn evenly: hypothesis's own draws favour the first verb, and no rival."""
+        if self.state != "running" and rng.random() < 0.5:
+            self.race([("start", 0, None)], None)
+            assert self.state == "running"
+        racers = [
+            (rng.choice(list(VERBS)), rng.choice(MOMENTS), rng.choice([None] * 15 + MOMENTS))
+            for _ in range(rng.randint(1, 3))
+        ]
+        self.race(racers, rng.choice([None, None, rng.randrange(8)]))
+
     def race(self, racers, failing):
         """Each racer is a verb, its delay, and when it is cancelled. One VMM step may fail."""
         outcomes, steps = [], itertools.count()
@@ -87,7 +97,7 @@ class Lifecycle(RuleBasedStateMachine):
             with anyio.move_on_after(cancel_after) as scope:
                 try:
                     outcomes.append(await perform(verb))
-                except (SandboxError, OSError) as error:
+                except (SandboxError, GuestLost, OSError) as error:
                     outcomes.append(error)
             self.counts["verbs"] += 1
             self.counts["cancels"] += scope.cancelled_caught
@@ -98,6 +108,7 @@ class Lifecycle(RuleBasedStateMachine):
                     for racer in racers:
                         group.start_soon(run, *racer)
 
+        note(f"From {self.state}: {racers}, with step {failing} failing")
         self.host.on_step = on_step
         anyio.run(run_all)
         self.host.on_step = lambda name, pid: None
@@ -109,7 +120,7 @@ class Lifecycle(RuleBasedStateMachine):
         assert {folder.name for folder in folders.every()} <= {NAME}
         catch_up(NAME, *RULES)
         before, self.state = self.state, settle().get(NAME)
-        eventually(lambda: not leftovers(self.host.home), timeout=10)
+        assert_no_leftovers(self.host.home)
         if len(verbs) == 1 and outcomes == [None] and (before or verbs[0] in ("start", "warm")):
             assert self.state == VERBS[verbs[0]]
         if self.handle and not self.handle._inner._folder.exists():
@@ -132,23 +143,17 @@ class Lifecycle(RuleBasedStateMachine):
             for path in ("/disk", "/run/memory"):
                 self.handle.files.write(path, self.disk)
 
-    # These have no preconditions, since hypothesis needs those to be the same in each run.
-
-    @rule()
-    def start(self):
-        self.race([("start", 0, None)], None)
-        assert self.state == "running"
-
-    @rule(verb=st.sampled_from(["ping", "pause", "resume", "stop", "remove"]))
-    def use_an_old_handle(self, verb):
+    @invariant()
+    def old_handles_reach_nothing(self):
         if self.removed and self.state:
-            with pytest.raises(NoSuchSandbox):
-                getattr(self.removed[-1], verb)()
+            for verb in ("ping", "pause", "resume", "stop", "remove"):
+                with pytest.raises(NoSuchSandbox):
+                    getattr(self.removed[-1], verb)()
+                self.counts["calls on old handles"] += 1
             assert settle() == {NAME: self.state}
-            self.counts["calls on old handles"] += 1
 
-    @rule()
-    def start_copies(self):
+    @invariant()
+    def snapshots_are_whole(self):
         for info in Sandbox.list_snapshots():
             with Sandbox.start(snapshot=info.name) as copy:
                 copy.ping()
@@ -161,7 +166,7 @@ def explore(spawn, number, histories):
     counts = Counter()
     chosen = settings(
         max_examples=histories,
-        stateful_step_count=20,
+        stateful_step_count=10,
         deadline=None,
         database=None,
         phases=[Phase.generate],

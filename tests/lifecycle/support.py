@@ -1,5 +1,7 @@
 """Helpers for tests on the fake driver."""
 
+from contextlib import suppress
+
 from keelvm import NoSuchSandbox, Sandbox, SandboxError
 from keelvm.home import folders
 from tests.support import eventually
@@ -74,3 +76,9 @@ def leftovers(home):
     found = [*home.glob("sandboxes/*"), *home.glob("sandboxes/.marks/*"), *home.glob("snapshots/*")]
     found += [*home.glob("sandboxes/*/.draft*")]
     return {str(path.relative_to(home)) for path in found} - owned - _FIXTURES
+
+
+def assert_no_leftovers(home):
+    with suppress(AssertionError):  # A supervisor or a sweep's thread may still be deleting.
+        eventually(lambda: not leftovers(home), timeout=10)
+    assert not (found := leftovers(home)), found

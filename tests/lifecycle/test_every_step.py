@@ -16,7 +16,16 @@ from keelvm import AsyncSandbox, Sandbox, SandboxError
 from keelvm.home import folders, prune, warm
 from qemu_tests.support import alive
 from tests.fakes import steps
-from tests.lifecycle.support import BOTH, SMALL, catch_up, contents, leftovers, settle, start, used
+from tests.lifecycle.support import (
+    BOTH,
+    SMALL,
+    assert_no_leftovers,
+    catch_up,
+    contents,
+    settle,
+    start,
+    used,
+)
 from tests.support import eventually
 
 SETTINGS = {"lifetime": 1000, "allow": ["example.com"]}
@@ -123,7 +132,7 @@ def check(host, case, step, outcome):
     catch_up("dev", *SETTINGS["allow"])
     state = settle().get("dev")
     assert state in (case.otherwise if failed else {case.after})
-    eventually(lambda: not leftovers(host.home), timeout=10)
+    assert_no_leftovers(host.home)
     supervisors = {folder.supervisor_pid() for folder in folders.every() if folder.in_use()}
     eventually(lambda: not any(map(alive, host.pids - supervisors - {os.getpid()})))
     if state is GONE:
