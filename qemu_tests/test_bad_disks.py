@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from keelvm import BootError, Sandbox, SandboxError
-from keelvm_build.images import making
 from qemu_tests.support import describe, make_harness, sandbox_folders
 
 
@@ -86,7 +85,7 @@ def test_what_the_host_can_see_is_refused_without_a_boot(folder, first, tmp_path
         ("new", {"memory": "512"}, "write it as 512M"),
         ("../up", {}, "a name is"),
         ("new", {"image": first}, "is a harness disk"),
-        ("victim", {"image": making.default_image()}, "another image"),
+        ("victim", {"image": "minimal"}, "another image"),
     ]:
         with pytest.raises(SandboxError, match=reason):
             Sandbox.start(name, **options)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from keelvm_build import debian, ext4, runtime
-from keelvm_build.images import making
+from keelvm_build.images import bases, making
 from keelvm_build.kernels import kernel
 from tests import images
 from tests.images import entry
@@ -50,7 +50,11 @@ def test_an_installed_keelvm_builds_and_runs(make):
         folder = Path(name)
         install(folder, make)
         # What takes minutes to fetch is handed over. The runtime is built from what was installed.
-        parts = [kernel.debian_kernel().elf, making.default_image(), runtime.toolkit() / "usr"]
+        parts = [
+            kernel.debian_kernel().elf,
+            making.base_image(bases.MINIMAL),
+            runtime.toolkit() / "usr",
+        ]
         for part in (*parts, *debian.files("libc6")):
             shutil.copytree(part.parent, folder / "cache" / part.parent.name, symlinks=True)
         source = images.oci_layout(folder, [[entry("etc/shadow", b"x", mode=0, uid=5)]])
@@ -65,7 +69,7 @@ def test_an_installed_keelvm_builds_and_runs(make):
             command = [folder / "venv/bin/keelvm", *args]
             subprocess.run(command, cwd=folder, env=env, check=True, **user)
 
-        keelvm("run", "--", "true")
+        keelvm("run", "--image", "minimal", "--", "true")
         keelvm("build", "image", "saved.tar", "-o", "image")
         keelvm("build", "rootfs", "--from", "saved.tar", "-o", "root")
         assert b"---------- 5/0" in images.tool("unsquashfs", "-lln", folder / "image")

@@ -1,5 +1,6 @@
 """Fixtures that stand on `address` and `work`, which each suite's conftest provides."""
 
+import os
 import resource
 import signal
 import tempfile
@@ -14,6 +15,8 @@ from tests.support import Cutter
 signal.signal(signal.SIGINT, signal.default_int_handler)
 _most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 resource.setrlimit(resource.RLIMIT_NOFILE, (min(_most, 8192), _most))
+# The default image takes minutes to build, and few tests need its tools.
+os.environ["KEELVM_IMAGE"] = "minimal"
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from keelvm.cli.commands import doctor
 from keelvm.home import prune
 from keelvm_build import cache, debian, ext4
 from keelvm_build.host.tools import BuildError
-from keelvm_build.images import making, packages
+from keelvm_build.images import bases, making, packages
 from keelvm_build.images.making import Recipe
 from keelvm_build.kernels import kernel, tuned
 from tests.images import entry, tool, write_tar
@@ -151,7 +151,7 @@ def archive(monkeypatch):
 
 def test_doctor_gives_the_age_of_the_download_and_prune_refreshes_it(archive):
     def parts():
-        return *debian.files(debian.KERNEL), making.default_image()
+        return *debian.files(debian.KERNEL), making.base_image(bases.MINIMAL)
 
     for path in parts():
         assert time.time() - path.stat().st_mtime < 86400
@@ -171,6 +171,19 @@ def test_doctor_gives_the_age_of_the_download_and_prune_refreshes_it(archive):
     deb, image = parts()
     assert ("6.12.2" in deb.name, tool("unsquashfs", "-cat", image, "version")) == (True, b"6.12.2")
     assert doctor._cache_age().status == "ok"
+
+
+def test_each_built_in_image_is_kept_and_refreshed_and_the_slow_one_says_so(archive, caplog):
+    minimal = making.base_image(bases.MINIMAL)
+    assert minimal.parent.name == "default_image-64908e91b18091dc"  # Where a release has put it.
+    assert ("building the minimal image" in caplog.text, "quicker" in caplog.text) == (True, False)
+    default = making.base_image(bases.DEFAULT)
+    assert "--image minimal is quicker" in caplog.text
+    archive["version"] = "6.12.2"
+    prune.refresh_cache()
+    prune.remove_unused()
+    for image in (minimal, default):
+        assert tool("unsquashfs", "-cat", image, "version") == b"6.12.2"
 
 
 def test_a_refresh_drops_the_tuned_kernel_only_for_a_newer_linux(archive):

@@ -33,7 +33,7 @@ exec "$@"
 
 def build(recipe: Recipe, target: Path, size: int | None = None) -> None:
     with atomic_write(target) as draft, cache.scratch() as scratch:
-        source = Path(recipe.source) if recipe.source else None
+        source = Path(recipe.source) if isinstance(recipe.source, str) and recipe.source else None
         if not source or not (space := ext4.space(source)):
             with making.open_tree(recipe, target) as root:
                 _from_tree(root, scratch, draft, size)

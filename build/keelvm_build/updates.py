@@ -5,14 +5,17 @@ import re
 import time
 
 from . import cache, debian
-from .images import making
+from .images import bases, making
 from .kernels import tuned
 
 
 def age() -> float | None:
     """Seconds since the oldest download that is in use, or None if there is none."""
     entries = cache.entries()
-    names = entries.keys() & {debian.BOOT_PACKAGES, making.DEFAULT_IMAGE}
+    names = entries.keys() & {
+        debian.BOOT_PACKAGES,
+        *(base.entry for base in bases.BY_NAME.values()),
+    }
     in_use = [max(entries[name], key=os.path.getmtime) for name in names]
     # A folder's own time is that of its last use.
     times = [max(map(os.path.getmtime, path.iterdir()), default=0.0) for path in in_use]
@@ -27,8 +30,9 @@ def refresh() -> None:
     entries = cache.entries()
     if entries.keys() & {debian.BOOT_PACKAGES, tuned.NAME}:
         debian.boot_packages(renew=True)
-    if making.DEFAULT_IMAGE in entries:
-        making.default_image(renew=True)
+    for base in bases.BY_NAME.values():
+        if base.entry in entries:
+            making.base_image(base, renew=True)
     for path in entries.get(tuned.SOURCE_NAME, ()):
         cache.discard(path)
     for path in entries.get(tuned.NAME, ()):

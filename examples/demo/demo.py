@@ -54,7 +54,7 @@ def tour(box: Sandbox) -> None:
 def main() -> None:
     build_harness()
     with step("Boot, after building what the cache lacks"):
-        box = Sandbox.start(NAME, harnesses=[DISK])
+        box = Sandbox.start(NAME, image="minimal", harnesses=[DISK])
     try:
         tour(box)
         with step("Stop"):

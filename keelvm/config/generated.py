@@ -14,7 +14,7 @@ class VmOptions(TypedDict, total=False):
     """The keyword arguments of `Sandbox.start`. None is the same as leaving one out."""
 
     image: str | os.PathLike[str] | None
-    """The root filesystem: a built image or a registry's reference. By default, Debian 13."""
+    """The root filesystem. By default, Debian 13 with pip, npm and gcc, which minimal lacks."""
     root_disk: str | os.PathLike[str] | None
     """Boot a copy of this ext4, with no image."""
     harnesses: Sequence[str | os.PathLike[str]] | None

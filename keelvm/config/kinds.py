@@ -113,14 +113,17 @@ def _check_nic(name: str, value: object) -> object:
 
 
 def _locate_image(image: str, locate: Locate) -> File:
-    from keelvm_build.images import containers  # Here, to keep the builder out of a mere join.
+    # Here, to keep the builder out of a mere join.
+    from keelvm_build.images import bases, containers
 
+    is_ours = image in bases.BY_NAME and not os.path.isfile(image)
     try:
-        return locate(image)
+        found = locate(image)
     except ValueError:
-        if containers.is_reference(image):
+        if is_ours or containers.is_reference(image):
             return image
         raise
+    return image if is_ours and found.is_dir() else found
 
 
 def _locate_kernel(choice: str, locate: Locate) -> File:
@@ -150,7 +153,7 @@ IMAGE = Kind(
     File,
     in_file=str,
     stored=str | None,
-    metavar="FILE|REFERENCE",
+    metavar="minimal|FILE|REFERENCE",
     to_stored=None,
     locate=_locate_image,
 )

@@ -40,7 +40,7 @@ OPTIONS = (
         "image",
         kinds.IMAGE,
         "hardware",
-        "The root filesystem: a built image or a registry's reference. By default, Debian 13.",
+        "The root filesystem. By default, Debian 13 with pip, npm and gcc, which minimal lacks.",
         default=NO_DEFAULT,
     ),
     Option("root_disk", kinds.ROOT_DISK, "hardware", "Boot a copy of this ext4, with no image."),

@@ -23,7 +23,7 @@ class Config(StoredOptions, kw_only=True):
     """`sandbox.json`: what a sandbox keeps from boot to boot."""
 
     format: int = FORMAT
-    source: str | None = None  # The reference or the root disk that it was made from.
+    source: str | None = None  # What it was made from: an image's name or reference, or a disk.
 
     @property
     def has_image(self) -> bool:

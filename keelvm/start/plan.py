@@ -17,7 +17,7 @@ from msgspec import structs
 
 from harness_loader.image import is_variable
 from keelvm_build import disks, initramfs
-from keelvm_build.images import making
+from keelvm_build.images import bases, making
 from keelvm_build.kernels import drivers, kernel
 
 from ..config import nic, options, secrets
@@ -29,7 +29,7 @@ from ..home.records import Config, SavedMachine
 from ..vmm import choice
 from ..vmm.machine import INITRAMFS, KERNEL, Machine
 from .request import Request
-from .resolve import DEFAULT_IMAGE, resolve
+from .resolve import UNBUILT, resolve
 
 ARGUMENTS = ["quiet", "keelvm.init", "keelvm.hold", "keelvm.root=/dev/vda"]
 # At random addresses, an emulator has to translate each program anew for each run.
@@ -117,8 +117,8 @@ def _cold(given: VmOptions, stored: Config | None) -> Plan:
     if config.kernel not in kernel.OURS:
         _check_drivers(str(given.get("kernel") or "this sandbox's kernel"), config, chosen.vmm)
     building = _in_background(lambda: _boot_files(config.kernel))  # Both may take minutes at first.
-    if config.image == DEFAULT_IMAGE:
-        config.image = store.add(making.default_image())
+    if config.image == UNBUILT:
+        config.image = store.add(making.base_image(bases.BY_NAME[config.source or ""]))
     disks = {"image.sqfs": config.image} if config.image else {}
     disks |= {_harness_file(name): digest for name, digest in config.harnesses.items()}
     arguments = [*ARGUMENTS, f"keelvm.disks={len(disks)}"]

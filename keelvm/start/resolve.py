@@ -8,7 +8,7 @@ from msgspec import structs
 
 from harness_loader import manifest
 from keelvm_build import disks, ext4, rootfs
-from keelvm_build.images import containers, making
+from keelvm_build.images import bases, containers, making
 from keelvm_build.kernels import kernel
 from vsock_rpc.internal import format_size
 
@@ -20,7 +20,7 @@ from ..errors import SandboxError
 from ..home import store
 from ..home.records import Config
 
-DEFAULT_IMAGE = ""  # In place of its digest, until it has been built.
+UNBUILT = ""  # In place of the digest of one of our own images, until it has been built.
 MAX_HARNESSES = 12  # Firecracker has 17 devices in all.
 
 
@@ -52,27 +52,43 @@ def _new_root(options: VmOptions) -> Config:
         rootfs.check_architecture(Path(disk))
         return Config(image=None, source=os.path.abspath(disk), disk_size=-(-size // MIB) * MIB)
     if (image := options.get("image")) is None:
-        return Config(image=DEFAULT_IMAGE)
-    return Config(image=_image(image, options), source=_reference(image))
+        image = os.environ.get("KEELVM_IMAGE") or None
+    if image is None:
+        return Config(image=UNBUILT, source=bases.DEFAULT.name)
+    return Config(image=UNBUILT if _base(image) else _image(image, options), source=_name(image))
 
 
 def _same_root(options: VmOptions, saved: Config) -> Config:
-    """A tag that has moved since does not lock its sandbox out."""
+    """A tag that has moved since, or a rebuilt image of ours, does not lock its sandbox out."""
     disk, image = options.get("root_disk"), options.get("image")
     if disk is not None and (saved.has_image or os.path.abspath(disk) != saved.source):
         raise SandboxError(f"this sandbox was not made from {disk}, and keeps its own disk")
-    same_tag = image is not None and saved.source and _reference(image) == saved.source
-    if image is not None and not same_tag and _image(image, options) != saved.image:
+    same_name = image is not None and saved.source and _name(image) == saved.source
+    if image is not None and not same_name and not _is_saved_image(image, options, saved):
         raise SandboxError(f"this sandbox was made on another image than {image}, and needs it")
     return saved
 
 
-def _reference(image: File) -> str | None:
-    return image if isinstance(image, str) and containers.is_reference(image) else None
+def _is_saved_image(image: File, options: VmOptions, saved: Config) -> bool:
+    if base := _base(image):  # No two builds are alike, so a new one is not worth the wait.
+        built = making.built_base_image(base)
+        return built is not None and store.add(built) == saved.image
+    return _image(image, options) == saved.image
+
+
+def _base(image: File) -> bases.Base | None:
+    """One of our own images, unless a file has its name."""
+    return None if not isinstance(image, str) or os.path.isfile(image) else bases.BY_NAME.get(image)
+
+
+def _name(image: File) -> str | None:
+    """None for a file."""
+    is_name = isinstance(image, str) and (_base(image) or containers.is_reference(image))
+    return str(image) if is_name else None
 
 
 def _image(image: File, options: VmOptions) -> str:
-    if reference := _reference(image):
+    if reference := _name(image):
         return store.add(making.pulled_image(reference, options.get("pull")))
     disks.check_image(Path(image))
     return store.add(Path(image))

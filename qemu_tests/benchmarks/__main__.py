@@ -33,7 +33,7 @@ def main():
     sys.stdout.reconfigure(line_buffering=True)
     report = Report()
     with tempfile.TemporaryDirectory(dir="/var/tmp") as home:
-        os.environ["KEELVM_HOME"] = home
+        os.environ.update(KEELVM_HOME=home, KEELVM_IMAGE="minimal")
         for name in options.parts or parts:
             with tempfile.TemporaryDirectory(dir=home) as scratch:
                 parts[name](report, Path(scratch))

@@ -125,7 +125,7 @@ def fake_host(spawn):
             mock.patch.dict(os.environ, env),
             mock.patch.object(launch, "_spawn", spawn),
             mock.patch.object(plan, "_boot_files", boot_files),
-            mock.patch.object(making, "default_image", return_value=folder / "image"),
+            mock.patch.object(making, "base_image", return_value=folder / "image"),
             mock.patch.object(choice, "choose", return_value=choice.Choice("qemu", "1.0.0", "tcg")),
         ):
             stack.enter_context(patch)

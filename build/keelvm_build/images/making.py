@@ -16,10 +16,10 @@ from .. import cache, debian, disks
 from ..host import tools
 from ..host.files import atomic_write
 from ..host.tools import BuildError
-from . import archives, containers, packages, tags
+from . import archives, bases, containers, packages, tags
+from .bases import Base
 from .tree import Tree, components, file
 
-DEFAULT_IMAGE = "default_image"  # The name of its entry in the cache.
 PROGRAMS = ("bin/sh", "bin/busybox", "bin/dash", "bin/bash", "usr/bin/env", "sbin/init")
 
 _PULLED_IMAGE = "pulled_image"
@@ -30,9 +30,9 @@ _MACHINES = {b"\xb7\0": "arm64", b"\x28\0": "arm", b"\xf3\0": "riscv", b"\x15\0"
 
 
 class Recipe(NamedTuple):
-    """What to build. With no source, the root is Debian's. `defaults` override the source's own."""
+    """What to build. `defaults` override the source's own."""
 
-    source: str | None = None
+    source: str | Base = bases.MINIMAL
     packages: Sequence[str] = ()
     script: Path | None = None
     defaults: Defaults = Defaults()
@@ -45,16 +45,30 @@ class Recipe(NamedTuple):
 
 
 def build(recipe: Recipe, target: Path) -> None:
-    if recipe.source and recipe.is_plain and containers.is_reference(recipe.source):
+    source = recipe.source
+    if isinstance(source, str) and recipe.is_plain and containers.is_reference(source):
         with atomic_write(target) as draft:
-            tools.copy_sparse(pulled_image(recipe.source, recipe.pull), draft)
+            tools.copy_sparse(pulled_image(source, recipe.pull), draft)
     else:
         _pack(recipe, target)
 
 
-def default_image(*, renew: bool = False) -> Path:
-    inputs = [debian.SUITE, *packages.OPTIONS]
-    return _cached(DEFAULT_IMAGE, inputs, Recipe(), renew=renew)
+def base_image(base: Base, *, renew: bool = False) -> Path:
+    def fill(into: Path) -> None:
+        if base == bases.DEFAULT:
+            cache.log.warning(
+                "it has pip, npm and a C compiler, and takes a few minutes, once; "
+                "--image minimal is quicker"
+            )
+        _pack(Recipe(base), into / _FILE)
+
+    title = f"{base.name} image"
+    return cache.entry(base.entry, _inputs(base), fill, renew=renew, title=title) / _FILE
+
+
+def built_base_image(base: Base) -> Path | None:
+    folder = cache.find(base.entry, _inputs(base))
+    return folder / _FILE if folder else None
 
 
 def pulled_image(reference: str, pull: tags.Pull | None = None) -> Path:
@@ -63,7 +77,10 @@ def pulled_image(reference: str, pull: tags.Pull | None = None) -> Path:
         return folder / _FILE if folder else None
 
     def fetch(pinned: str) -> Path:
-        return _cached(_PULLED_IMAGE, [pinned.rpartition("@")[2]], Recipe(f"docker://{pinned}"))
+        recipe, digest = Recipe(f"docker://{pinned}"), pinned.rpartition("@")[2]
+        return (
+            cache.entry(_PULLED_IMAGE, [digest], lambda into: _pack(recipe, into / _FILE)) / _FILE
+        )
 
     return tags.image(reference, pull, find, fetch)
 
@@ -113,17 +130,20 @@ def _pack(recipe: Recipe, target: Path) -> None:
         tree.write(pipe)
 
 
-def _cached(name: str, inputs: list[str], recipe: Recipe, *, renew: bool = False) -> Path:
-    return cache.entry(name, inputs, lambda into: _pack(recipe, into / _FILE), renew=renew) / _FILE
+def _inputs(base: Base) -> list[str]:
+    return [debian.SUITE, *base.options, *base.last_options, *base.defaults.env.values()]
 
 
 def _fill(tree: Tree, recipe: Recipe, target: Path, resources: ExitStack) -> Defaults | None:
-    """Add the recipe's source to the tree. Returns its defaults, if it is a container image."""
-    if recipe.source is None:
+    """Add the recipe's source to the tree. Returns its defaults, unless they are in the tree."""
+    if isinstance(recipe.source, Base):
         path = resources.enter_context(cache.scratch()) / "root.tar"
-        packages.install(path, recipe.packages, recipe.script)
+        packages.install(path, recipe.source, recipe.packages, recipe.script)
     elif recipe.packages or recipe.script:
-        raise BuildError("packages and a set-up script are for Debian's root: give no other source")
+        raise BuildError(
+            "packages and a set-up script are for Debian's root: "
+            "give no other source than minimal or default"
+        )
     elif not recipe.source:
         raise BuildError("the source's name is empty")
     elif containers.is_reference(recipe.source):
@@ -150,7 +170,7 @@ def _fill(tree: Tree, recipe: Recipe, target: Path, resources: ExitStack) -> Def
         if mark in tops and not tops & _ROOT_FOLDERS:
             return containers.add_saved(tree, transport, Path(str(tar.name)), resources)
     archives.add_tar(tree, tar)
-    return None
+    return recipe.source.defaults if isinstance(recipe.source, Base) else None
 
 
 def _saved_defaults(tree: Tree) -> Defaults:

@@ -8,13 +8,8 @@ from pathlib import Path
 from .. import cache, debian
 from ..host import namespaces, tools
 from ..host.tools import BuildError
+from .bases import Base
 
-_PACKAGES = "bash,ca-certificates,coreutils,curl,git,less,mount,netbase,passwd,procps,python3,sudo"
-_SET_UP = """set -e
-chroot "$1" useradd --create-home --shell /bin/bash --groups sudo user
-echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' > "$1/etc/sudoers.d/user"
-chmod 440 "$1/etc/sudoers.d/user"
-"""
 _TIDY = """set -e
 # mmdebstrap copies these two from the machine that builds.
 echo keelvm > "$1/etc/hostname"
@@ -30,18 +25,10 @@ _RUN_SCRIPT = (
 _NAME = re.compile(r"[a-z0-9][a-z0-9+.-]+(=[\w.+~:-]+)?", re.ASCII)
 _MAX_SCRIPT = 1 << 20
 
-OPTIONS = [
-    "--variant=apt",
-    f"--include={_PACKAGES}",
-    f"--customize-hook={_SET_UP}",
-    "--dpkgopt=path-exclude=/usr/share/man/*",
-    "--dpkgopt=path-exclude=/usr/share/locale/*",
-]
 
-
-def install(tar: Path, names: Sequence[str] = (), script: Path | None = None) -> None:
-    """Write the default root, with these packages added and the script run in it."""
-    options = list(OPTIONS)
+def install(tar: Path, base: Base, names: Sequence[str] = (), script: Path | None = None) -> None:
+    """Write the base's root, with these packages added and the script run in it."""
+    options = list(base.options)
     for name in names:
         if not _NAME.fullmatch(name):
             raise BuildError(f"{name!r} is not the name of a Debian package")
@@ -51,9 +38,10 @@ def install(tar: Path, names: Sequence[str] = (), script: Path | None = None) ->
         copy.write_bytes(_read_script(script))
         options.append(f"--customize-hook=upload {shlex.quote(str(copy))} /keelvm-setup")
         options.append(f"--customize-hook={_RUN_SCRIPT}")
+    options += [*base.last_options, f"--customize-hook={_TIDY}"]
     cache.log.warning("installing Debian's packages")
     with tools.explained_by(namespaces.check_user_ids, namespaces.check_temporary_folder):
-        debian.bootstrap([*options, f"--customize-hook={_TIDY}"], tar, mounts=True)
+        debian.bootstrap(options, tar, mounts=True)
 
 
 def _read_script(path: Path) -> bytes:

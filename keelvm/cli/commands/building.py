@@ -11,7 +11,7 @@ from harness_loader.image import Defaults
 from keelvm_build import disks, initramfs, rootfs
 from keelvm_build.host.files import atomic_write
 from keelvm_build.host.tools import BuildError
-from keelvm_build.images import making, tags
+from keelvm_build.images import bases, making, tags
 from keelvm_build.images.making import Recipe
 from keelvm_build.kernels import drivers, kernel
 from vsock_rpc.internal import format_size
@@ -30,7 +30,7 @@ _WITH_INITRAMFS = f"{_COMMON} keelvm.root=/dev/vda"
 
 def _recipe_options(function: F) -> F:
     return params.together(
-        click.option("--from", "source", metavar="SOURCE", help="[default: Debian 13]"),
+        click.option("--from", "source", metavar="SOURCE", help="[default: minimal]"),
         click.option("-p", "--packages", multiple=True, metavar="NAME,...", help="Debian's."),
         click.option("--setup", type=FILE, metavar="SCRIPT", help="Run in Debian's root."),
         click.option("-e", "--env", multiple=True, metavar="NAME[=VALUE]", help="For all jobs."),
@@ -52,7 +52,8 @@ def build() -> None:
 def image(given: str | None, source: str | None, output: Path, **options: Any) -> None:
     """Make an image for --image.
 
-    SOURCE is a folder, a root tar, a `docker save` or OCI archive, or a registry's reference.
+    SOURCE is `minimal` or `default` (keelvm's own Debian images), a folder, a root tar,
+    a `docker save` or OCI archive, or a registry's reference.
     """
     if given is not None and source is not None:
         raise click.UsageError("give SOURCE or --from, not both")
@@ -127,7 +128,13 @@ def _recipe(
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     names = tuple(name for names in packages for name in names.replace(",", " ").split())
-    return Recipe(source, names, setup, defaults, pull)
+    return Recipe(_source(source), names, setup, defaults, pull)
+
+
+def _source(given: str | None) -> str | bases.Base:
+    if given is None:
+        return bases.MINIMAL
+    return given if Path(given).exists() else bases.BY_NAME.get(given, given)
 
 
 def _wrote(output: Path, arguments: str | None = None) -> None:
