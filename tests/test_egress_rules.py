@@ -42,7 +42,7 @@ def test_the_most_exact_rule_wins():
         rules.find(given, n) for n in ("example.com", "xexample.com", "example.com.evil")
     )
     with pytest.raises(SandboxError, match=r"\*\.example\.com allows it"):
-        rules.changed(given, [], ["c.example.com"])
+        rules.select(given, ["c.example.com"])
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_rules_are_read_as_people_type_them(typed, meant):
 
 @pytest.mark.parametrize(
     "typed",
-    ["", "http://a.com", "a.com/v1", "a.com:8443", "1.2.3.4", "a*.com", "a.com,b.com", "a.com=b:0"],
+    ["", "ftp://a.com", "a.com/v1", "a.com:0", "1.2.3.4", "a*.com", "a.com,b.com", "a.com=b:0"],
 )
 def test_what_could_not_be_honoured_is_refused(typed):
     with pytest.raises(SandboxError, match="is not a"):

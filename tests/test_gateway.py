@@ -61,7 +61,7 @@ def way_out(address, tmp_path, server):
             async with anyio.create_task_group() as group:
                 task_status.started((await link.call(call)).port)
                 while tunnel := await forwards.accept(link, Accept(call.id), None):
-                    group.start_soon(gateway.serve, tunnel)
+                    group.start_soon(gateway.serve, tunnel, None, 443)
         finally:
             await link.close()
 

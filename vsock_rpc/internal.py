@@ -11,6 +11,7 @@ from .client.tasks import Background, Opening, helper_tasks, in_thread, uninterr
 from .client.transport.address import Address
 from .client.transport.sockets import Socket
 from .client.tunnels import forwards
+from .client.tunnels.forwards import relay
 from .client.tunnels.tunnel import AsyncTunnel
 from .wire import system, tunnels
 from .wire.text import printable, printable_lines
@@ -36,6 +37,7 @@ __all__ = [
     "parse_size",
     "printable",
     "printable_lines",
+    "relay",
     "run_blocking",
     "set_egress",
     "sync",

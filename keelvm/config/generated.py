@@ -36,7 +36,9 @@ class VmOptions(TypedDict, total=False):
     net: str | None
     """Give the guest a network card."""
     allow: Sequence[str] | None
-    """Names that the guest may reach over HTTPS."""
+    """Names, or NAME:PORT, that the guest may reach."""
+    host_proxy: bool | None
+    """Have the gateway go by your $HTTPS_PROXY and $NO_PROXY."""
     secrets: Mapping[str, str | None] | Sequence[str] | None
     """Your $NAME, which the gateway puts into requests to HOST. The guest never sees it."""
     guest_init: Literal["none", "systemd"] | None
@@ -73,6 +75,7 @@ class StoredOptions(Struct, kw_only=True):
     privileged: bool = False
     net: str = "none"
     allow: list[Rule] = []
+    host_proxy: bool = False
     secrets: dict[str, list[str]] = {}
     guest_init: str = "none"
     lifetime: float | None = None
@@ -93,6 +96,7 @@ class ListedOptions(Struct, kw_only=True, frozen=True):
     privileged: bool
     net: str
     allow: list[str]
+    host_proxy: bool
     secrets: list[str]
     guest_init: Literal["none", "systemd"]
     lifetime: float | None

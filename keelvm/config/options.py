@@ -81,7 +81,14 @@ OPTIONS = (
         False,
     ),
     Option("net", kinds.NIC, "hardware", "Give the guest a network card.", "none"),
-    Option("allow", kinds.RULES, "setting", "Names that the guest may reach over HTTPS.", []),
+    Option("allow", kinds.RULES, "setting", "Names, or NAME:PORT, that the guest may reach.", []),
+    Option(
+        "host_proxy",
+        kinds.SWITCH,
+        "setting",
+        "Have the gateway go by your $HTTPS_PROXY and $NO_PROXY.",
+        False,
+    ),
     Option(
         "secrets",
         kinds.SECRETS,

@@ -1,4 +1,4 @@
-"""Which names a guest may reach, and at which addresses."""
+"""Which names and ports a guest may reach, in what way, and at which addresses."""
 
 import ipaddress
 import re
@@ -6,6 +6,7 @@ import ssl
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -14,10 +15,16 @@ from vsock_rpc.internal import matches
 from ..errors import SandboxError, require_extra
 
 MAX_RULES = 1000
+HTTP_PORT, HTTPS_PORT = 80, 443
+
+# How the gateway goes on to the upstream. It passes "tls" and "tcp" on unopened.
+Transport = Literal["https", "http", "tls", "tcp"]
 
 _LABEL = r"[a-z0-9_][a-z0-9_-]{0,62}"
 _NAME = re.compile(rf"(?=.{{1,253}}$)(?:{_LABEL}\.)*(?!\d+$){_LABEL}")
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([A-Za-z0-9_.-]+))(?::(\d{1,5}))?")
+_TARGET = re.compile(r"(?:(https?)://)?(.*?)(?::([0-9]{1,9}))?/?", re.DOTALL)
+_PASS = ",tls=pass"
 _END = "-----END CERTIFICATE-----"
 _CERTIFICATE = re.compile(rf"-----BEGIN CERTIFICATE-----.+?{_END}", re.DOTALL)
 _MAX_CA = 1 << 20
@@ -25,18 +32,48 @@ _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _UNICAST = ipaddress.ip_network("2000::/3")
 
 
-class Rule(Struct, frozen=True, omit_defaults=True):
-    """One name or wildcard that the gateway lets the guest reach."""
+class _Target(NamedTuple):
+    pattern: str
+    port: int
+    transport: Transport
 
+
+class Rule(Struct, frozen=True, omit_defaults=True):
+    """One name or wildcard that the gateway lets the guest reach, on one port."""
+
+    # NAME, http://NAME, NAME:PORT or NAME[:PORT],tls=pass. Released code ignores fields that it
+    # does not know, and would take any rule for HTTPS. This way only the first form matches there.
     name: str
     route: tuple[str, int] | None = None  # Where to connect, in place of the name's own address.
     ca: str | None = None  # PEM, in place of the host's roots.
 
+    @property
+    def pattern(self) -> str:
+        """The name or the wildcard alone."""
+        return _split(self.name).pattern
+
+    @property
+    def port(self) -> int:
+        return _split(self.name).port
+
+    @property
+    def transport(self) -> Transport:
+        return _split(self.name).transport
+
+    @property
+    def is_public_only(self) -> bool:
+        """Under a wildcard, the guest picks the name, and so could pick one that leads inward."""
+        return not self.route and self.pattern.startswith("*")
+
+    def for_just(self, name: str) -> str:
+        """The text of a rule that allows the same for one name."""
+        return _join(_split(self.name)._replace(pattern=name))
+
     def __str__(self) -> str:
         if not self.route:
             return self.name
-        host, port = self.route
-        return f"{self.name}={f'[{host}]' if ':' in host else host}:{port}"
+        start, comma, option = self.name.partition(",")
+        return f"{start}={format_address(*self.route)}{comma}{option}"
 
 
 def require_gateway() -> None:
@@ -47,9 +84,135 @@ def is_name(text: str) -> bool:
     return bool(_NAME.fullmatch(text))
 
 
-def parse_name(text: str, *, wildcard: bool = True) -> str:
-    """People also write the name as the start of a URL."""
+def as_name(text: str | None) -> str | None:
+    """A guest's text as a host name in normal form, or None if it is not one."""
+    name = (text or "").removesuffix(".")
+    return name.lower() if name.isascii() and is_name(name.lower()) else None
+
+
+def format_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def parse_name(text: str) -> str:
+    """One host name. People also write it as the start of an HTTPS URL."""
     name = text.strip().lower().removeprefix("https://").removesuffix("/").removesuffix(":443")
+    return _parse_pattern(name, text, wildcard=False)
+
+
+def parse(text: str) -> Rule:
+    """[http://]NAME[:PORT][=HOST[:PORT]][,tls=pass][,ca=FILE]"""
+    rest, has_ca, file = text.partition(",ca=")
+    target, route = _parse_up_to_ca(rest)
+    if has_ca and target.transport != "https":
+        raise SandboxError(f"ca= has no use in {text!r}: the gateway opens no TLS for that rule")
+    return Rule(_join(target), route, _read_ca(Path(file).expanduser()) if has_ca else None)
+
+
+def merge(rules: Iterable[Rule]) -> list[Rule]:
+    """Of two rules for one name and port, the later stays."""
+    merged = list({(rule.pattern, rule.port): rule for rule in rules}.values())
+    if len(merged) > MAX_RULES:
+        raise SandboxError(f"a sandbox takes up to {MAX_RULES} rules")
+    return merged
+
+
+def select(rules: Sequence[Rule], texts: Iterable[str]) -> list[str]:
+    """The `name` of each rule that a user who denies `texts` means.
+
+    A bare name stands for its rules on every port, and any other text for the one on its port.
+    """
+    selected = []
+    for text in texts:
+        target, _ = _parse_up_to_ca(text.partition(",ca=")[0])
+        own = [rule for rule in rules if rule.pattern == target.pattern]
+        is_bare = not set(text) & set(":=,")
+        if not (meant := [rule.name for rule in own if is_bare or rule.port == target.port]):
+            covering = (rule for rule in rules if matches(rule.pattern, target.pattern))
+            wider = next(covering, None) if is_bare else find(rules, target.pattern, target.port)
+            raise SandboxError(
+                f"no rule is for just {_join(target)}"
+                + (f": {wider.name} allows it" if wider else "")
+            )
+        selected += meant
+    return selected
+
+
+def changed(rules: Sequence[Rule], add: Sequence[Rule], remove: Sequence[str]) -> list[Rule]:
+    """`remove` has the `name` of each rule that is to go."""
+    if missing := set(remove) - {rule.name for rule in rules}:
+        raise SandboxError(f"no rule is for just {min(missing)}")
+    return merge(rule for rule in (*rules, *add) if rule.name not in remove)
+
+
+def find(rules: Sequence[Rule], name: str, port: int = HTTPS_PORT) -> Rule | None:
+    """The rule for a guest's connection. An exact name wins, and then the longest wildcard.
+
+    A rule for port 443 also covers port 80, unless that name or wildcard has one for port 80.
+    """
+    covering = (port, HTTPS_PORT) if port == HTTP_PORT else (port,)
+    return max(
+        (rule for rule in rules if matches(rule.pattern, name) and rule.port in covering),
+        key=lambda rule: (rule.pattern == name, len(rule.pattern), rule.port == port),
+        default=None,
+    )
+
+
+def ports(rules: Iterable[Rule]) -> list[int]:
+    """The TCP ports that the guest is to lead to the gateway."""
+    return sorted({HTTP_PORT, HTTPS_PORT, *(rule.port for rule in rules)})
+
+
+def names(rules: Iterable[Rule]) -> list[str]:
+    """The names and wildcards, each once, without ports or options."""
+    return list(dict.fromkeys(rule.pattern for rule in rules))
+
+
+def forbidden_address(rule: Rule, addresses: Iterable[str]) -> str | None:
+    if not rule.is_public_only:
+        return None
+    return next((address for address in addresses if not _is_public(address)), None)
+
+
+def _parse_up_to_ca(text: str) -> tuple[_Target, tuple[str, int] | None]:
+    rest, comma, option = text.partition(",")
+    if comma and f",{option.strip().lower()}" != _PASS:
+        raise SandboxError(
+            f"{text!r} is not a rule: only tls=pass or ca=FILE can follow a comma, "
+            "and each name needs a rule of its own"
+        )
+    start, is_routed, address = rest.partition("=")
+    target = _parse_target(start, passes_tls=bool(comma))
+    if not is_routed:
+        return target, None
+    found = _ADDRESS.fullmatch(address.strip())
+    if not found or not 0 < (port := int(found[3] or target.port)) <= 0xFFFF:
+        raise SandboxError(f"{address!r} is not an address such as 127.0.0.1:8443")
+    return target, (found[1] or found[2], port)
+
+
+def _parse_target(text: str, *, passes_tls: bool) -> _Target:
+    found = _TARGET.fullmatch(text.strip().lower())
+    assert found
+    scheme, pattern = found[1], _parse_pattern(found[2], text, wildcard=True)
+    usual = HTTP_PORT if scheme == "http" else HTTPS_PORT
+    if not 0 < (port := int(found[3] or usual)) <= 0xFFFF:
+        raise SandboxError(f"{port} is not a port: those go from 1 to 65535")
+    if scheme and port != usual:
+        raise SandboxError(
+            f"{text!r} is not a rule: {scheme}:// is for port {usual}, "
+            f"and {pattern}:{port} allows port {port}"
+        )
+    if passes_tls and port == HTTP_PORT:
+        raise SandboxError(f"{text!r} is not a rule for TLS, so it cannot have tls=pass")
+    if passes_tls:
+        return _Target(pattern, port, "tls")
+    if port == HTTPS_PORT:
+        return _Target(pattern, port, "https")
+    return _Target(pattern, port, "http" if scheme else "tcp")
+
+
+def _parse_pattern(name: str, typed: str, *, wildcard: bool) -> str:
     if wildcard and name == "*":
         return name
     prefix = "*." if wildcard and name.startswith("*.") else ""
@@ -58,53 +221,28 @@ def parse_name(text: str, *, wildcard: bool = True) -> str:
     if not is_name(name):
         example = "api.example.com or *.example.com" if wildcard else "api.example.com"
         raise SandboxError(
-            f"{text!r} is not a name such as {example}: the gateway goes by whole names, "
-            "for HTTPS on port 443, and by no address or path"
+            f"{typed!r} is not a name such as {example}: the gateway goes by whole names, "
+            "and by no address or path"
         )
     return prefix + name
 
 
-def parse(text: str) -> Rule:
-    """NAME[=HOST[:PORT]][,ca=FILE]"""
-    rest, has_ca, file = text.partition(",ca=")
-    name, is_routed, address = rest.partition("=")
-    route = None
-    if is_routed:
-        found = _ADDRESS.fullmatch(address.strip())
-        if not found or not 0 < int(found[3] or 443) <= 0xFFFF:
-            raise SandboxError(f"{address!r} is not an address such as 127.0.0.1:8443")
-        route = found[1] or found[2], int(found[3] or 443)
-    return Rule(parse_name(name), route, _read_ca(Path(file).expanduser()) if has_ca else None)
+def _join(target: _Target) -> str:
+    if target.transport == "http":
+        return f"http://{target.pattern}"
+    port = "" if target.port == HTTPS_PORT else f":{target.port}"
+    return target.pattern + port + _PASS * (target.transport == "tls")
 
 
-def merge(rules: Iterable[Rule]) -> list[Rule]:
-    """Of two rules for one name, the later stays."""
-    merged = list({rule.name: rule for rule in rules}.values())
-    if len(merged) > MAX_RULES:
-        raise SandboxError(f"a sandbox takes up to {MAX_RULES} rules")
-    return merged
-
-
-def changed(rules: Sequence[Rule], add: Sequence[Rule], remove: Sequence[str]) -> list[Rule]:
-    for name in set(remove) - {rule.name for rule in rules}:
-        wider = find(rules, name)
-        raise SandboxError(
-            f"no rule is for just {name}" + (f": {wider.name} allows it" if wider else "")
-        )
-    return merge(rule for rule in (*rules, *add) if rule.name not in remove)
-
-
-def find(rules: Sequence[Rule], name: str) -> Rule | None:
-    """An exact rule wins, and then the longest wildcard."""
-    fitting = (rule for rule in rules if matches(rule.name, name))
-    return max(fitting, key=lambda rule: (rule.name == name, len(rule.name)), default=None)
-
-
-def forbidden_address(rule: Rule, addresses: Iterable[str]) -> str | None:
-    """Under a wildcard, the guest picks the name, and so could pick one that leads inward."""
-    if rule.route or not rule.name.startswith("*"):
-        return None
-    return next((address for address in addresses if not _is_public(address)), None)
+@lru_cache(maxsize=2 * MAX_RULES)  # Each request looks at every rule.
+def _split(name: str) -> _Target:
+    """The reverse of `_join`."""
+    if name.startswith("http://"):
+        return _Target(name.removeprefix("http://"), HTTP_PORT, "http")
+    pattern, _, port = name.removesuffix(_PASS).partition(":")
+    if name.endswith(_PASS):
+        return _Target(pattern, int(port or HTTPS_PORT), "tls")
+    return _Target(pattern, int(port), "tcp") if port else _Target(name, HTTPS_PORT, "https")
 
 
 def _to_ascii(name: str) -> str:

@@ -21,8 +21,22 @@ def bindings(given: Given) -> dict[str, list[str]]:
         if not at or not _VARIABLE.fullmatch(name) or "=" in host:
             # It is not shown, since someone may have put the value into it.
             raise SandboxError("a secret is given as NAME@HOST, with its value apart from that")
-        hosts.setdefault(name, []).append(rules.parse_name(host, wildcard=False))
+        hosts.setdefault(name, []).append(rules.parse_name(host))
     return hosts
+
+
+def check_rules(bound: Mapping[str, list[str]], allow: Sequence[rules.Rule]) -> None:
+    """Raise if the rules give a secret no way to its host."""
+    for name, hosts in bound.items():
+        for host in hosts:
+            rule = rules.find(allow, host) or rules.find(allow, host, rules.HTTP_PORT)
+            if not rule:
+                raise SandboxError(f"the secret {name} is for {host}, so allow that name too")
+            if rule.transport != "https":
+                raise SandboxError(
+                    f"the secret {name} is for {host}, but the rule {rule} cannot carry it: "
+                    f"it goes only into HTTPS that the gateway opens, as the rule {host} allows"
+                )
 
 
 def passed(given: Given | None) -> dict[str, str]:

@@ -1,1 +1,1 @@
-"""The gateway: a guest's way out, to the names that are allowed, over HTTPS alone."""
+"""The gateway: a guest's way out, to the names and ports that are allowed."""

@@ -8,22 +8,65 @@ import anyio
 from vsock_rpc.internal import helper_tasks
 
 from .http.http1 import Http1
-from .http.messages import Broken, Channel, End, Response
+from .http.messages import GUEST, Broken, Channel, End, Event, Request, Resendable, Response
 from .secrets import Swap
+from .upstream.pool import Pool
+
+MAX_ATTEMPTS = 10
+MAX_RESENT_BODY = 256 << 10
 
 
-async def relay(
-    guest: Channel, upstream: Channel, swap: Swap, on_answer: Callable[[int], None]
+class _Body:
+    """What follows a request's head. While it is small, it is kept so that it can be sent again."""
+
+    def __init__(self, guest: Channel) -> None:
+        self._guest = guest
+        self._kept = bytearray()
+        self._end: End | None = None
+        self.can_resend = True
+
+    def so_far(self) -> list[Event]:
+        return [event for event in (bytes(self._kept), self._end) if event]
+
+    async def receive(self) -> Event:
+        event = await self._guest.receive()
+        if isinstance(event, End):
+            self._end = event
+        elif isinstance(event, bytes):
+            self.can_resend &= len(self._kept) + len(event) <= MAX_RESENT_BODY
+            if self.can_resend:
+                self._kept += event
+        return event
+
+
+async def forward(
+    guest: Channel, request: Request, pool: Pool, swap: Swap, on_answer: Callable[[int], None]
 ) -> None:
-    """Relay the request's body and the response at the same time.
+    """Send the request, again if that is safe, and relay the response.
 
-    Raises `Broken` if the guest drops the request, so that the caller drops the upstream's too.
+    Raises `Broken` if either side drops the exchange. The upstream's request is dropped with it.
     """
+    body = _Body(guest)
+    for attempts_left in reversed(range(MAX_ATTEMPTS)):
+        try:
+            async with pool.open_request(request) as upstream:
+                await _relay(guest, body, upstream, swap, on_answer)
+            return
+        except Resendable as error:
+            if not (attempts_left and body.can_resend and error.peer != GUEST):
+                raise
+
+
+async def _relay(
+    guest: Channel, body: _Body, upstream: Channel, swap: Swap, on_answer: Callable[[int], None]
+) -> None:
+    """Relay the request's body and the response at the same time."""
     async with helper_tasks() as group:
-        group.start_soon(_relay_request, guest, upstream)
+        group.start_soon(_relay_request, body, upstream)
         while True:
             head = await upstream.receive()
             assert isinstance(head, Response)
+            body.can_resend = False
             is_last = head.status >= 200 or head.status == 101
             if is_last:
                 on_answer(head.status)
@@ -53,9 +96,10 @@ async def answer(guest: Channel, status: int, text: str, *, has_body: bool) -> N
     await guest.send(End([]))
 
 
-async def _relay_request(guest: Channel, upstream: Channel) -> None:
+async def _relay_request(body: _Body, upstream: Channel) -> None:
+    earlier = body.so_far()
     while True:
-        event = await guest.receive()
+        event = earlier.pop(0) if earlier else await body.receive()
         with suppress(Broken):  # The upstream may have responded before it reset the stream.
             await upstream.send(event)
 

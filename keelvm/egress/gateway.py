@@ -1,209 +1,107 @@
-"""Serving a guest's connections: TLS, the rules, and the log."""
+"""Taking a guest's connections, and serving each as HTTP or passing it on unopened."""
 
-import math
-import ssl
-import time
 import traceback
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
-import anyio
-from anyio.abc import TaskGroup
-
-from vsock_rpc.internal import AsyncTunnel, helper_tasks
+from vsock_rpc import GuestError
+from vsock_rpc.internal import AsyncTunnel, relay
 
 from ..config import rules
+from ..config.proxy import Proxy
 from ..config.rules import Rule
-from . import authority, exchange, log
 from .authority import Authority
-from .http.http1 import Http1
-from .http.http2 import Http2, Stream
-from .http.messages import CLOSED, Broken, Channel, Refusal, Request
-from .http.streams import TlsConnection
-from .log import EgressRecord
-from .secrets import Swap
-from .upstream import Upstream
-
-MAX_REQUESTS = 512
-IDLE_TIMEOUT = 120
-_LINGER = 5
-_GUEST = "the guest"
-_NO_NAME = "keelvm.invalid"
+from .http.messages import GUEST, Broken, Refusal
+from .http.streams import Connection
+from .policy import LogEntry, Policy, Session
+from .server import HttpServer
+from .upstream import dialling
 
 
 class Gateway:
-    """One sandbox's HTTPS proxy. `secrets` maps each host to its secrets' names and values."""
+    """One sandbox's way out. `secrets` maps each host to its secrets' names and values."""
 
     def __init__(
-        self, sandbox: str, ca: Authority, log_file: Path, secrets: Mapping[str, Mapping[str, str]]
+        self,
+        sandbox: str,
+        ca: Authority,
+        log_file: Path,
+        secrets: Mapping[str, Mapping[str, str]],
+        proxy: Proxy | None = None,
     ) -> None:
-        self.sandbox = sandbox
         self.ca = ca
-        self.log_file = log_file
-        self.secrets = secrets
-        self.rules: Sequence[Rule] = ()
-        self.requests = 0
-        self._connections: set[_Connection] = set()
+        self._policy = Policy(sandbox, log_file, secrets, proxy)
+        self._sessions: set[Session] = set()
+
+    @property
+    def rules(self) -> Sequence[Rule]:
+        return self._policy.rules
 
     def set_rules(self, new: Sequence[Rule]) -> None:
         """Replace the rules, and cut each connection whose matching rule has changed."""
-        for connection in self._connections:
-            old = connection.name and rules.find(self.rules, connection.name)
-            if old and old != rules.find(new, connection.name or ""):
-                connection.scope.cancel()
-        self.rules = new
+        self._policy.rules = new
+        for session in self._sessions:
+            session.cut_if_rule_changed()
 
-    async def serve(self, tunnel: AsyncTunnel) -> None:
-        self._connections.add(connection := _Connection(self))
+    async def serve(self, tunnel: AsyncTunnel, name: str | None, port: int) -> None:
+        """Serve the tunnel, and close it. `name` and `port` are what the guest says it dialled.
+
+        A name in TLS or in a Host header replaces that one. Whichever it is, it has to have a
+        rule, and is then the name that the gateway dials, so a guest gains nothing by lying.
+        """
+        self._sessions.add(session := Session(self._policy, rules.as_name(name), port))
         try:
-            with suppress(Broken, OSError), connection.scope:
-                await connection.serve(tunnel)
+            with suppress(Broken, Refusal, OSError, GuestError), session.scope:
+                async with tunnel:  # An exception resets it.
+                    await self._serve(session, tunnel)
         except Exception:  # A bug in the gateway must not end the sandbox.
             traceback.print_exc()
         finally:
-            self._connections.remove(connection)
-            tunnel._exchange.close()
+            self._sessions.remove(session)
+
+    async def _serve(self, session: Session, tunnel: AsyncTunnel) -> None:
+        stream = Connection(GUEST, tunnel.send, tunnel.receive)
+        if session.port == rules.HTTPS_PORT:
+            if await self._names_tls_to_pass(session, stream):
+                await _pass_on(session, stream, tunnel)
+            else:
+                await HttpServer(session, stream, tunnel).serve_tls(self.ca)
+        elif session.port == rules.HTTP_PORT and _transport(session) != "tcp":
+            await HttpServer(session, stream, tunnel).serve()
+        else:
+            if _transport(session) == "tls":
+                session.name = rules.as_name(await stream.peek_server_name())
+            await _pass_on(session, stream, tunnel)
+
+    async def _names_tls_to_pass(self, session: Session, stream: Connection) -> bool:
+        if not any(rule.transport == "tls" for rule in self.rules):
+            return False
+        if not (name := rules.as_name(await stream.peek_server_name())):
+            return False
+        session.name = name
+        return _transport(session) == "tls"
 
 
-class _Connection:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
-        self._active_requests = 0
-        self.name: str | None = None
-        self.scope = anyio.CancelScope(deadline=anyio.current_time() + IDLE_TIMEOUT)
+def _transport(session: Session) -> rules.Transport | None:
+    return rule.transport if (rule := session.find_rule()) else None
 
-    async def serve(self, tunnel: AsyncTunnel) -> None:
-        stream, context = TlsConnection(_GUEST), authority.server_context()
-        context.sni_callback = self._choose_certificate
+
+async def _pass_on(session: Session, stream: Connection, tunnel: AsyncTunnel) -> None:
+    """Copy bytes, half-closes and resets between the guest and the upstream."""
+    entry = LogEntry(session, passed_on=True)
+    with session.busy():
         try:
-            await stream.handshake(tunnel.send, tunnel.receive, context)
-        except Broken as error:
-            self._log_failure(error)
-            return
-        async with helper_tasks() as group:
-            with closing(Upstream(group, self.name or _NO_NAME)) as self._upstream:
-                await (self._http2(stream, group) if stream.speaks_h2 else self._http1(stream))
-        # Closing while a body still arrives would send a reset, which could overtake our response.
-        await tunnel.send_eof()
-        with anyio.move_on_after(_LINGER):
-            while await tunnel.receive():
-                pass
-
-    def _log_failure(self, error: Broken, status: int | None = None) -> None:
-        record = EgressRecord(
-            time=time.time(), host=self.name, allowed=False, status=status, problem=str(error)
-        )
-        log.write(self._gateway.log_file, record)
-
-    def _choose_certificate(self, tls: ssl.SSLObject, name: str | None, _: object) -> None:
-        """Even a forbidden name gets a certificate, so that the guest can read the refusal."""
-        name = (name or "").lower().removesuffix(".")
-        self.name = name if rules.is_name(name) else None
-        tls.context = self._gateway.ca.context(self.name or _NO_NAME)
-
-    async def _http2(self, stream: TlsConnection, group: TaskGroup) -> None:
-        async def serve(channel: Stream) -> None:
-            with closing(channel), suppress(Broken), channel.cancel_scope:
-                await self._exchange(channel)
-                with anyio.move_on_after(_LINGER):  # Some clients take any reset for a failure.
-                    await channel.drain()
-
-        await Http2(stream, lambda channel: group.start_soon(serve, channel)).run()
-
-    async def _http1(self, stream: TlsConnection) -> None:
-        connection = Http1(stream, is_client=False)
-        with suppress(Broken):
-            await self._exchange(connection)
-            while connection.start_next_exchange():
-                await self._exchange(connection)
-
-    async def _exchange(self, guest: Channel) -> None:
-        try:
-            request = await guest.receive()
-        except Broken as error:
-            if error.problem != CLOSED:
-                self._log_failure(error, 400)
-                await exchange.answer(guest, 400, "the request is malformed", has_body=True)
-            raise
-        assert isinstance(request, Request)
-        self._active_requests, self.scope.deadline = self._active_requests + 1, math.inf
-        self._gateway.requests += 1
-        try:
-            await self._answer(guest, request)
-        finally:
-            self._gateway.requests -= 1
-            self._active_requests -= 1
-            if not self._active_requests:
-                self.scope.deadline = anyio.current_time() + IDLE_TIMEOUT
-
-    async def _answer(self, guest: Channel, request: Request) -> None:
-        swap = Swap(self._gateway.secrets.get(self.name or "", {}))
-        entry = _LogEntry(self._gateway.log_file, self.name, request, swap)
-        try:
-            rule = self._check(request)
-            request = request._replace(
-                host=_normalize_host(request.host), headers=swap.put_in(request.headers)
-            )
-            async with self._upstream.open_request(rule, request) as upstream:
-                await exchange.relay(guest, upstream, swap, entry.write)
+            rule = session.admit()
+            assert session.name
+            with dialling.time_limit(session.name):
+                sock = await dialling.dial(rule, session.name, session.policy.proxy)
+            entry.write(None)
         except (Refusal, Broken) as error:
-            reason = swap.hide(str(error).encode()).decode()
-            if entry.written or (isinstance(error, Broken) and error.peer == _GUEST):
-                entry.write(None, reason)
-                raise
-            status = error.status if isinstance(error, Refusal) else 502
-            entry.write(status, reason, allowed=isinstance(error, Broken))
-            await exchange.answer(guest, status, reason, has_body=request.method != b"HEAD")
+            entry.write(None, str(error), allowed=isinstance(error, Broken))
+            raise
         finally:
             entry.write(None, "it was cut short")
-
-    def _check(self, request: Request) -> Rule:
-        gateway, host = self._gateway, _normalize_host(request.host).decode("latin-1")
-        if not self.name:
-            raise Refusal(403, "the gateway goes by names, and TLS asked for none")
-        if host != self.name:
-            raise Refusal(403, f"TLS asked for {self.name}, and the Host header for {host[:255]!r}")
-        if not (rule := rules.find(gateway.rules, self.name)):
-            fix = f"keelvm egress allow {gateway.sandbox} {self.name}"
-            raise Refusal(403, f"{self.name} is not allowed. To allow it, on the host: {fix}")
-        if request.method.upper() in (b"CONNECT", b"TRACE") or request.target[:1] not in (
-            b"/",
-            b"*",
-        ):
-            raise Refusal(403, "the gateway takes no CONNECT, no TRACE and no whole URL as a path")
-        if gateway.requests > MAX_REQUESTS:
-            raise Refusal(429, f"this sandbox has {MAX_REQUESTS} requests under way")
-        return rule
-
-
-class _LogEntry:
-    """A request's line in the log. It is written once, before the guest sees the response."""
-
-    def __init__(self, file: Path, host: str | None, request: Request, swap: Swap) -> None:
-        self._file, self._host, self._request, self._swap = file, host, request, swap
-        self._began = time.time()
-        self.written = False
-
-    def write(
-        self, status: int | None, problem: str | None = None, *, allowed: bool = True
-    ) -> None:
-        if self.written:
-            return
-        self.written = True
-        record = EgressRecord(
-            time=round(self._began, 3),
-            host=self._host,
-            method=self._request.method[:32].decode(errors="replace"),
-            path=self._request.target.partition(b"?")[0][:1024].decode(errors="replace"),
-            allowed=allowed,
-            status=status,
-            seconds=round(time.time() - self._began, 3),
-            secrets=self._swap.used,
-            problem=problem,
-        )
-        log.write(self._file, record)
-
-
-def _normalize_host(host: bytes) -> bytes:
-    return host.lower().removesuffix(b":443").removesuffix(b".")
+        with sock:
+            await sock.send(stream.take_unread())
+            await relay(sock, tunnel)

@@ -1,10 +1,13 @@
-"""The log of requests: a line of JSON for each."""
+"""The log of requests and connections: a line of JSON for each."""
 
+import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
+from ..config import rules
 from ..home import logfiles
 
 _LIMIT = 8 << 20
@@ -14,18 +17,30 @@ class EgressRecord(msgspec.Struct, kw_only=True, frozen=True):
     """One request or connection that came to the gateway, from `Sandbox.egress_log`."""
 
     time: float  # Unix time, when the request came.
-    host: str | None  # The name that the guest asked for in TLS.
+    host: str | None  # The name that the guest asked for.
+    port: int | None = 443  # None if the guest only asked for the name's address.
     method: str | None = None  # None if no request came, as when the guest distrusts our CA.
     path: str | None = None  # Without its query.
     allowed: bool
-    status: int | None = None  # None if the guest left before the answer.
-    seconds: float = 0.0  # Until the answer's head.
+    # How the gateway goes on by the rule for this name and port, or None if there is no such rule.
+    # It passes "tls" and "tcp" on unopened.
+    upstream: Literal["https", "http", "tls", "tcp"] | None = None
+    status: int | None = None  # None if the guest got no answer in HTTP.
+    seconds: float = 0.0  # Until the answer's head or, if it is passed on, the connection.
     secrets: list[str] = []  # The names of those that were put in.
     problem: str | None = None
 
 
 def write(path: Path, record: EgressRecord) -> None:
     logfiles.append(path, msgspec.json.encode(record) + b"\n", _LIMIT)
+
+
+def write_refusal(path: Path, name: str | None, port: int | None) -> None:
+    """Log what no rule allows. `name` is a guest's text, and is left out unless it is a name."""
+    host = rules.as_name(name)
+    problem = "no rule allows it" if host else "the gateway goes by names, and it gave none"
+    now = round(time.time(), 3)
+    write(path, EgressRecord(time=now, host=host, port=port, allowed=False, problem=problem))
 
 
 def read(path: Path) -> list[EgressRecord]:

@@ -20,7 +20,7 @@ from keelvm_build import disks, initramfs
 from keelvm_build.images import bases, making
 from keelvm_build.kernels import drivers, kernel
 
-from ..config import nic, options, secrets
+from ..config import nic, options, proxy, secrets
 from ..config.generated import VmOptions
 from ..errors import NotRunning, SandboxError, cannot_restore
 from ..home import snapshots, store
@@ -63,6 +63,8 @@ def make_plan(folder: Folder, request: Request) -> Plan:
     _check_tap(plan.machine)
     if request.purpose != "use":
         return plan
+    if plan.config.host_proxy:
+        proxy.from_environment()  # The supervisor inherits the variables, and reads them itself.
     return plan._replace(secrets=secrets.values(plan.config.secrets, request.secrets))
 
 

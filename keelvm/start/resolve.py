@@ -12,7 +12,7 @@ from keelvm_build.images import bases, containers, making
 from keelvm_build.kernels import kernel
 from vsock_rpc.internal import format_size
 
-from ..config import rules
+from ..config import rules, secrets
 from ..config.generated import VmOptions
 from ..config.kinds import MIB, File
 from ..config.options import to_stored
@@ -37,10 +37,8 @@ def resolve(options: VmOptions, saved: Config | None) -> Config:
         raise SandboxError(f"the disk is {format_size(base.disk_size)}, and cannot shrink")
     if config.allow or config.secrets:
         rules.require_gateway()
-    for name, hosts in config.secrets.items() if options.get("secrets") else ():
-        for host in hosts:
-            if not rules.find(config.allow, host):
-                raise SandboxError(f"the secret {name} is for {host}, so allow that name too")
+    if options.get("secrets"):
+        secrets.check_rules(config.secrets, config.allow)
     return config
 
 

@@ -15,10 +15,11 @@ from msgspec import structs
 from vsock_rpc.internal import Address, in_thread, uninterrupted
 
 from ..config import rules
+from ..config.rules import Rule
 from ..errors import AlreadyRunning, NoSuchSandbox, SandboxError
 from ..home import records, snapshots
 from ..home.folders import Folder
-from .protocol import DONE, ChangeRules, ControlRequest, Save
+from .protocol import DONE, ChangeAnyRules, ChangeRules, ControlRequest, Save
 
 log = logging.getLogger("keelvm")
 
@@ -82,16 +83,18 @@ async def pause(folder: Folder) -> None:
 async def change_rules(folder: Folder, add: Iterable[str] = (), remove: Iterable[str] = ()) -> None:
     """Through the supervisor if there is one, and otherwise in the sandbox's record."""
 
-    def parse() -> ChangeRules:
+    def parse() -> list[Rule]:
         rules.require_gateway()
-        return ChangeRules(list(map(rules.parse, add)), list(map(rules.parse_name, remove)))
+        return list(map(rules.parse, add))
 
-    request = await in_thread(parse)
+    added, denied = await in_thread(parse), list(remove)
     while not await wait_until_ready(folder):
         with suppress(AlreadyRunning):
-            await in_thread(partial(_change_stored_rules, folder, request))
+            await in_thread(partial(_change_stored_rules, folder, added, denied))
             return
-    await send(folder, request, "could not change its rules")
+    removed = await in_thread(lambda: rules.select(_config(folder).allow, denied))
+    kind = ChangeRules if all(rule.transport == "https" for rule in added) else ChangeAnyRules
+    await send(folder, kind(added, removed), "could not change its rules")
 
 
 async def send(folder: Folder, request: ControlRequest, failure: str) -> None:
@@ -126,10 +129,15 @@ async def _clear_after_kill(folder: Folder, pid: int) -> None:
         await in_thread(partial(snapshots.drop_drafts, folder))
 
 
-def _change_stored_rules(folder: Folder, request: ChangeRules) -> None:
+def _change_stored_rules(folder: Folder, added: list[Rule], denied: list[str]) -> None:
     folder.require()
     with folder.locked():
-        if not (config := folder.config()):
-            raise NoSuchSandbox(f"no sandbox is named {folder.name!r}")
-        allow = rules.changed(config.allow, request.add, request.remove)
+        config = _config(folder)
+        allow = rules.changed(config.allow, added, rules.select(config.allow, denied))
         records.save(folder.config_file, structs.replace(config, allow=allow), durable=True)
+
+
+def _config(folder: Folder) -> records.Config:
+    if not (config := folder.config()):
+        raise NoSuchSandbox(f"no sandbox is named {folder.name!r}")
+    return config

@@ -40,7 +40,11 @@ class Save(Struct, tag="Save"):
 
 class ChangeRules(Struct, tag="ChangeRules"):
     add: list[Rule]
-    remove: list[str]
+    remove: list[str]  # The `name` of each.
+
+
+class ChangeAnyRules(ChangeRules, tag="ChangeAnyRules"):
+    """For rules other than HTTPS. A supervisor that cannot honour those refuses this tag."""
 
 
 class Extend(Struct, tag="Extend"):
@@ -58,4 +62,4 @@ class Expire(Struct, tag="Expire"):
 
 
 # Each is sent as one line of JSON, on a connection of its own to the control socket.
-ControlRequest = Save | ChangeRules | Extend | Expire
+ControlRequest = Save | ChangeRules | ChangeAnyRules | Extend | Expire

@@ -1,1 +1,1 @@
-"""HTTP/1.1 and HTTP/2 over TLS, as the gateway speaks them to both sides."""
+"""HTTP/1.1 and HTTP/2, as the gateway speaks them to both sides."""

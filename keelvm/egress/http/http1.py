@@ -8,7 +8,7 @@ import h11
 
 from . import messages
 from .messages import Broken, End, Event, Headers, Request, Response
-from .streams import TlsConnection
+from .streams import Connection
 
 _MAX_HEAD = 128 << 10
 _WITH_BODY = (b"POST", b"PUT", b"PATCH")
@@ -18,7 +18,7 @@ _UPGRADE = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 class Http1:
     """A connection. It carries one exchange at a time, so it is also that exchange's `Channel`."""
 
-    def __init__(self, stream: TlsConnection, *, is_client: bool) -> None:
+    def __init__(self, stream: Connection, *, is_client: bool) -> None:
         self.stream = stream
         self._h11 = h11.Connection(h11.CLIENT if is_client else h11.SERVER, _MAX_HEAD)
         self._takes_trailers = False

@@ -1,5 +1,6 @@
 """HTTP/2, as a client or a server, on h2. Each stream has its own back-pressure."""
 
+import re
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,16 +12,22 @@ from h2.connection import ConnectionInputs, H2Connection, H2ConnectionStateMachi
 from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 from h2.settings import SettingCodes
+from hpack import Decoder, HeaderTuple
 
 from vsock_rpc.internal import helper_tasks
 
 from . import messages
-from .messages import Broken, End, Event, Headers, Request, Response
-from .streams import TlsConnection
+from .messages import Broken, End, Event, Headers, Request, Resendable, Response
+from .streams import Connection
 
 MAX_STREAMS = 128
 _WINDOW = {True: 1 << 20, False: 256 << 10}  # Per stream. The key is whether we are the client.
 _BACKLOG = 256 << 10
+_CLOSING = "is closing the connection"
+_FIELD = re.compile(
+    rb":status\0[1-9]\d\d|content-length\0\d{1,19}|(?!content-length\0)[-!#$%&'*+.^_`|~\w]+\0[^\0\r\n]*"
+)
+_MALFORMED = HeaderTuple(b":malformed", b"")
 
 
 class _IgnoreGoaway(H2ConnectionStateMachine):
@@ -28,6 +35,17 @@ class _IgnoreGoaway(H2ConnectionStateMachine):
 
     def process_input(self, input_: ConnectionInputs) -> list[events.Event]:
         return [] if input_ is ConnectionInputs.RECV_GOAWAY else super().process_input(input_)
+
+
+class _ResponseDecoder(Decoder):
+    """Trims each field, and marks a bad one. For either, h2 itself would end the connection."""
+
+    def decode(self, data: bytes, raw: bool = False) -> list[HeaderTuple]:
+        fields = [(name.lower(), value.strip(b" \t")) for name, value in super().decode(data, raw)]
+        lengths = {value for name, value in fields if name == b"content-length"}
+        if len(lengths) > 1 or not all(_FIELD.fullmatch(b"\0".join(field)) for field in fields):
+            return [_MALFORMED]
+        return [HeaderTuple(*field) for field in fields]
 
 
 class _Signal:
@@ -45,11 +63,12 @@ class _Signal:
 class Http2:
     """A connection: a server's if `on_request` is given, which must not block, else a client's."""
 
-    def __init__(
-        self, stream: TlsConnection, on_request: Callable[["Stream"], object] | None
-    ) -> None:
+    def __init__(self, stream: Connection, on_request: Callable[["Stream"], object] | None) -> None:
         self.stream = stream
-        self.h2 = H2Connection(H2Configuration(client_side=not on_request))
+        is_client = not on_request
+        self.h2 = H2Connection(H2Configuration(is_client, validate_inbound_headers=not is_client))
+        if is_client:
+            self.h2.decoder = _ResponseDecoder(self.h2.decoder.max_header_list_size)
         self.h2.state_machine = _IgnoreGoaway()
         self.streams: dict[int, Stream] = {}
         self.failure: str | None = None
@@ -59,8 +78,9 @@ class Http2:
         self._got_goaway = False
         self._backlog = bytearray()
         self._written = _Signal()
+        self._scope = anyio.CancelScope()
         self.h2.initiate_connection()
-        settings = {SettingCodes.INITIAL_WINDOW_SIZE: _WINDOW[not on_request]}
+        settings = {SettingCodes.INITIAL_WINDOW_SIZE: _WINDOW[is_client]}
         settings |= {SettingCodes.MAX_CONCURRENT_STREAMS: MAX_STREAMS, SettingCodes.ENABLE_PUSH: 0}
         self.h2.update_settings(dict(settings.items()))
         self.h2.increment_flow_control_window(1 << 30)  # So no stalled stream holds up another.
@@ -76,8 +96,16 @@ class Http2:
 
     def open(self) -> "Stream":
         """Open a stream. Send its request before opening another, or both get the same id."""
+        if self._got_goaway:
+            raise Resendable(self.stream.peer, _CLOSING)
+        if self.failure:
+            raise Broken(self.stream.peer, self.failure)
         with self.stream.peer_errors(H2Error):
             return Stream(self, self.h2.get_next_available_stream_id())
+
+    def close(self) -> None:
+        """End `run`."""
+        self._scope.cancel()
 
     def flush(self) -> None:
         """One task does all writing, so a stream that is cancelled cannot cut a frame."""
@@ -87,9 +115,10 @@ class Http2:
     async def run(self) -> None:
         try:
             self.flush()
-            async with helper_tasks() as group:
-                group.start_soon(self._write)
-                await self._read()
+            with self._scope:
+                async with helper_tasks() as group:
+                    group.start_soon(self._write)
+                    await self._read()
         except Broken as error:
             self.failure = error.problem
         finally:
@@ -124,10 +153,10 @@ class Http2:
         elif isinstance(event, events.ConnectionTerminated):
             self._got_goaway = True
             for number, stream in self.streams.items():
-                if event.error_code or (
-                    not self._on_request and number > (event.last_stream_id or 0)
-                ):
-                    stream.fail("is closing the connection")
+                if not self._on_request and number > (event.last_stream_id or 0):
+                    stream.fail(_CLOSING, Resendable)  # RFC 9113, section 8.7.
+                elif event.error_code:
+                    stream.fail(_CLOSING)
         elif found := self.streams.get(getattr(event, "stream_id", 0)):
             found.handle_event(event)
 
@@ -144,15 +173,19 @@ class Stream:
         self._unacknowledged = 0
         self._trailers: Headers = []
         self._has_ended = self._end_due = self._sent_end = False
-        self._failure: str | None = None
+        self._failure: tuple[type[Broken], str] | None = None
         self._changed = _Signal()
         self.cancel_scope = anyio.CancelScope()  # Cancelled once the stream has failed.
         connection.streams[number] = self
 
     def handle_event(self, event: events.Event) -> None:
-        if isinstance(event, events.DataReceived):
+        if self._failure:
+            self._unacknowledged += getattr(event, "flow_controlled_length", 0)
+        elif isinstance(event, events.DataReceived):
             self._body += event.data
             self._unacknowledged += event.flow_controlled_length
+        elif _is_malformed(event):
+            self.fail("sent a malformed header")
         elif isinstance(event, _HEADS):
             self._heads.append(_head(list(event.headers), not getattr(event, "stream_ended", None)))
         elif isinstance(event, events.TrailersReceived):
@@ -160,11 +193,12 @@ class Stream:
         elif isinstance(event, events.StreamEnded):
             self._has_ended = self._end_due = True
         elif isinstance(event, events.StreamReset):
-            self.fail("reset the stream")
+            is_refused = event.error_code == ErrorCodes.REFUSED_STREAM
+            self.fail("reset the stream", Resendable if is_refused else Broken)
         self._changed.send()
 
-    def fail(self, reason: str) -> None:
-        self._failure = self._failure or reason
+    def fail(self, reason: str, kind: type[Broken] = Broken) -> None:
+        self._failure = self._failure or (kind, reason)
         self.cancel_scope.cancel()
         self._changed.send()
         self._connection.send_capacity.send()
@@ -232,10 +266,17 @@ class Stream:
 
     def _check(self) -> None:
         if self._failure:
-            raise Broken(self._connection.stream.peer, self._failure)
+            kind, reason = self._failure
+            raise kind(self._connection.stream.peer, reason)
 
 
 _HEADS = events.RequestReceived | events.ResponseReceived | events.InformationalResponseReceived
+
+
+def _is_malformed(event: events.Event) -> bool:
+    if isinstance(event, events.ResponseReceived):
+        return not messages.get(list(event.headers), b":status")
+    return isinstance(event, events.TrailersReceived) and _MALFORMED in event.headers
 
 
 def _head(fields: Headers, has_body: bool) -> Request | Response:

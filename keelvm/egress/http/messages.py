@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 Headers = list[tuple[bytes, bytes]]
 
+GUEST = "the guest"  # As a `peer`.
 CLOSED = "closed the connection"
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"transfer-encoding", b"upgrade"}
 _HOP_BY_HOP |= {b"host", b"http2-settings", b"proxy-authorization", b"te"}
@@ -39,6 +40,10 @@ class Broken(Exception):
         super().__init__(f"{peer} {problem}")
         self.peer = peer
         self.problem = problem
+
+
+class Resendable(Broken):
+    """The upstream has failed a request in a way that makes it safe to send again."""
 
 
 class Refusal(Exception):

@@ -1,4 +1,4 @@
-"""TLS over a tunnel or a socket, with every failure of the peer raised as `Broken`."""
+"""Bytes over a tunnel or a socket, with or without TLS. A peer's failure is raised as `Broken`."""
 
 import ssl
 from collections.abc import Awaitable, Callable, Iterator
@@ -22,13 +22,15 @@ class _Transport(ByteStream):
         self._send = send
         self._receive = receive
         self._send_lock = anyio.Lock(fast_acquire=True)  # TLS also writes while it reads.
+        self.unread = b""
 
     async def send(self, item: bytes) -> None:
         async with self._send_lock:
             await self._send(item)
 
     async def receive(self, max_bytes: int = 0) -> bytes:
-        if data := await self._receive():
+        data, self.unread = self.unread, b""
+        if data := data or await self._receive():
             return data
         raise anyio.EndOfStream
 
@@ -38,38 +40,64 @@ class _Transport(ByteStream):
     aclose = send_eof
 
 
-class TlsConnection:
-    """Call `handshake` first. `peer` is how error messages name the other end."""
+class Connection:
+    """It is plain until `start_tls`. `peer` is how error messages name the other end."""
 
-    def __init__(self, peer: str) -> None:
-        self.peer = peer
-
-    async def handshake(
+    def __init__(
         self,
+        peer: str,
         send: Callable[[bytes], Awaitable[None]],
         receive: Callable[[], Awaitable[bytes]],
-        context: ssl.SSLContext,
-        hostname: str | None = None,
     ) -> None:
+        self.peer = peer
+        self.speaks_h2 = False
+        self._transport = _Transport(send, receive)
+        self._stream: ByteStream = self._transport
+
+    async def peek_server_name(self) -> str | None:
+        """The name in the peer's TLS ClientHello, if it sends one. The bytes stay unread."""
+
+        def note(_: ssl.SSLObject, name: str | None, __: object) -> int:
+            found.append(name)
+            return ssl.ALERT_DESCRIPTION_INTERNAL_ERROR  # Ends this handshake, which no one sees.
+
+        found: list[str | None] = []
+        context, incoming, seen = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.MemoryBIO(), []
+        context.sni_callback = note
+        tls = context.wrap_bio(incoming, ssl.MemoryBIO(), server_side=True)
+        with suppress(ssl.SSLError):
+            while data := await self.receive():
+                seen.append(data)
+                incoming.write(data)
+                with suppress(ssl.SSLWantReadError):
+                    tls.do_handshake()
+        self._transport.unread = b"".join(seen)
+        return found[0] if found else None
+
+    def take_unread(self) -> bytes:
+        data, self._transport.unread = self._transport.unread, b""
+        return data
+
+    async def start_tls(self, context: ssl.SSLContext, hostname: str | None = None) -> None:
         """Without a `hostname`, we are the server."""
         with self.peer_errors():
-            self._tls = await TLSStream.wrap(
-                _Transport(send, receive),
+            self._stream = await TLSStream.wrap(
+                self._transport,
                 server_side=hostname is None,
                 hostname=hostname,
                 ssl_context=context,
                 standard_compatible=False,
             )
-        self.speaks_h2 = self._tls.extra(TLSAttribute.alpn_protocol) == "h2"
+        self.speaks_h2 = self._stream.extra(TLSAttribute.alpn_protocol) == "h2"
 
     async def send(self, data: bytes) -> None:
         with self.peer_errors():
-            await self._tls.send(data)
+            await self._stream.send(data)
 
     async def receive(self) -> bytes:
         """Returns empty bytes at the end of the stream."""
         with self.peer_errors(), suppress(anyio.EndOfStream):
-            return await self._tls.receive(_PIECE)
+            return await self._stream.receive(_PIECE)
         return b""
 
     @contextmanager

@@ -7,6 +7,7 @@ import anyio
 from vsock_rpc import AsyncGuest, internal
 from vsock_rpc.internal import Background
 
+from ...config import proxy, rules
 from ...egress import secrets
 from ...egress.authority import Authority
 from ...egress.gateway import Gateway
@@ -22,14 +23,17 @@ class Egress:
             for host in hosts:
                 by_host.setdefault(host, {})[name] = launch.secrets[name]
         self._env = {name.encode(): secrets.placeholder(name).encode() for name in launch.secrets}
-        self._gateway = Gateway(folder.name, Authority(folder.ca_file), folder.egress_log, by_host)
+        via = proxy.from_environment() if launch.config.host_proxy else None
+        self._gateway = Gateway(
+            folder.name, Authority(folder.ca_file), folder.egress_log, by_host, via
+        )
         self._serving: Background | None = None
         sys.unraisablehook = lambda _: None  # A bad name in TLS makes one, and could fill our log.
         self.set_rules = self._gateway.set_rules
         self.set_rules(launch.config.allow)
 
     async def join(self, guest: AsyncGuest) -> None:
-        names = [rule.name for rule in self._gateway.rules]
+        names = rules.names(self._gateway.rules)
         try:
             await internal.set_egress(guest, names, self._env, self._gateway.ca.certificate)
         finally:
@@ -50,5 +54,5 @@ class Egress:
             anyio.create_task_group() as group,
         ):
             while tunnel := await internal.accept_egress(guest):
-                group.start_soon(self._gateway.serve, tunnel)
+                group.start_soon(self._gateway.serve, tunnel, None, 443)
         self._serving = None  # The guest has no listener, until a later `join`.

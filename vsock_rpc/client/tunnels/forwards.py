@@ -69,7 +69,7 @@ async def into_guest(link: Link, target: int | Text, host: str, port: int) -> As
             except (OSError, GuestError) as error:
                 log.warning("cannot reach %s in the guest: %s", target, error)
             else:
-                await _relay(sock, tunnel)
+                await relay(sock, tunnel)
 
     async def serve() -> None:
         with listener:
@@ -99,7 +99,7 @@ async def out_of_guest(link: Link, target: tuple[str, int], port: int) -> AsyncF
             log.warning("cannot reach %s:%d for the guest: %s", host, host_port, error)
         else:
             with sock:
-                await _relay(sock, tunnel)
+                await relay(sock, tunnel)
         finally:
             tunnel._exchange.close()
 
@@ -148,7 +148,7 @@ async def _dial(host: str, port: int) -> Socket:
     raise failure
 
 
-async def _relay(sock: Socket, tunnel: AsyncTunnel) -> None:
+async def relay(sock: Socket, tunnel: AsyncTunnel) -> None:
     """Until both directions have ended. If it breaks first, both peers get a reset."""
     sent = anyio.Event()
 
