@@ -24,6 +24,7 @@ class Machine(Struct):
     sealed: bool = False
     hold: bool = False  # Harness services wait for `configure`.
     guest_init: int | None = None  # A pidfd.
+    public_roots: int = -1  # An open file of the runtime, in PEM.
     has_nic: bool = False
     resolvers: list[str] = []
     new_group: Callable[[], Group] = ProcessGroup

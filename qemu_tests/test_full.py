@@ -123,7 +123,7 @@ time.sleep(600)
         with pytest.raises(IsADirectoryError):
             box.configure(hosts={"mine.test": "127.0.0.9"}, hostname="renamed")
         with pytest.raises(IsADirectoryError):
-            box.configure(ca="not written")
+            box.configure(ca=server.ca.read_text())
         assert box.files.read("/etc/hostname") == b"renamed\n"
         sh(box, f"rmdir /etc/hosts {anchor}")
         squatter.kill()

@@ -10,6 +10,7 @@ from .client.jobs.commands import encode_env
 from .client.tasks import Background, Opening, helper_tasks, in_thread, uninterrupted
 from .client.transport.address import Address
 from .client.transport.sockets import Socket
+from .client.trust.stores import Stores
 from .client.tunnels import forwards
 from .client.tunnels.forwards import relay
 from .client.tunnels.tunnel import AsyncTunnel
@@ -95,6 +96,8 @@ async def set_egress(
     guest: AsyncGuest, names: list[str], env: Mapping[bytes, bytes], ca: bytes
 ) -> None:
     """Have the guest trust `ca`, and route its connections to `names` to the host."""
+    if "egress" in guest._link.capabilities:
+        await Stores(guest.files).install(ca)
     await guest._link.call(tunnels.Egress(names, dict(env), ca))
 
 

@@ -4,7 +4,7 @@ import importlib.util
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from . import cache, debian
@@ -59,6 +59,7 @@ def folder() -> Path:
         for path in sorted(package.glob(pattern))
     ]
     recipe: list[str | Path] = [toolkit().name, *(path.name for path in ours), *ours]
+    recipe.append(_public_roots())
     return cache.entry("runtime", [*recipe, *sorted(_SCRIPTS.glob("*.*"))], _assemble) / NAME
 
 
@@ -67,11 +68,17 @@ def _assemble(entry: Path) -> None:
     shutil.copytree(toolkit() / "runtime", into)
     _bundle_programs(into / "lib")
     (into / MARK).write_text("lib\n")
+    shutil.copyfile(_public_roots(), into / "roots.pem")
     (into / "mnt").mkdir()
     (into / "initd").write_text(_SERVICE_LAUNCHER)
     for path in (into, *into.rglob("*")):
         path.chmod(0o755)  # Whatever the umask.
     Path(shutil.copyfile(_SCRIPTS / "keelvm.service", into / "keelvm.service")).chmod(0o644)
+
+
+def _public_roots() -> Path:
+    """Mozilla's, for an image that has none. Importing certifi would slow every start."""
+    return _package_folders(["certifi"])[0] / "cacert.pem"
 
 
 def _bundle_programs(into: Path) -> None:
@@ -98,8 +105,8 @@ def run_python(arguments: Sequence[tools.Argument]) -> bytes:
     return tools.run([*loader, toolkit() / "usr/bin/python3.13", "-EBSs", *arguments])
 
 
-def _package_folders() -> list[Path]:
-    specs = [importlib.util.find_spec(name) for name in _PACKAGES]
+def _package_folders(names: Iterable[str] = _PACKAGES) -> list[Path]:
+    specs = [importlib.util.find_spec(name) for name in names]
     return [Path(spec.origin).parent for spec in specs if spec and spec.origin]
 
 

@@ -84,6 +84,7 @@ def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
         _set_up_nic(options)
         machine.has_nic, machine.resolvers = True, options.dns.replace(",", " ").split()
         machine.record_step("network")
+    machine.public_roots = os.open(f"{RUNTIME}/roots.pem", os.O_RDONLY)
     _disable_import_search()
     hidden = mounts.HiddenMounts(f"{RUNTIME}/mnt")
     layout = root.assemble(options, hidden)

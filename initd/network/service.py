@@ -4,6 +4,7 @@ Jobs can fill the disk, spoil /etc and take our ports. That fails only a call wh
 `hosts` or a `ca`. Every other step is tried again until it succeeds.
 """
 
+import os
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,7 +21,7 @@ from ..machine import Machine
 from ..rpc.connection import Connection
 from ..rpc.server import Handlers
 from ..tasks import Tasks
-from . import etc, hostnames, resolver
+from . import etc, hostnames, resolver, trust
 from .steps import Steps
 from .tunnels import TunnelService
 
@@ -37,6 +38,7 @@ class NetworkService:
         self._tunnels = tunnels
         self._hosts: Mapping[str, str] = {}
         self._names: list[str] | None = None  # None until there is a gateway.
+        self._roots = partial(os.pread, machine.public_roots, 1 << 20, 0)
         self._steps = Steps(tasks)
         jobs.before_start.append(self._steps.retry)  # The job before may have made room.
 
@@ -56,8 +58,8 @@ class NetworkService:
             await self._steps.ensure("/etc/hosts", self._write_hosts)
 
     async def trust(self, ca: bytes) -> None:
-        await self._steps.require("the CA", partial(etc.trust, ca))
-        self._jobs.env["ca"] = await trio.to_thread.run_sync(etc.trust_env) if ca.strip() else {}
+        await self._steps.require("the CA", partial(trust.install, ca, self._roots))
+        self._jobs.env["ca"] = await trio.to_thread.run_sync(trust.env) if ca.strip() else {}
 
     async def egress(self, call: wire.Egress, connection: Connection) -> None:
         if not self._machine.is_init:
@@ -74,8 +76,8 @@ class NetworkService:
         await self._steps.ensure("/etc/resolv.conf", partial(etc.set_resolvers, resolvers))
         await self._steps.ensure("/etc/hosts", self._write_hosts)
         if call.ca:
-            await self._steps.ensure("the CA", partial(etc.trust, call.ca))
-            self._jobs.env["ca"] = await trio.to_thread.run_sync(etc.trust_env)
+            await self._steps.ensure("the CA", partial(trust.install, call.ca, self._roots))
+            self._jobs.env["ca"] = await trio.to_thread.run_sync(trust.env)
 
     def _write_hosts(self, hosts: Mapping[str, str] | None = None) -> None:
         hosts = self._hosts if hosts is None else hosts

@@ -26,6 +26,7 @@ from .tasks import Opening
 from .transport.address import Address
 from .transport.link import Link, new_id
 from .transport.retries import Exchange
+from .trust.stores import Stores
 from .tunnels import forwards, tunnel
 from .tunnels.forwards import AsyncForward
 from .tunnels.tunnel import AsyncTunnel
@@ -342,6 +343,8 @@ class AsyncGuest:
             forked=forked,
             ca=None if ca is None else os.fsencode(ca),
         )
+        if call.ca is not None and "init" in self._link.capabilities:
+            await Stores(self.files).install(call.ca)  # Before the call starts the services.
 
         def request(age: float) -> list[bytes]:
             if "init" in exchange.connection.hello.capabilities:

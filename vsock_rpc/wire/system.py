@@ -2,6 +2,10 @@
 
 from .base import Call, Count, Id, Message, Seconds
 
+# Where PID 1 keeps the `ca` that it was last given, and the part that the image did not trust.
+CA_FILE = "/etc/ssl/keelvm.pem"
+CA_ANCHOR = "/usr/local/share/ca-certificates/keelvm.crt"
+
 
 class Ping(Call, tag="ping"):
     owner: Id | None = None

@@ -69,6 +69,7 @@ class Link:
         self.closed = False
         self._pending = 0
         self._received = False
+        self.capabilities: list[str] = []  # As the first connection found them.
         self._heartbeat: Background | None = None
         self._idle_wait: anyio.CancelScope | None = None
 
@@ -81,6 +82,7 @@ class Link:
                     # Before 1.16, Firecracker can lose a connection made just after a restore.
                     with anyio.move_on_after(wait):
                         await connection.open()
+                        self.capabilities = connection.hello.capabilities
                         return
                     wait *= 2
                 except Disconnected as error:
