@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from vsock_rpc.internal import format_size, parse_duration, parse_size
 
 from ..errors import SandboxError
-from . import nic, rules, secrets
+from . import nic, rulefiles, rules, secrets
 
 MIB = 1 << 20
 _TEN_YEARS = 3653 * 86400
@@ -132,11 +132,6 @@ def _locate_kernel(choice: str, locate: Locate) -> File:
     return choice if choice in kernel.OURS else locate(choice)
 
 
-def _locate_ca(rule: str, locate: Locate) -> str:
-    start, has_ca, file = rule.partition(",ca=")
-    return f"{start},ca={locate(file)}" if has_ca else rule
-
-
 SWITCH = Kind(bool, in_file=bool, stored=bool, check=_check_switch)
 START_SWITCH = Kind(bool, in_file=bool)
 TIME_LIMIT = Kind(
@@ -191,12 +186,12 @@ RULES = Kind(
     in_file=list[str],
     stored=list[rules.Rule],
     listed=list[str],
-    metavar="HOST",
+    metavar="RULE|@FILE",
     repeated=True,
     check=_check_list,
-    to_stored=lambda texts: rules.merge(map(rules.parse, texts)),
+    to_stored=lambda texts: rules.merge(rulefiles.parse_all(texts, rules.parse)),
     to_listed=lambda stored: list(map(str, stored)),
-    locate=lambda texts, locate: [_locate_ca(text, locate) for text in texts],
+    locate=lambda texts, locate: [rulefiles.locate(text, locate) for text in texts],
 )
 SECRETS = Kind(
     secrets.Given,

@@ -44,8 +44,12 @@ def write_refusal(path: Path, name: str | None, port: int | None) -> None:
 
 
 def read(path: Path) -> list[EgressRecord]:
+    return parse(logfiles.read(path))
+
+
+def parse(lines: bytes) -> list[EgressRecord]:
     records = []
-    for line in logfiles.read(path).splitlines():
+    for line in lines.splitlines():
         # A crash or a full disk may have cut a line short, or damaged it.
         with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             records.append(msgspec.json.decode(line, type=EgressRecord))

@@ -1,5 +1,7 @@
 """Logs that a guest can fill. Each is two files, of which the older is replaced in turn."""
 
+import os
+from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +16,31 @@ def append(path: Path, data: bytes, limit: int) -> None:
 
 def read(path: Path) -> bytes:
     return b"".join(file.read_bytes() for file in (_older(path), path) if file.exists())
+
+
+def follow(path: Path) -> Generator[bytes, None, None]:
+    """Without end or wait, the whole lines that have been added since the last item."""
+    file, partial = None, b""
+    try:
+        while True:
+            data = partial
+            for candidate in (path,) if file else (_older(path), path):
+                with suppress(FileNotFoundError):
+                    newer = open(candidate, "rb")  # noqa: SIM115
+                    if file and os.path.sameopenfile(file.fileno(), newer.fileno()):
+                        newer.close()
+                        continue
+                    if file:  # It has become the older one, so it is complete.
+                        with file:
+                            data += file.read()
+                    file = newer
+            data += file.read() if file else b""
+            end = data.rfind(b"\n") + 1
+            partial = data[end:]
+            yield data[:end]
+    finally:
+        if file:
+            file.close()
 
 
 def clear(path: Path) -> None:

@@ -14,7 +14,7 @@ from msgspec import structs
 
 from vsock_rpc.internal import Address, in_thread, uninterrupted
 
-from ..config import rules
+from ..config import rulefiles, rules
 from ..config.rules import Rule
 from ..errors import AlreadyRunning, NoSuchSandbox, SandboxError
 from ..home import records, snapshots
@@ -83,11 +83,11 @@ async def pause(folder: Folder) -> None:
 async def change_rules(folder: Folder, add: Iterable[str] = (), remove: Iterable[str] = ()) -> None:
     """Through the supervisor if there is one, and otherwise in the sandbox's record."""
 
-    def parse() -> list[Rule]:
+    def parse() -> tuple[list[Rule], list[str]]:
         rules.require_gateway()
-        return list(map(rules.parse, add))
+        return rulefiles.parse_all(add, rules.parse), rulefiles.parse_all(remove, str)
 
-    added, denied = await in_thread(parse), list(remove)
+    added, denied = await in_thread(parse)
     while not await wait_until_ready(folder):
         with suppress(AlreadyRunning):
             await in_thread(partial(_change_stored_rules, folder, added, denied))

@@ -1,14 +1,27 @@
 """`keelvm egress`."""
 
 import json
+import time
 from collections.abc import Sequence
+from contextlib import closing
 
 import click
 import msgspec
 
+from vsock_rpc.internal import printable
+
 from ...blocking import Sandbox
+from ...config.rules import HTTPS_PORT
+from ...egress import log as egress_log
+from ...egress import recording
+from ...egress.log import EgressRecord
+from ...home import logfiles
+from ...home.folders import Folder
 from .. import params
-from ..output import moment, show, show_table
+from ..output import moment, show, show_table, write
+
+_HEADER = ("TIME", "STATUS", "METHOD", "TO", "PROBLEM")
+_POLL = 0.2
 
 
 @click.group()
@@ -18,41 +31,67 @@ def egress() -> None:
 
 @egress.command()
 @click.argument("name")
-@click.argument("rules", nargs=-1, required=True, metavar="HOST[=ADDRESS][,ca=FILE]...")
+@click.argument("rules", nargs=-1, required=True, metavar="RULE...")
 def allow(name: str, rules: Sequence[str]) -> None:
-    """Let it reach HOST over HTTPS. *.example.com covers all names below that one."""
+    """Add rules: NAME, *.NAME, NAME:PORT, http://NAME, or @FILE for a file of them."""
     with Sandbox.connect(name, stopped_ok=True) as box:
         box.allow(*rules)
 
 
 @egress.command()
 @click.argument("name")
-@click.argument("hosts", nargs=-1, required=True, metavar="HOST...")
+@click.argument("hosts", nargs=-1, required=True, metavar="RULE...")
 def deny(name: str, hosts: Sequence[str]) -> None:
-    """Remove rules, and cut what is under way by them."""
+    """Remove rules, and end the connections that they allowed."""
     with Sandbox.connect(name, stopped_ok=True) as box:
         box.deny(*hosts)
 
 
 @egress.command()
 @click.argument("name")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the sandbox stops.")
+@click.option("--rules", "as_rules", is_flag=True, help="Print a file for --allow @FILE.")
 @params.json_option
-def log(name: str, as_json: bool) -> None:
-    """List its requests, allowed or not. As JSON, each is a line."""
+def log(name: str, follow: bool, as_rules: bool, as_json: bool) -> None:
+    """List its requests and connections, allowed or not. As JSON, each is a line."""
+    if as_rules and (follow or as_json):
+        raise click.UsageError("--rules cannot go with --follow or --json")
+    if follow:
+        _follow(Folder.existing(name), as_json=as_json)
+        return
     with Sandbox.connect(name, stopped_ok=True) as box:
         records = box.egress_log()
-    if as_json:
+    if as_rules:
+        write(1, recording.rule_file(records).encode())
+    elif as_json:
         for record in records:
-            show(json.dumps(msgspec.to_builtins(record), separators=(",", ":")))
-        return
-    rows = [
-        (
-            moment(r.time),
-            r.status or "-",
-            r.method or "-",
-            f"{r.host or ''}{r.path or ''}",
-            r.problem or "",
-        )
-        for r in records
-    ]
-    show_table(("TIME", "STATUS", "METHOD", "TO", "PROBLEM"), rows)
+            show(_as_json(record))
+    else:
+        show_table(_HEADER, list(map(_as_row, records)))
+
+
+def _follow(folder: Folder, *, as_json: bool) -> None:
+    def show_row(cells: Sequence[object]) -> None:
+        show(printable("{!s:15}  {!s:6}  {!s:7}  {}  {}".format(*cells).rstrip()))
+
+    if not as_json:
+        show_row(_HEADER)
+    with closing(logfiles.follow(folder.egress_log)) as batches:
+        while folder.exists():
+            is_last = not folder.in_use()  # Asked first, so that the last lines are read.
+            for record in egress_log.parse(next(batches)):
+                show(_as_json(record)) if as_json else show_row(_as_row(record))
+            if is_last:
+                return
+            time.sleep(_POLL)
+
+
+def _as_json(record: EgressRecord) -> str:
+    return json.dumps(msgspec.to_builtins(record), separators=(",", ":"))
+
+
+def _as_row(record: EgressRecord) -> tuple[object, ...]:
+    port = "" if record.port in (None, HTTPS_PORT) else f":{record.port}"
+    target = f"{record.host or ''}{port}{record.path or ''}"
+    status, method = record.status or "-", record.method or "-"
+    return moment(record.time), status, method, target, record.problem or ""

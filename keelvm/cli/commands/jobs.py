@@ -5,6 +5,7 @@ import os
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from msgspec import structs
 from vsock_rpc import Job, JobInfo, NoSuchJob
 
 from ...blocking import Sandbox
-from .. import params, terminal
+from .. import params, refusals, terminal
 from ..output import moment, say, show, show_json, show_table
 
 # /etc/profile sets PATH anew. What the image and the harnesses had in it is put back.
@@ -38,7 +39,8 @@ KEELVM_PATH=$PATH KEELVM_SHELL='
 def exec_(name: str, command: Sequence[str], **options: Any) -> int:
     """Run COMMAND in a running sandbox. With -it, Ctrl-P Ctrl-Q detaches."""
     with Sandbox.connect(name) as box:
-        return execute(box, command, **with_environment(**options))
+        run = partial(execute, box, command, **with_environment(**options))
+        return refusals.explained(box, run, is_kept=True)
 
 
 @click.command()

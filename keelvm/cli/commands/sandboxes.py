@@ -1,6 +1,7 @@
 """The commands that make, list and remove sandboxes."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from ...errors import NotRunning
 from ...home.folders import Folder
 from ...home.listing import describe
 from ...home.prune import refresh_cache, remove_unused
-from .. import params, vm
+from .. import params, refusals, vm
 from ..output import say, show_json, show_table, write
 from . import jobs
 
@@ -31,7 +32,8 @@ def run(command: Sequence[str], **options: Any) -> int:
     machine = vm.take(options)
     options = jobs.with_environment(**options)
     with Sandbox.start(**machine) as box:
-        return jobs.execute(box, command, detachable=False, **options)
+        execute = partial(jobs.execute, box, command, detachable=False, **options)
+        return refusals.explained(box, execute, is_kept=False)
 
 
 @click.command()
