@@ -7,6 +7,7 @@ import trustme
 
 from keelvm import Sandbox
 from tests.support import sh
+from tests.test_trust import FIRST, IMAGES, der, jks, pem
 from tests.upstream import NAMES, upstream
 
 pytestmark = pytest.mark.slow
@@ -66,3 +67,20 @@ def test_every_program_trusts_it_under_sudo_after_the_bundle_is_made_anew(box):
 def test_a_new_environment_has_the_variables_of_a_job(box, way):
     show = "printenv SSL_CERT_FILE CURL_CA_BUNDLE GIT_SSL_CAINFO REQUESTS_CA_BUNDLE"
     assert sh(box, f"{way} {shlex.quote(f'{show}; {NODE}')}") == sh(box, show) + "hello"
+
+
+def test_configure_and_a_rule_each_replace_the_ca_of_the_other(box, server):
+    store = "/opt/java/any/lib/security/cacerts"
+    box.files.write(store, jks(IMAGES))
+    box.configure(ca=pem(FIRST).decode())
+    assert der(FIRST) in box.files.read(store)
+    assert box.run(f"curl {URL}/hello").exit_code == 60
+    box.allow(server.rule(NAMES[1]))
+    assert sh(box, f"curl -sS {URL}/hello") == "hello"
+    assert [der(one) in box.files.read(store) for one in (FIRST, IMAGES)] == [False, True]
+    assert (
+        box.run(
+            ["grep", "-rlF", pem(FIRST).splitlines()[1].decode(), "/etc", "/usr/local/share"]
+        ).stdout
+        == b""
+    )

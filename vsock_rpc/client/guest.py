@@ -343,7 +343,7 @@ class AsyncGuest:
             forked=forked,
             ca=None if ca is None else os.fsencode(ca),
         )
-        if call.ca is not None and "init" in self._link.capabilities:
+        if call.ca is not None and "init" in (await self.info()).capabilities:
             await Stores(self.files).install(call.ca)  # Before the call starts the services.
 
         def request(age: float) -> list[bytes]:

@@ -69,7 +69,7 @@ class Link:
         self.closed = False
         self._pending = 0
         self._received = False
-        self.capabilities: list[str] = []  # As the first connection found them.
+        self.capabilities: list[str] = []  # Empty until `wait_for_boot` has returned.
         self._heartbeat: Background | None = None
         self._idle_wait: anyio.CancelScope | None = None
 
