@@ -289,3 +289,14 @@ def test_a_keystore_that_is_locked_or_damaged_is_left_alone(trust, tmp_path):
     lay_out(tmp_path, files)
     trust.set(pem(FIRST))
     assert {name: (tmp_path / name).read_bytes() for name in files} == files
+
+
+def test_a_keystore_that_cannot_be_read_is_warned_of_and_the_rest_is_done(trust, tmp_path, caplog):
+    huge, fifo, good = (f"opt/java/{name}/lib/security/cacerts" for name in "abc")
+    lay_out(tmp_path, {huge: bytes(2 << 20), fifo: b"", good: jks(IMAGES)})
+    (tmp_path / fifo).unlink()
+    os.mkfifo(tmp_path / fifo)
+    trust.set(pem(FIRST))
+    assert der(FIRST) in (tmp_path / good).read_bytes()
+    assert (tmp_path / huge).read_bytes() == bytes(2 << 20)
+    assert huge in caplog.text

@@ -26,7 +26,7 @@ _JAVA_HOMES = ("/usr/lib/jvm/*", "/opt/java/*")
 _SAME_HASH = 4  # How many certificates of one name a folder may have.
 _MAX_FILE = 1 << 20  # Mozilla's roots take a quarter of this.
 _MAX_HOMES = 32
-_MAX_CERTIFICATES = 32  # Of one `ca`, that get links.
+_MAX_CERTIFICATES = 256  # That are taken from one file of the guest's.
 _MAX_EXTRACTED = 1000
 
 
@@ -52,9 +52,9 @@ class Stores:
             with _if_possible():
                 await self._files.mkdir(self._root + _HASHED[0], user=0)  # It may have no roots.
         for folder in _HASHED:
-            for one in replaced[:_MAX_CERTIFICATES]:
+            for one in replaced:
                 await self._unlink(f"{self._root}{folder}/{subject_hash(one)}")
-            for one in new[:_MAX_CERTIFICATES]:
+            for one in new:
                 with _if_possible():
                     await self._link(f"{self._root}{folder}/{subject_hash(one)}", one)
         for path in _SYSTEM_KEYSTORES:
@@ -109,7 +109,7 @@ class Stores:
 
     async def _certificates(self, path: str) -> list[bytes]:
         with _if_possible():
-            return await in_thread(partial(decode, await self._read(path)))
+            return (await in_thread(partial(decode, await self._read(path))))[:_MAX_CERTIFICATES]
         return []
 
     async def _read(self, path: str) -> bytes:
