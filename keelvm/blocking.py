@@ -41,7 +41,8 @@ class Sandbox(Guest):
         joins that sandbox as it is.
 
         It raises `BootError` if the guest does not become ready, and `CannotRestore` if saved
-        memory cannot be loaded. After an error or a cancel, a new sandbox does not exist.
+        memory cannot be loaded. After an error or a cancel, a new sandbox does not exist, unless
+        it has a name and only its `wait` was left.
         """
         return cls(run_blocking(lambda: AsyncSandbox.start(name, exist_ok=exist_ok, **options)))
 

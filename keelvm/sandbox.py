@@ -68,7 +68,8 @@ class AsyncSandbox(AsyncGuest):
         joins that sandbox as it is.
 
         It raises `BootError` if the guest does not become ready, and `CannotRestore` if saved
-        memory cannot be loaded. After an error or a cancel, a new sandbox does not exist.
+        memory cannot be loaded. After an error or a cancel, a new sandbox does not exist, unless
+        it has a name and only its `wait` was left.
         """
 
         async def start_or_join() -> Self:
@@ -205,7 +206,9 @@ class AsyncSandbox(AsyncGuest):
         """
         request = Request({"cold": cold}, resume_only=True, secrets=self._secrets)
         while not await client.wait_until_ready(self._folder):
-            if self._folder.is_throwaway and not self._supervisor:
+            self._folder.require()
+            is_anothers = self._folder.is_throwaway and not self._supervisor
+            if is_anothers or not (self._folder.paused.exists() or self._folder.in_use()):
                 raise NotRunning(f"sandbox {self.name!r} is not paused")
             with _explained(), suppress(AlreadyRunning):
                 supervisor = await _start(self._folder, request)
@@ -248,7 +251,7 @@ class AsyncSandbox(AsyncGuest):
             async with threaded(atomic_write(Path(path))) as draft:
                 booted = None
                 if not await client.wait_until_ready(folder):
-                    if not folder.config():
+                    if folder.paused.exists() or not folder.config():
                         raise folder.not_running()
                     booted = await _start(folder, Request({}, purpose="bare"))
                 try:

@@ -8,7 +8,7 @@ import click
 
 from vsock_rpc.internal import format_size
 
-from ..config import file
+from ..config import file, rulefiles, rules
 from ..config.generated import VmOptions
 from ..config.options import OPTIONS, Option
 from ..errors import SandboxError
@@ -30,7 +30,10 @@ def take(arguments: dict[str, Any]) -> VmOptions:
     from_file = read_config(config) if config else {}
     if given.keys() & {"image", "root_disk"}:
         from_file = {k: v for k, v in from_file.items() if k not in ("image", "root_disk")}
-    return cast(VmOptions, from_file | given)
+    taken = cast(VmOptions, from_file | given)
+    if allow := taken.get("allow"):  # Read once: it may be a pipe, and `serve` starts many times.
+        taken["allow"] = rulefiles.parse_all(allow, _checked_rule)
+    return taken
 
 
 def read_config(path: Path) -> dict[str, object]:
@@ -38,6 +41,11 @@ def read_config(path: Path) -> dict[str, object]:
         return file.read(path)
     except SandboxError as error:
         raise click.ClickException(str(error)) from None
+
+
+def _checked_rule(text: str) -> str:
+    rules.parse(text)
+    return text
 
 
 def _flag(option: Option) -> Callable[[F], F]:

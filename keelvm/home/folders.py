@@ -171,26 +171,28 @@ class Folder:
         if is_made:
             trash.mark(self.path)
             self.path.mkdir()
-            self._give_identity()
+            with suppress(FileExistsError):  # Someone who joins has been quicker.
+                self._give_identity()
+            if self.is_throwaway:  # While it is paused, only this lock keeps it from a sweep.
+                self._owner_lock = Lock(self.path / "owner")
         if self.id is None:
             self._identify()
         left = [*self.path.glob("*.sock"), *self.path.glob("*.draft[0-9]*")]  # By the last VM.
         for stale in (self.run_file, self.pid_file, *left):
             stale.unlink(missing_ok=True)
-        if self.is_throwaway and not self._owner_lock:  # While it is paused, only this keeps it.
-            self._owner_lock = Lock(self.path / "owner")
         return Lock(self.path / "lock")
 
     def _discard(self) -> Path | None:
         discarded = trash.put(self.path) if self.exists() else None
         if self._owner_lock:
             self._owner_lock.release()
+            self._owner_lock = None
         return discarded
 
     def _identify(self) -> None:
         with suppress(OSError):  # It has one. Or an older keelvm made it and the disk is full.
             self._give_identity()
-        self.id = self._stored_id()
+        self.id = self._stored_id() or None
 
     def _give_identity(self) -> None:
         """The identity is a symlink's text: that appears whole, and needs no free block.

@@ -87,7 +87,7 @@ async def change_rules(folder: Folder, add: Iterable[str] = (), remove: Iterable
         rules.require_gateway()
         return rulefiles.parse_all(add, rules.parse), rulefiles.parse_all(remove, str)
 
-    added, denied = await in_thread(parse)
+    added, denied = await anyio.to_thread.run_sync(parse, abandon_on_cancel=True)
     while not await wait_until_ready(folder):
         with suppress(AlreadyRunning):
             await in_thread(partial(_change_stored_rules, folder, added, denied))

@@ -1,17 +1,29 @@
 """What a failure or another process can take from a sandbox, and what its user is told."""
 
+import asyncio
 import errno
 import os
 import shutil
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import anyio
 import pytest
 
-from keelvm import AsyncSandbox, BootError, CannotRestore, NoSuchSnapshot, Sandbox, SandboxError
-from keelvm.home import snapshots, warm
-from tests.lifecycle.support import BOTH, contents, leftovers, settle, start, states, used
+from keelvm import (
+    AsyncSandbox,
+    BootError,
+    CannotRestore,
+    NoSuchSnapshot,
+    NotRunning,
+    Sandbox,
+    SandboxError,
+)
+from keelvm.home import folders, snapshots, warm
+from keelvm.home.folders import Folder
+from tests.lifecycle.support import BOTH, SMALL, contents, leftovers, settle, start, states, used
 
 
 def always_fail(host, step):
@@ -164,3 +176,64 @@ def test_a_failed_start_is_removed_though_a_child_process_has_a_copy_of_its_lock
         assert [path.name for path in host.home.glob("sandboxes/[!.]*")] == ["dev"]
     [copy] = copies
     os.close(copy)
+
+
+def test_a_throwaway_whose_warm_start_was_retried_survives_a_pause(host):
+    start(warm=True).stop()
+    host.fail("vmm.start")
+    with used(warm=True) as box:
+        box.pause()
+        with Sandbox.connect(box.name, stopped_ok=True) as other, pytest.raises(NotRunning):
+            other.export(host.home / "root.tar")
+        assert states() == {box.name: "paused"}
+        box.resume()
+        assert contents(box) == BOTH
+
+
+def test_a_failed_resume_keeps_the_old_options(host):
+    with used("dev", allow=["old.test"]) as box:
+        box.pause()
+    host.fail("vmm.thaw")
+    with pytest.raises(CannotRestore):
+        start("dev", allow=["new.test"], lifetime=5)
+    assert [(info.allow, info.lifetime) for info in Sandbox.list()] == [(["old.test"], None)]
+
+
+def test_a_join_between_a_new_folder_and_its_identity_does_not_fail_the_start(monkeypatch):
+    mkdir = Path.mkdir
+
+    def mkdir_then_join(path, *args, **options):
+        mkdir(path, *args, **options)
+        if path.name == "dev" and not args and not options:
+            Folder.existing("dev")
+
+    monkeypatch.setattr(Path, "mkdir", mkdir_then_join)
+    with start("dev"):
+        assert states() == {"dev": "running"}
+
+
+@pytest.mark.parametrize("spare_the_caller", [False, True])
+def test_cancelling_all_of_asyncios_tasks_leaves_no_lock_and_no_hang(monkeypatch, spare_the_caller):
+    lock, entered, cancelled = Folder.lock, threading.Event(), threading.Event()
+
+    def slow_lock(folder):
+        entered.set()
+        cancelled.wait(60)
+        return lock(folder)
+
+    async def start_dev():
+        await (await AsyncSandbox.start("dev", **SMALL)).remove()
+
+    async def main():
+        starting = asyncio.create_task(start_dev())
+        await asyncio.to_thread(entered.wait, 60)
+        for task in asyncio.all_tasks() - {asyncio.current_task(), spare_the_caller and starting}:
+            task.cancel()
+        await asyncio.sleep(0.05)
+        cancelled.set()
+        await asyncio.wait([starting])
+        assert starting.cancelled() != spare_the_caller
+
+    monkeypatch.setattr(Folder, "lock", slow_lock)
+    asyncio.run(main())
+    assert folders.every() == []

@@ -121,6 +121,8 @@ def test_a_lifetime_ends_in_a_shutdown_and_is_only_ever_extended(host):
         assert Sandbox.list()[0].ends_at > first + 900
     start("dev", lifetime=0.01).close()
     eventually(lambda: states() == {"dev": "stopped"})
+    with Sandbox.connect("dev", stopped_ok=True) as box, pytest.raises(NotRunning, match="paused"):
+        box.resume()
     with pytest.raises(NotRunning, match="its lifetime was over"):
         Sandbox.connect("dev")
     assert host.steps.count("guest.shutdown") == 2

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 import anyio
@@ -12,6 +12,7 @@ from anyio.abc import TaskGroup
 
 R = TypeVar("R")
 
+_THREAD_POLL = 0.005
 _asyncio_tasks: set[asyncio.Task[None]] = set()  # The loop itself holds them only weakly.
 
 
@@ -77,15 +78,33 @@ async def uninterrupted(function: Callable[[], Awaitable[R]]) -> R:
                 outcome.set_exception(error)
 
     with anyio.CancelScope(shield=True):
-        async with anyio.create_task_group() as group:  # A group waits for its task in any case.
+        async with helper_tasks() as group:  # A group waits for its task in any case.
             group.start_soon(run)
+    if not outcome.done():  # Someone has cancelled all of asyncio's tasks, and so that one too.
+        raise asyncio.CancelledError
     return outcome.result()
 
 
 async def in_thread(work: Callable[[], R]) -> R:
     """Run `work` in a thread. Once it has begun, this waits for it even if cancelled."""
-    await anyio.lowlevel.checkpoint_if_cancelled()
-    return await uninterrupted(lambda: anyio.to_thread.run_sync(work))
+    outcome: Future[R] = Future()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    try:
+        await anyio.to_thread.run_sync(run)
+    except asyncio.CancelledError:  # anyio waits for the thread too, but not after `Task.cancel`.
+        outcome.cancel()
+        while not outcome.done():
+            with anyio.CancelScope(shield=True), suppress(asyncio.CancelledError):
+                await asyncio.sleep(_THREAD_POLL)
+        raise
+    return outcome.result()
 
 
 class _Closable(Protocol):

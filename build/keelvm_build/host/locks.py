@@ -10,11 +10,13 @@ from pathlib import Path
 
 
 @contextmanager
-def locked(path: Path, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
-    """`path` is a folder, or a file that is made if need be."""
-    fd = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
+def locked(path: Path, *, create: bool = True) -> Iterator[None]:
+    """`path` is a folder, or a file that is made if need be and if `create` is set."""
+    fd = os.open(
+        path, os.O_RDONLY if path.is_dir() or not create else os.O_RDWR | os.O_CREAT, 0o666
+    )
     try:
-        fcntl.flock(fd, mode)
+        fcntl.flock(fd, fcntl.LOCK_EX)
         yield
     finally:
         fcntl.flock(fd, fcntl.LOCK_UN)  # A fork of this process may hold a copy of `fd`.
@@ -27,7 +29,7 @@ def held_folder(parent: Path, prefix: str) -> Iterator[Path]:
     parent.mkdir(parents=True, exist_ok=True)
     drop_unheld(parent, prefix)
     with ExitStack() as stack:
-        with locked(parent):  # From making the folder until holding it.
+        with locked(parent, create=False):  # From making the folder until holding it.
             path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
             stack.callback(_delete, path, prefix)
             stack.callback(os.close, fd := os.open(path, os.O_RDONLY))
@@ -39,7 +41,7 @@ def drop_unheld(parent: Path, prefix: str) -> None:
     for path in parent.glob(prefix + "*"):
         with suppress(BlockingIOError, FileNotFoundError, PermissionError), ExitStack() as stack:
             stack.callback(os.close, fd := os.open(path, os.O_RDONLY))
-            with locked(parent):
+            with locked(parent, create=False):
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(path, ignore_errors=True)
 

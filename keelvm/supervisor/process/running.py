@@ -148,7 +148,6 @@ class Supervisor:
         if wanted and launch.purpose == "use":
             self._make_egress()
         if self._saved:
-            self._remember_options()
             await booting.run_restored(folder, self._vmm)
         else:
             await booting.wait_for_boot(folder, self._listening)
