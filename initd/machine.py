@@ -26,6 +26,8 @@ class Machine(Struct):
     guest_init: int | None = None  # A pidfd.
     public_roots: int = -1  # An open file of the runtime, in PEM.
     has_nic: bool = False
+    expects_egress: bool = False
+    runtime: int = -1  # A descriptor of our own folder, on a read-only mount that has no parent.
     resolvers: list[str] = []
     new_group: Callable[[], Group] = ProcessGroup
     owner_grace: float = 60.0

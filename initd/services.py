@@ -43,7 +43,7 @@ async def serve(machine: Machine, listener: socket.socket) -> None:
         jobs = JobTable(tasks, ledger, children, activity, machine.new_group, env)
         harnesses = HarnessService(tasks, jobs, machine.harnesses)
         tunnels = TunnelService(owners)
-        network = NetworkService(machine, tasks, jobs, tunnels)
+        network = NetworkService(machine, tasks, children, jobs, tunnels)
         system = SystemService(machine, jobs, owners, harnesses, network)
         handlers: Handlers = {
             Idle: activity.wait_idle,
@@ -62,6 +62,9 @@ async def serve(machine: Machine, listener: socket.socket) -> None:
             nursery.start_soon(_await_ctrl_alt_del, system.stopping)
         if machine.guest_init is not None:
             nursery.start_soon(_await_exit, machine.guest_init, system.stopping)
+        if machine.expects_egress:
+            await network.route.prepare()
+            machine.record_step("egress")
         if not machine.hold:
             harnesses.start()
         nursery.start_soon(server.accept_forever, listener)

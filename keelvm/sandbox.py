@@ -240,6 +240,7 @@ class AsyncSandbox(AsyncGuest):
 
     async def egress_log(self) -> builtins.list[EgressRecord]:
         """The requests that have come to the gateway, oldest first."""
+        await client.update_egress_log(self._folder)
         records = await in_thread(partial(egress_log.read, self._folder.egress_log))
         self._check_not_replaced()
         return records

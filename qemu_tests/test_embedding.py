@@ -12,6 +12,7 @@ from keelvm_build.images.making import Recipe
 from qemu_tests import manual
 from qemu_tests.support import make_harness
 from tests.support import check_owner_grace, sh
+from vsock_rpc.internal import run_blocking, set_egress
 
 QEMU = manual.block("QEMU without /dev/vhost-vsock").replace(*manual.EMULATED).rstrip()
 SERVICE = 'command = "cat /tmp/hello"\nready.port = 1'  # So that it is waited for until it exits.
@@ -52,6 +53,8 @@ def test_a_baked_root_boots_with_no_initramfs_and_is_sealed(tmp_path, tuned):
         guest.run("busybox rm -rf /*")
         assert guest.files.exists("/keelvm/python")
         assert not guest.files.exists("/sbin/keelvm-init")
+        run_blocking(lambda: set_egress(guest._inner, ["a.test"], [443], {}, b""))
+        assert guest.files.exists("/sys/class/net/keelvm0")
         guest.shutdown()
 
 

@@ -119,7 +119,7 @@ time.sleep(600)
         anchor = "/usr/local/share/ca-certificates/keelvm.crt"
         sh(box, f"rm /etc/hosts; mkdir -p /etc/hosts {anchor}")
         box.allow(server.rule())
-        assert "127.0.0.2" in box.files.read_text("/etc/resolv.conf")
+        assert "198.18.0.1" in box.files.read_text("/etc/resolv.conf")
         with pytest.raises(IsADirectoryError):
             box.configure(hosts={"mine.test": "127.0.0.9"}, hostname="renamed")
         with pytest.raises(IsADirectoryError):

@@ -54,7 +54,7 @@ def test_a_nat_guest_has_an_address_and_the_gateway_too(server):
         urls = f"http://10.0.2.2:{plain.server_port}/hello https://{API}/hello https://a.wild.test/hello"
         assert sh(box, f"curl -sS {urls}") == "hello " * 3
         assert "eth0\t00000000\t0202000A" in sh(box, "cat /proc/net/route")
-        assert box.files.read_text("/etc/resolv.conf").split()[1::4] == ["127.0.0.2", "10.0.2.3"]
+        assert box.files.read_text("/etc/resolv.conf").split()[1::4] == ["198.18.0.1", "10.0.2.3"]
 
 
 TAP = """
@@ -83,7 +83,7 @@ def test_a_tap_carries_traffic(tuned):
 
 @pytest.mark.slow
 def test_each_event_arrives_before_the_next_is_sent_and_the_key_stays_outside(box, server):
-    assert f"127.0.0.2\t{API}" in box.files.read_text("/etc/hosts")
+    assert f"\t{API} " in box.files.read_text("/etc/hosts")
     job = box.spawn(
         f"{FETCH} --http2 -N -d '{{}}' -w %{{http_version}} https://{API}/v1/messages?count=5"
     )

@@ -46,6 +46,9 @@ def test_systemd_runs_and_jobs_files_and_tunnels_work_as_before(tuned, tools_dis
         with box.open_tunnel("/tmp/s") as tunnel:
             tunnel.send(b"through")
             assert tunnel.receive() == b"through"
+        box.allow("a.test")
+        assert "x-keelvm-gateway" in sh(box, "curl -sSi https://b.test")
+        assert box.files.exists("/sys/class/net/keelvm0")
         box.spawn(["sleep", "999"], detach=True)
     assert is_clean("system")
 

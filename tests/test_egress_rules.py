@@ -7,7 +7,7 @@ import trustme
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from initd.network import resolver
+from initd.network.egress import resolver
 from keelvm import SandboxError
 from keelvm.config import nic, rules
 from keelvm.config.rules import Rule
@@ -117,7 +117,7 @@ def test_an_echo_is_starred_out_however_it_is_cut_up(sizes):
 def test_the_resolver_gives_its_address_or_passes_the_name_on():
     def ask(name, kind):
         query = struct.pack(">6H", 7, 0x100, 1, 0, 0, 0) + name + struct.pack(">BHH", 0, kind, 1)
-        reply = resolver.answer(query, "127.0.0.2", "a.test".__eq__)
+        reply = resolver.answer(query, lambda _: "127.0.0.2", "a.test".__eq__)
         return reply[3] & 15, reply[len(query) :][-4:]
 
     assert ask(b"\1A\4test", 1) == (0, bytes([127, 0, 0, 2]))

@@ -38,6 +38,7 @@ __all__ = [
     "parse_size",
     "printable",
     "printable_lines",
+    "refusals",
     "relay",
     "run_blocking",
     "set_egress",
@@ -93,14 +94,26 @@ async def export(guest: AsyncGuest, path: os.PathLike[str]) -> None:
 
 
 async def set_egress(
-    guest: AsyncGuest, names: list[str], env: Mapping[bytes, bytes], ca: bytes
+    guest: AsyncGuest, names: list[str], ports: list[int], env: Mapping[bytes, bytes], ca: bytes
 ) -> None:
-    """Have the guest trust `ca`, and route its connections to `names` to the host."""
+    """Have the guest trust `ca`, and route its connections to `ports` of `names` to the host.
+
+    An older guest routes only port 443.
+    """
     if "egress" in guest._link.capabilities:
         await Stores(guest.files).install(ca)
-    await guest._link.call(tunnels.Egress(names, dict(env), ca))
+    await guest._link.call(tunnels.Egress(names, dict(env), ca, ports))
 
 
-async def accept_egress(guest: AsyncGuest) -> AsyncTunnel | None:
-    """The guest's next connection to the gateway, or None if `set_egress` has not been called."""
-    return await forwards.accept(guest._link, tunnels.Accept(tunnels.EGRESS), None)
+async def accept_egress(guest: AsyncGuest) -> tuple[AsyncTunnel, str | None, int] | None:
+    """The guest's next connection to the gateway, with the name and port that it claims for it.
+
+    None if `set_egress` has not been called.
+    """
+    tunnel = await forwards.accept(guest._link, tunnels.Accept(tunnels.EGRESS), None)
+    return (tunnel, tunnel._dialled.name, tunnel._dialled.port) if tunnel else None
+
+
+async def refusals(guest: AsyncGuest, offset: int, *, wait: bool) -> tunnels.Refused:
+    """The names and ports that the guest has refused, after the first `offset` of them."""
+    return await guest._link.call(tunnels.Refusals(offset, wait))

@@ -87,6 +87,8 @@ def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
     machine.public_roots = os.open(f"{RUNTIME}/roots.pem", os.O_RDONLY)
     _disable_import_search()
     hidden = mounts.HiddenMounts(f"{RUNTIME}/mnt")
+    machine.runtime = mounts.open_read_only(RUNTIME, hidden)
+    machine.expects_egress = options.egress
     layout = root.assemble(options, hidden)
     if sealed:
         seal.before_switch(layout, hidden)

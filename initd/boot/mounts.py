@@ -74,6 +74,15 @@ def restrict(target: str, flags: int) -> None:
     syscalls.mount("", target, flags=MS_REMOUNT | MS_BIND | flags)
 
 
+def open_read_only(folder: str, hidden: HiddenMounts) -> int:
+    """A descriptor on a mount of just that folder, from which `..` leads nowhere."""
+    bind(folder, target := hidden.folder("detached"))
+    restrict(target, syscalls.MS_RDONLY | MS_NOSUID | MS_NODEV)
+    fd = os.open(target, os.O_RDONLY)
+    syscalls.detach(target)
+    return fd
+
+
 def switch_to(root: str) -> None:
     """An initramfs cannot be pivoted away, so the new root is moved on top of it."""
     os.chdir(root)

@@ -1,4 +1,4 @@
-"""Setting up the NIC. It is a program of its own, so that PID 1 never holds pyroute2."""
+"""Setting up interfaces. This is a program of its own, so that PID 1 never holds pyroute2."""
 
 import os
 import sys
@@ -8,6 +8,9 @@ from pyroute2.iproute.linux import IPRoute
 from pyroute2.netlink.exceptions import NetlinkError
 
 from . import guard
+
+_LOOPBACK = 1  # Its index.
+_LOCAL = 255  # The routing table.
 
 
 def main() -> None:
@@ -25,4 +28,28 @@ def main() -> None:
                 kernel.route("add", dst="0.0.0.0/0", gateway=gateway)
     except (ValueError, NetlinkError) as error:
         sys.exit(f"keelvm: fatal: cannot give eth0 the address {address}: {error}")
+    os._exit(0)
+
+
+def join_gateway() -> None:
+    """Make the veth pair of `initd.network.egress.namespace`.
+
+    It needs no guard, since it acts only through the netlink sockets that it is handed.
+    """
+    near_fd, far_namespace, far_fd = map(int, sys.argv[1:4])
+    name, guest, router, names = sys.argv[4:]
+    try:
+        with IPRoute(fileno=near_fd) as near, IPRoute(fileno=far_fd) as far:
+            peer = {"ifname": name, "net_ns_fd": far_namespace}
+            near.link("add", ifname=name, kind="veth", peer=peer)
+            for side, address in ((near, guest), (far, router)):
+                [index] = side.link_lookup(ifname=name)
+                side.addr("add", index=index, address=address, prefixlen=30)
+                side.link("set", index=index, state="up")
+            far.link("set", index=_LOOPBACK, state="up")
+            far.route("replace", dst=names, type="local", scope="host", table=_LOCAL, oif=_LOOPBACK)
+            far.route("add", dst="0.0.0.0/0", gateway=guest)  # To containers with no NAT.
+            near.route("add", dst=names, gateway=router)
+    except NetlinkError as error:
+        sys.exit(f"keelvm: cannot make a veth pair: {error}")
     os._exit(0)

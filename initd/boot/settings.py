@@ -16,6 +16,7 @@ class Settings(NamedTuple):
     owner_grace: int = 60
     hold: bool = False
     privileged: bool = False
+    egress: bool = False
     address: str = ""
     gateway: str = ""
     dns: str = ""
@@ -29,7 +30,7 @@ def parse(arguments: dict[str, str]) -> Settings:
             settings = settings._replace(**{key: value})  # type: ignore[arg-type]
         elif key not in Settings._fields:
             raise BootError(f"unknown kernel argument keelvm.{key}")
-        elif key in ("hold", "privileged"):
+        elif key in ("hold", "privileged", "egress"):
             if value not in ("", "0", "1"):
                 raise BootError(f"keelvm.{key} takes no value, or 0 or 1, not {value!r}")
             settings = settings._replace(**{key: value != "0"})  # type: ignore[arg-type]

@@ -40,6 +40,19 @@ def as_jobs_see_it() -> Iterator[None]:
         change_root(_roots[1])
 
 
+@contextmanager
+def rooted_at(folder: int) -> Iterator[None]:
+    """For this thread alone, so that its child sees nothing but that folder."""
+    syscalls.unshare(syscalls.CLONE_FS)
+    before = os.open("/", os.O_RDONLY)
+    try:
+        change_root(folder)
+        yield
+    finally:
+        change_root(before)
+        os.close(before)
+
+
 def refuse_process_memory(fd: int, path: bytes) -> None:
     """The kernel lets any thread open its own process's `mem`, under many names."""
     if os.fstatvfs(fd).f_flag & _ST_NOSYMFOLLOW and not os.fstat(fd).st_mode & stat.S_IROTH:

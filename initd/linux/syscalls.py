@@ -1,6 +1,7 @@
 """The system calls that `os` lacks, as thin wrappers that raise `OSError`. x86-64 only."""
 
 import os
+import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -25,9 +26,11 @@ MS_REC = 0x4000
 CLONE_FS = 0x200  # A thread's root and working folder.
 CLONE_NEWCGROUP = 0x2000000
 CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
 RB_AUTOBOOT = 0x01234567
 RB_DISABLE_CAD = 0
 
+_SYS_SETSOCKOPT = 54
 _SYS_SETGROUPS = 116
 _SYS_SETRESUID = 117
 _SYS_SETRESGID = 119
@@ -46,6 +49,7 @@ _PR_CAPBSET_DROP = 24
 _PR_SET_CHILD_SUBREAPER = 36
 _CAPABILITY_VERSION_3 = 0x20080522
 _MNT_DETACH = 2
+_SOL_SOCKET, _SO_ATTACH_FILTER = 1, 26
 
 _POSIX_SPAWN_RESETIDS = 0x01
 _POSIX_SPAWN_SETSIGDEF = 0x04
@@ -118,6 +122,18 @@ def unshare(flags: int) -> None:
 def set_pid_namespace(fd: int) -> None:
     """For this thread's later children."""
     _call("setns", fd, CLONE_NEWPID)
+
+
+def set_network_namespace(fd: int) -> None:
+    """For this thread."""
+    _call("setns", fd, CLONE_NEWNET)
+
+
+def attach_filter(fd: int, program: Sequence[tuple[int, int, int, int]]) -> None:
+    """Have a socket get only the packets that a classic BPF program keeps."""
+    code = _ffi.new("char[]", b"".join(struct.pack("HBBI", *row) for row in program))
+    header = _ffi.new("long[]", [len(program), int(_ffi.cast("long", code))])
+    _syscall(_SYS_SETSOCKOPT, fd, _SOL_SOCKET, _SO_ATTACH_FILTER, header, _ffi.sizeof(header))
 
 
 def drop_from_bounding_set(capability: int) -> None:

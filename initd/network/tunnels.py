@@ -4,7 +4,7 @@ import errno
 import select
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +13,7 @@ import trio
 
 from vsock_rpc.wire import frames
 from vsock_rpc.wire import tunnels as wire
-from vsock_rpc.wire.base import Empty
+from vsock_rpc.wire.base import Empty, Message
 from vsock_rpc.wire.errors import Conflict, LimitExceeded, ProtocolError, os_error
 from vsock_rpc.wire.frames import Kind
 
@@ -29,15 +29,21 @@ _NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
 _PIECE = 256 << 10
 
 Socket = trio.socket.SocketType
+Describe = Callable[[socket.socket], Message]  # Makes the event for an accepted connection.
 
 
 class _Listener(NamedTuple):
     owner: str | None
     port: int
     sockets: dict[int, socket.socket]
-    ready: select.epoll  # Readable when either socket is.
+    ready: select.epoll  # Readable when any socket is.
     accept_lock: trio.Lock
-    resources: ExitStack
+    describe: Describe
+
+    def close(self) -> None:
+        for sock in self.sockets.values():
+            sock.close()
+        self.ready.close()
 
 
 class TunnelService:
@@ -56,7 +62,7 @@ class TunnelService:
 
     async def connect(self, call: wire.Connect, connection: Connection) -> None:
         with await _dial(call) as sock:
-            await _relay(sock, connection)
+            await _relay(sock, connection, Empty())
 
     async def listen(self, call: wire.Listen, connection: Connection) -> wire.Listening:
         self._owners.add_connection(call.owner, connection)
@@ -68,13 +74,13 @@ class TunnelService:
         listener = self._listeners[call.id] = _listen(call.owner, call.port)
         return wire.Listening(listener.port)
 
-    def add_listener(self, name: str) -> Callable[[str, int], int]:
+    def add_listener(self, name: str, describe: Describe) -> Callable[[str, Set[int]], None]:
         """One with no owner, so that connections queue while the host is away.
 
-        The host can wait on it at once. The result gives it its address and port.
+        The host can wait on it at once. The result sets its address and its ports.
         """
-        listener = self._listeners[name] = _new_listener(None)
-        return partial(_bind, listener, socket.AF_INET)
+        listener = self._listeners[name] = _new_listener(None, describe)
+        return partial(_set_ports, listener)
 
     async def accept(self, call: wire.Accept, connection: Connection) -> None:
         try:
@@ -84,8 +90,9 @@ class TunnelService:
                 sock = await _accept(listener)
         except (KeyError, trio.ClosedResourceError):
             raise Conflict("that listener is closed") from None
+        event = listener.describe(sock)
         with trio.socket.from_stdlib_socket(sock) as accepted:
-            await _relay(accepted, connection)
+            await _relay(accepted, connection, event)
 
     async def unlisten(self, call: wire.Unlisten, connection: Connection) -> None:
         if call.listener != wire.EGRESS:
@@ -99,7 +106,7 @@ class TunnelService:
     def _close(self, name: str) -> None:
         if listener := self._listeners.pop(name, None):
             trio.lowlevel.notify_closing(listener.ready)
-            listener.resources.close()
+            listener.close()
 
 
 async def _dial(call: wire.Connect) -> Socket:
@@ -121,9 +128,8 @@ async def _dial(call: wire.Connect) -> Socket:
     raise os_error(codes[0], "connect", call.path or f"localhost:{call.port}")
 
 
-def _new_listener(owner: str | None) -> _Listener:
-    resources = ExitStack()
-    return _Listener(owner, 0, {}, resources.enter_context(select.epoll()), trio.Lock(), resources)
+def _new_listener(owner: str | None, describe: Describe = lambda _: Empty()) -> _Listener:
+    return _Listener(owner, 0, {}, select.epoll(), trio.Lock(), describe)
 
 
 def _listen(owner: str, port: int) -> _Listener:
@@ -133,9 +139,18 @@ def _listen(owner: str, port: int) -> _Listener:
             port = _bind(listener, family, host, port)
         except OSError as error:
             if family != socket.AF_INET6 or error.errno not in _NO_IPV6:
-                listener.resources.close()
+                listener.close()
                 raise os_error(error.errno or errno.EINVAL, "listen", f"localhost:{port}") from None
     return listener._replace(port=port)
+
+
+def _set_ports(listener: _Listener, host: str, ports: Set[int]) -> None:
+    bound = {sock.getsockname()[1]: fd for fd, sock in listener.sockets.items()}
+    for port in bound.keys() - ports:
+        listener.ready.unregister(bound[port])
+        listener.sockets.pop(bound[port]).close()
+    for port in ports - bound.keys():
+        _bind(listener, socket.AF_INET, host, port)
 
 
 def _bind(listener: _Listener, family: int, host: str, port: int) -> int:
@@ -148,7 +163,7 @@ def _bind(listener: _Listener, family: int, host: str, port: int) -> int:
         sock.setblocking(False)
         listener.sockets[sock.fileno()] = sock
         listener.ready.register(sock, select.EPOLLIN)
-        listener.resources.push(failed.pop_all())
+        failed.pop_all()
     return int(sock.getsockname()[1])
 
 
@@ -161,7 +176,7 @@ async def _accept(listener: _Listener) -> socket.socket:
     raise trio.ClosedResourceError
 
 
-async def _relay(sock: Socket, connection: Connection) -> None:
+async def _relay(sock: Socket, connection: Connection, event: Message) -> None:
     """Until both directions have ended. If it breaks first, the local peer gets a reset."""
     delivered, answered = trio.Event(), trio.Event()
 
@@ -184,7 +199,7 @@ async def _relay(sock: Socket, connection: Connection) -> None:
     if sock.family != socket.AF_UNIX:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     _reset_on_close(sock, True)
-    await connection.send_event(Empty())
+    await connection.send_event(event)
     async with helper_tasks() as nursery:
         nursery.start_soon(host_to_guest)
         with suppress(Disconnected):  # What the host sent before it left is still delivered.

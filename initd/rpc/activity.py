@@ -12,7 +12,7 @@ from vsock_rpc.wire.files import Watch
 from vsock_rpc.wire.harnesses import ListServices
 from vsock_rpc.wire.jobs import Output, Stdin
 from vsock_rpc.wire.system import Idle, Ping
-from vsock_rpc.wire.tunnels import Accept, Connect
+from vsock_rpc.wire.tunnels import Accept, Connect, Refusals
 
 from .connection import Connection
 
@@ -52,7 +52,8 @@ class Activity:
     @contextmanager
     def during(self, call: Call, connection: Connection) -> Iterator[None]:
         """Count a call as activity: for as long as it runs or, if passive, only its traffic."""
-        if isinstance(call, Idle) or (isinstance(call, Ping) and call.owner):  # A keep-alive.
+        is_keep_alive = isinstance(call, Ping) and call.owner
+        if is_keep_alive or isinstance(call, Idle | Refusals):
             yield
             return
         self.touch()

@@ -132,6 +132,8 @@ def _cold(given: VmOptions, stored: Config | None) -> Plan:
         arguments.append(f"keelvm.guest_init={config.guest_init}")
     if config.privileged:
         arguments.append("keelvm.privileged")
+    if config.allow or config.secrets:  # So a warm guest has the slow part behind it.
+        arguments.append("keelvm.egress")
     machine = Machine(
         **chosen._asdict(),
         cpus=config.cpus,

@@ -19,7 +19,7 @@ from ..config.rules import Rule
 from ..errors import AlreadyRunning, NoSuchSandbox, SandboxError
 from ..home import records, snapshots
 from ..home.folders import Folder
-from .protocol import DONE, ChangeAnyRules, ChangeRules, ControlRequest, Save
+from .protocol import DONE, ChangeAnyRules, ChangeRules, ControlRequest, Save, UpdateLog
 
 log = logging.getLogger("keelvm")
 
@@ -95,6 +95,13 @@ async def change_rules(folder: Folder, add: Iterable[str] = (), remove: Iterable
     removed = await in_thread(lambda: rules.select(_config(folder).allow, denied))
     kind = ChangeRules if all(rule.transport == "https" for rule in added) else ChangeAnyRules
     await send(folder, kind(added, removed), "could not change its rules")
+
+
+async def update_egress_log(folder: Folder) -> None:
+    """If the sandbox runs, have its log catch up with what the guest has refused."""
+    if (run := folder.run_state()) and run.ready:
+        with suppress(SandboxError):  # It has stopped, or its supervisor is an older one.
+            await send(folder, UpdateLog(), "could not update its log")
 
 
 async def send(folder: Folder, request: ControlRequest, failure: str) -> None:

@@ -61,5 +61,9 @@ class Expire(Struct, tag="Expire"):
     pause: bool = False
 
 
+class UpdateLog(Struct, tag="UpdateLog"):
+    """Answered once the egress log has all that the guest has refused so far."""
+
+
 # Each is sent as one line of JSON, on a connection of its own to the control socket.
-ControlRequest = Save | ChangeRules | ChangeAnyRules | Extend | Expire
+ControlRequest = Save | ChangeRules | ChangeAnyRules | Extend | Expire | UpdateLog

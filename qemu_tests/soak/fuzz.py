@@ -17,7 +17,7 @@ with atheris.instrument_imports(include=["vsock_rpc", "initd", "keelvm.vmm.vhost
     import vsock_rpc.client.guest
     from initd.jobs import launch
     from initd.machine import Machine
-    from initd.network import resolver
+    from initd.network.egress import resolver
     from initd.rpc import connection as guest_end
     from initd.rpc.activity import Activity
     from initd.rpc.ledger import Ledger
@@ -200,7 +200,7 @@ def vsock_device(data):
 
 
 def dns_queries(data):
-    reply = resolver.answer(data, "127.0.0.2", lambda name: name.endswith("a"))
+    reply = resolver.answer(data, lambda _: "127.0.0.2", lambda name: name.endswith("a"))
     assert reply is None or len(reply) <= len(data) + 16
 
 

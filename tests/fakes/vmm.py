@@ -133,6 +133,10 @@ class Guest:
                 list(incoming)
             self._waiting.remove(method)
             return b""
+        if method == "refusals" and call.get("wait"):  # Only a call that does not wait gets any.
+            with suppress(OSError):
+                list(incoming)
+            return b""
         while method == "write" and (frame := next(incoming, (Kind.END,)))[0] is Kind.DATA:
             content += frame[1]
         try:
@@ -141,9 +145,17 @@ class Guest:
             with self._lock:
                 if not self._running:
                     return b""
+                if method == "refusals":
+                    return frames.encode(Kind.REPLY, self._refusals(call.get("offset", 0)))
                 return self._carry_out(call, content) + frames.encode(Kind.REPLY, {})
         except OSError as error:
             return frames.encode(Kind.ERROR, to_failure(error, method))
+
+    def _refusals(self, offset):
+        """The names in /run/refused."""
+        names = self.memory["files"].get("/run/refused", "").split()
+        offset = self.memory["logged"] = max(offset, self.memory.get("logged", 0))
+        return {"refusals": [{"name": name} for name in names[offset:]], "offset": offset}
 
     def _carry_out(self, call, content):
         disk, path = self._read_disk(), call.get("path", b"").decode()

@@ -138,6 +138,25 @@ def test_rules_change_while_it_runs_and_while_it_is_paused():
         assert box.files.read("/run/allowed") == b"b.example.com"
 
 
+def test_what_the_guest_refused_is_logged_once_by_the_time_that_anyone_looks():
+    with start("dev") as box:
+        box.files.write("/run/refused", "a.test *")
+        assert [record.host for record in box.egress_log()] == ["a.test", None]
+        box.files.write("/run/refused", "a.test * b.test")
+        box.pause()
+        assert len(box.egress_log()) == 3
+        box.resume()
+        box.files.write("/run/refused", "a.test * b.test c.test")
+        box.stop()
+        assert [record.host for record in box.egress_log()] == ["a.test", None, "b.test", "c.test"]
+
+
+def test_a_guest_that_sends_too_many_refusals_gets_none_logged():
+    with start("dev") as box:
+        box.files.write("/run/refused", "a.test " * 257)
+        assert box.egress_log() == []
+
+
 def test_a_python_built_against_an_old_glibc_starts_a_sandbox(monkeypatch):
     for name in ("memfd_create", "pidfd_open"):
         monkeypatch.delattr(f"os.{name}", raising=False)

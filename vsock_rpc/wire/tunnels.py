@@ -2,13 +2,15 @@
 
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
-from .base import Call, Change, Id, Message
+from .base import Call, Change, Count, Id, Message
 
 Port = Annotated[int, Meta(ge=0, le=0xFFFF)]
+Name = Annotated[str, Meta(max_length=253)]
 
 EGRESS = "egress"  # The listener that `Egress` opens.
+MAX_REFUSALS = 256  # In one reply.
 
 
 class Connect(Call, tag="connect"):
@@ -43,11 +45,44 @@ class Unlisten(Call, tag="unlisten"):
 
 
 class Egress(Call, tag="egress"):
-    """Route the guest's connections to port 443 of these names to the host."""
+    """Route the guest's connections to these TCP ports of these names to the host."""
 
     names: list[str] = []
     env: dict[bytes, bytes] = {}
     ca: bytes = b""  # PEM.
+    ports: Annotated[list[Annotated[int, Meta(ge=1, le=0xFFFF)]], Meta(max_length=2048)] | None = (
+        None
+    )
+
+
+class Dialled(Message):
+    """The EVENT that begins a tunnel from the `EGRESS` listener."""
+
+    name: Name | None = None
+    port: Port = 443
+
+
+class Refusal(Struct, omit_defaults=True, frozen=True):
+    name: Name | None = None
+    port: Port | None = None  # None if the name got no address.
+
+
+class Refused(Message):
+    refusals: Annotated[list[Refusal], Meta(max_length=MAX_REFUSALS)] = []
+    offset: Count = 0  # How many came before the first of them.
+
+
+class Refusals(Call, tag="refusals"):
+    """What the guest itself has refused. It forgets the first `offset` of this boot."""
+
+    offset: Count = 0
+    wait: bool = False  # Until there is one.
+
+    reply_type = Refused
+
+    @property
+    def waits(self) -> bool:
+        return self.wait
 
 
 def matches(pattern: str, name: str) -> bool:

@@ -37,11 +37,21 @@ _FOR_TRIO = {
     "decimal": "class Decimal: pass",
     "uuid": "class UUID: pass\nclass SafeUUID: unknown = None",
 }
+_UNUSED_BY_PYROUTE2 = """
+    shutil subprocess pyroute2.iproute.ipmock pyroute2.netlink.rtnl.tcmsg
+    pyroute2.netlink.rtnl.ifinfmsg.tuntap pyroute2.statsd
+"""
+_FOR_PYROUTE2 = {
+    **dict.fromkeys(_UNUSED_BY_PYROUTE2.split(), HOLLOW),
+    "pyroute2": "",  # The package would import all of itself.
+    "multiprocessing": "Pipe = Queue = None\nclass Process: pass",
+    "unittest": "class mock: Mock = object",
+}
 STAND_INS = {
     "initd.boot.init": _FOR_TRIO,
     "initd.__main__": _FOR_TRIO
     | {"gettext": "gettext = str\nngettext = lambda one, many, n: many"},
-    "initd.boot.nic": {"pyroute2": ""},  # The package would import all of itself.
+    "initd.boot.nic": _FOR_PYROUTE2,
 }
 # Kept as bytecode, and run when a name in them is first used.
 DEFERRED = {

@@ -33,9 +33,9 @@ class Egress:
         self.set_rules(launch.config.allow)
 
     async def join(self, guest: AsyncGuest) -> None:
-        names = rules.names(self._gateway.rules)
+        names, ports = rules.names(self._gateway.rules), rules.ports(self._gateway.rules)
         try:
-            await internal.set_egress(guest, names, self._env, self._gateway.ca.certificate)
+            await internal.set_egress(guest, names, ports, self._env, self._gateway.ca.certificate)
         finally:
             self.start()  # The guest may be listening, though a later step of its own has failed.
 
@@ -53,6 +53,6 @@ class Egress:
             internal.without_pings(endpoint.DIRECT) as guest,
             anyio.create_task_group() as group,
         ):
-            while tunnel := await internal.accept_egress(guest):
-                group.start_soon(self._gateway.serve, tunnel, None, 443)
+            while accepted := await internal.accept_egress(guest):
+                group.start_soon(self._gateway.serve, *accepted)
         self._serving = None  # The guest has no listener, until a later `join`.

@@ -28,9 +28,18 @@ from ...home.folders import Folder
 from ...home.records import RunState
 from ...vmm.choice import DRIVERS
 from ...vmm.machine import VmmError
-from ..protocol import DONE, READY, ChangeRules, ControlRequest, Expire, Extend, Launch, Save
+from ..protocol import (
+    DONE,
+    READY,
+    ChangeRules,
+    ControlRequest,
+    Launch,
+    Save,
+    UpdateLog,
+)
 from . import booting, console, endpoint
 from .lifespan import Lifespan
+from .refusals import RefusalLog
 from .saving import CannotContinue, Saver
 from .space import SpaceCheck
 
@@ -66,6 +75,7 @@ class Supervisor:
         self._failure: str | None = None
         self._booted = False
         self._egress: Egress | None = None
+        self._refusals = RefusalLog(folder.egress_log)
         self._listening = anyio.Event()
         self._exclusive = anyio.Lock()  # Held to save the VM, change its rules or stop it.
         saved = folder.paused if folder.paused.exists() else None
@@ -130,6 +140,7 @@ class Supervisor:
             group.start_soon(on_signal)
             if self._launch.purpose == "use":
                 group.start_soon(self._lifespan.watch, end)
+                group.start_soon(self._refusals.follow)
             elif self._launch.purpose == "stop":
                 end("")
             await ending.wait()
@@ -195,9 +206,8 @@ class Supervisor:
                     await stream.send(b"it was started by an older keelvm")
                     return
                 # A request for more time must not wait behind a snapshot while the time runs out.
-                async with (
-                    nullcontext() if isinstance(request, Extend | Expire) else self._exclusive
-                ):
+                is_exclusive = isinstance(request, Save | ChangeRules)
+                async with self._exclusive if is_exclusive else nullcontext():
                     try:
                         await self._handle(request)
                     except (*_FAILURES, ImportError) as error:
@@ -220,6 +230,9 @@ class Supervisor:
             await self._save(request)
         elif isinstance(request, ChangeRules):
             await self._change_rules(request)
+        elif isinstance(request, UpdateLog):
+            if not self._run.saving:  # It caught up before the guest was frozen.
+                await self._refusals.catch_up()
         elif self._run.stopping is not None:
             raise SandboxError("it is stopping")
         else:
@@ -229,6 +242,7 @@ class Supervisor:
 
     async def _save(self, request: Save) -> None:
         saver = Saver(self._folder, self._launch, self._vmm, self._set_saving)
+        await self._refusals.catch_up()
         if self._egress:
             await self._egress.stop()
         try:
@@ -260,6 +274,7 @@ class Supervisor:
 
     async def _stop(self) -> None:
         with anyio.move_on_after(STOP_TIMEOUT), suppress(vsock_rpc.GuestError):
+            await self._refusals.catch_up()
             with suppress(vsock_rpc.GuestLost):  # It may be on its way down already.
                 async with vsock_rpc.AsyncGuest(endpoint.DIRECT) as guest:
                     await guest.shutdown()

@@ -11,7 +11,7 @@ import anyio
 from ...wire import frames
 from ...wire.errors import Failure, InvalidArgument, ProtocolError, from_failure, os_error
 from ...wire.frames import Kind
-from ...wire.tunnels import Accept, Connect
+from ...wire.tunnels import Accept, Connect, Dialled
 from ..arguments import Text
 from ..transport.connection import Disconnected
 from ..transport.link import Link
@@ -33,6 +33,7 @@ class AsyncTunnel:
         self._exchange = exchange
         self._call = call
         self._connection = exchange.connection
+        self._dialled = Dialled()  # It means something only for the gateway's listener.
         self._sent_eof = False
         self._got_eof = False
         self._unread = b""
@@ -134,9 +135,12 @@ async def open_to(link: Link, target: int | Text) -> AsyncTunnel:
 async def establish(link: Link, call: Connect | Accept, boot: str | None = None) -> AsyncTunnel:
     exchange = Exchange(link, call, boot)
     try:
-        if (await exchange.receive(most=1))[0][0] is not Kind.EVENT:
+        [(kind, body)] = await exchange.receive(most=1)
+        if kind is not Kind.EVENT:
             raise ProtocolError("a tunnel did not begin with its event")
+        tunnel = AsyncTunnel(link, exchange, call)
+        tunnel._dialled = frames.decode(body, Dialled)
     except BaseException:
         exchange.close()
         raise
-    return AsyncTunnel(link, exchange, call)
+    return tunnel
