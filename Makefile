@@ -6,7 +6,10 @@ unexport PYTHONDONTWRITEBYTECODE
 APT := debian-archive-keyring e2fsprogs fakeroot libarchive-tools mmdebstrap patchelf python3-venv \
        qemu-system-x86 skopeo squashfs-tools uidmap zstd
 # A compiler for the tuned kernel, and what makes the tests' inputs.
-APT_TESTS := bc bison chromium curl flex gcc git iproute2 libc6-dev libelf-dev strace umoci
+APT_TESTS := bc bison chromium curl flex gcc git gpg gpg-agent iproute2 libc6-dev libelf-dev \
+             strace umoci
+# Debian's npm would replace a Node from elsewhere.
+APT_TESTS += $(if $(shell command -v npm),,npm)
 
 .PHONY: demo test test-slow test-huge bench soak lint generate setup lock
 .PHONY: system-packages test-packages bench-packages
