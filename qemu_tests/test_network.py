@@ -14,7 +14,7 @@ import pytest
 
 from keelvm import Sandbox, SandboxError
 from keelvm.home import snapshots
-from qemu_tests.support import debian_image_file, describe, processes_of, wakeups
+from qemu_tests.support import describe, processes_of, wakeups
 from tests.support import keelvm, sh
 from tests.upstream import NAMES, upstream
 
@@ -32,9 +32,8 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def box(server, tuned):
-    image = debian_image_file("nodejs", "python3-pip")
     options = {"allow": [server.rule()], "secrets": {f"KEY@{API}": KEY}}
-    with Sandbox.start("online", image=image, kernel="tuned", disk_size="1G", **options) as box:
+    with Sandbox.start("online", image="default", kernel="tuned", disk_size="1G", **options) as box:
         yield box
 
 
