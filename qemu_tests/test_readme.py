@@ -17,7 +17,9 @@ def run(*words):
 
 
 def test_the_first_commands():
-    assert " x86_64 GNU/Linux" in run("sh", "-ec", re.sub(r"(?m)^make test.*", "", FIRST))
+    """The install needs a mirror, so mirrors/test_installers.py runs that line."""
+    script = re.sub(r"(?m)^(make test|keelvm run --allow).*", "", FIRST)
+    assert "written before the reboot" in run("sh", "-ec", script)
 
 
 def test_the_python():

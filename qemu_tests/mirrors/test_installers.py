@@ -4,6 +4,8 @@ The guests have the default image and kernel, and the installers their stock set
 is routed to the mirror. The tests share a sandbox, and each installs something else.
 """
 
+import shlex
+
 import pytest
 
 from keelvm import Sandbox
@@ -50,9 +52,10 @@ def dev(mirror):
     box.remove()
 
 
-def test_pip_installs_in_a_throwaway_sandbox(mirror):
-    script = 'pip install requests && python -c "import requests"'
-    said = succeed("run", "--allow", f"*{mirror.route}", "--", "sh", "-c", script)
+def test_the_readmes_pip_install(mirror, pytestconfig):
+    readme = (pytestconfig.rootpath / "README.md").read_text().splitlines()
+    [words] = [shlex.split(line)[1:] for line in readme if line.startswith("keelvm run --allow")]
+    said = succeed(*(f"*{mirror.route}" if word == "*" else word for word in words))
     assert "requests-2.32.3" in said.partition("Successfully installed")[2]
 
 
