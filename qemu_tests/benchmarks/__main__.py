@@ -14,6 +14,7 @@ PARTS = [starts.starts, calls.calls, calls.idle, transfers.files, transfers.outp
 PARTS += [
     transfers.trees,
     gateway.gateway,
+    gateway.download,
     growth.growth,
     starts.crowd,
     starts.stored,

@@ -1,4 +1,4 @@
-"""The delay that the gateway adds to each event of a stream."""
+"""The delay that the gateway adds to each event of a stream, and its cost to a download."""
 
 import asyncio
 import statistics
@@ -10,6 +10,7 @@ from keelvm import Sandbox
 from tests.upstream import NAMES, upstream
 
 EVENTS = 60
+DOWNLOAD_MIB = 256
 API = NAMES[0]
 
 
@@ -45,3 +46,30 @@ def gateway(report, scratch):
     report.add("An event's way into the guest and out again", "s", delays)
     bare, ours = (statistics.median(found) for found in delays.values())
     report.add("The gateway's share", "s", {"added to each event": [ours - bare]})
+
+
+def download(report, scratch):
+    """The guest's curl fetches from one server, which speaks the same HTTP both ways."""
+    for version, protocol in {"1.1": "http/1.1", "2": "h2"}.items():
+        with (
+            upstream(scratch / version, [protocol]) as server,
+            Sandbox.start(kernel="tuned", allow=[server.rule()]) as box,
+            box.reverse(("127.0.0.1", server.port)) as bare,
+        ):
+            with open(server.files / "big", "wb") as file:
+                file.truncate(DOWNLOAD_MIB << 20)
+            figures = "%{size_download} %{http_version} %{time_total}"
+            curl = f"curl -fsS --http{version} -o /dev/null -w '{figures}' https://{API}/big"
+            ways = {
+                "a bare tunnel": f"{curl} -k --connect-to ::127.0.0.1:{bare.port}",
+                "the gateway": curl,
+            }
+            speeds = {name: [] for name in ways}
+            for _ in range(3):
+                for name, command in ways.items():
+                    size, spoken, seconds = box.run(command, text=True, check=True).stdout.split()
+                    assert (int(size), spoken) == (DOWNLOAD_MIB << 20, version)
+                    speeds[name].append(DOWNLOAD_MIB / float(seconds))
+        title = f"A download of {DOWNLOAD_MIB} MiB over HTTP/{version}"
+        tunnel, ours = report.add(title, "MiB/s", speeds).values()
+        report.target(f"{title}: the gateway's speed over a tunnel's", ours / tunnel, least=0.5)

@@ -24,8 +24,11 @@ MAX_STREAMS = 128
 _WINDOW = {True: 1 << 20, False: 256 << 10}  # Per stream. The key is whether we are the client.
 _BACKLOG = 256 << 10
 _CLOSING = "is closing the connection"
+# A field's name and value, with a NUL between them.
 _FIELD = re.compile(
-    rb":status\0[1-9]\d\d|content-length\0\d{1,19}|(?!content-length\0)[-!#$%&'*+.^_`|~\w]+\0[^\0\r\n]*"
+    rb":status\0[1-9]\d\d"
+    rb"|content-length\0\d{1,19}"
+    rb"|(?!content-length\0)[-!#$%&'*+.^`|~\w]+\0[^\0\r\n]*"
 )
 _MALFORMED = HeaderTuple(b":malformed", b"")
 
@@ -49,15 +52,19 @@ class _ResponseDecoder(Decoder):
 
 
 class _Signal:
+    """Wakes those who are waiting. It is sent for each frame, so it is cheap if no one is."""
+
     def __init__(self) -> None:
-        self._event = anyio.Event()
+        self._event: anyio.Event | None = None
 
     async def wait(self) -> None:
+        self._event = self._event or anyio.Event()
         await self._event.wait()
 
     def send(self) -> None:
-        self._event.set()
-        self._event = anyio.Event()
+        if self._event:
+            self._event.set()
+            self._event = None
 
 
 class Http2:
@@ -147,7 +154,7 @@ class Http2:
     def _dispatch(self, event: events.Event) -> None:
         if isinstance(event, events.RequestReceived) and self._on_request:
             self._on_request(Stream(self, event.stream_id))
-        if isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
+        if isinstance(event, _MORE_ROOM):
             self.settings_received.set()
             self.send_capacity.send()
         elif isinstance(event, events.ConnectionTerminated):
@@ -270,6 +277,7 @@ class Stream:
             raise kind(self._connection.stream.peer, reason)
 
 
+_MORE_ROOM = events.WindowUpdated | events.RemoteSettingsChanged
 _HEADS = events.RequestReceived | events.ResponseReceived | events.InformationalResponseReceived
 
 

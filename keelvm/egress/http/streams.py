@@ -12,7 +12,7 @@ from vsock_rpc import GuestError
 
 from .messages import Broken
 
-_PIECE = 256 << 10
+_PIECE = 16 << 10  # The most that a TLS record holds.
 
 
 class _Transport(ByteStream):
@@ -53,6 +53,7 @@ class Connection:
         self.speaks_h2 = False
         self._transport = _Transport(send, receive)
         self._stream: ByteStream = self._transport
+        self._read_ahead: ssl.SSLObject | None = None
 
     async def peek_server_name(self) -> str | None:
         """The name in the peer's TLS ClientHello, if it sends one. The bytes stay unread."""
@@ -88,6 +89,8 @@ class Connection:
                 ssl_context=context,
                 standard_compatible=False,
             )
+        if hostname:  # A guest's records come singly, so it cannot queue up much work in one step.
+            self._read_ahead = self._stream.extra(TLSAttribute.ssl_object)
         self.speaks_h2 = self._stream.extra(TLSAttribute.alpn_protocol) == "h2"
 
     async def send(self, data: bytes) -> None:
@@ -97,8 +100,14 @@ class Connection:
     async def receive(self) -> bytes:
         """Returns empty bytes at the end of the stream."""
         with self.peer_errors(), suppress(anyio.EndOfStream):
-            return await self._stream.receive(_PIECE)
+            return b"".join([await self._stream.receive(_PIECE), *self._decrypt_the_rest()])
         return b""
+
+    def _decrypt_the_rest(self) -> Iterator[bytes]:
+        """anyio gives one record at a time, and a download is much faster in larger pieces."""
+        with suppress(ssl.SSLWantReadError):
+            while self._read_ahead and (data := self._read_ahead.read(_PIECE)):
+                yield data
 
     @contextmanager
     def peer_errors(self, *more: type[Exception]) -> Iterator[None]:
