@@ -1,109 +1,21 @@
-"""The gateway behind a plain service's tunnel, with this machine's curl as the guest's program."""
+"""HTTPS through the gateway, with this machine's curl as the guest's program."""
 
 import base64
 import hashlib
 import json
 import socket
-import ssl
-import subprocess
-import threading
 import time
-from contextlib import contextmanager
-from types import SimpleNamespace
 
-import anyio
 import h2.connection
 import h2.events
 import pytest
-from anyio.from_thread import start_blocking_portal
 from websockets.sync.client import connect
 
-from keelvm.config import rules
-from keelvm.egress import log, secrets
-from keelvm.egress.authority import Authority
-from keelvm.egress.gateway import Gateway
+from tests.gateway.support import API, KEY, OTHER, PLACEHOLDER, PROTOCOLS, WILD, scripted
 from tests.support import eventually, noise
-from tests.upstream import NAMES, upstream
-from vsock_rpc.client.transport.address import Address
-from vsock_rpc.client.transport.link import Link, new_id
-from vsock_rpc.client.tunnels import forwards
-from vsock_rpc.wire.tunnels import Accept, Listen
 
-API, OTHER, WILD = NAMES
-KEY, PLACEHOLDER = "sk-the-real-key-0123456789", secrets.placeholder("KEY")
-PROTOCOLS = {"1.1": ["http/1.1"], "2": ["h2", "http/1.1"]}
 either_side = pytest.mark.parametrize("theirs", PROTOCOLS)
 either_client = pytest.mark.parametrize("ours", ["--http1.1", "--http2"])
-
-
-@pytest.fixture
-def theirs():
-    return "2"
-
-
-@pytest.fixture
-def server(tmp_path, theirs):
-    with upstream(tmp_path / "server", PROTOCOLS[theirs]) as state:
-        yield state
-
-
-@pytest.fixture
-def way_out(address, tmp_path, server):
-    ca = Authority(tmp_path / "ca.key")
-    (tmp_path / "ca.crt").write_bytes(ca.certificate)
-    gateway = Gateway("dev", ca, tmp_path / "log", {API: {"KEY": KEY}})
-
-    async def serve(task_status):
-        link = Link(Address.parse(address), patience=20)
-        call = Listen(link.owner, id=new_id())
-        link.leases.add(call.id)
-        try:
-            async with anyio.create_task_group() as group:
-                task_status.started((await link.call(call)).port)
-                while tunnel := await forwards.accept(link, Accept(call.id), None):
-                    group.start_soon(gateway.serve, tunnel, None, 443)
-        finally:
-            await link.close()
-
-    def words(url, *flags):
-        via = ["--noproxy", "*", "--connect-to", f"::127.0.0.1:{port}"]
-        return ["curl", "-sSN", "-m", "100", *via, "--cacert", tmp_path / "ca.crt", *flags, url]
-
-    def curl(url, *flags, **options):
-        return subprocess.run(words(url, *flags), capture_output=True, **options)
-
-    @contextmanager
-    def running(url, *flags):
-        with subprocess.Popen(words(url, *flags), stdin=-1, stdout=-1, stderr=-3) as process:
-            try:
-                yield process
-            finally:
-                process.kill()
-
-    def allow(*texts):
-        portal.call(gateway.set_rules, [rules.parse(text) for text in texts])
-
-    def tls(name=API):
-        context = ssl.create_default_context(cafile=tmp_path / "ca.crt")
-        context.verify_flags |= ssl.VERIFY_X509_STRICT
-        return context.wrap_socket(
-            socket.create_connection(("127.0.0.1", port), 60), server_hostname=name
-        )
-
-    with start_blocking_portal() as portal:
-        task, port = portal.start_task(serve)
-        allow(*map(server.rule, NAMES))
-        yield SimpleNamespace(
-            curl=curl, running=running, allow=allow, tls=tls, log=lambda: log.read(tmp_path / "log")
-        )
-        assert not task.done()
-        task.cancel()
-
-
-@pytest.fixture(autouse=True)
-def no_fault_of_ours(capfd):
-    yield
-    assert "Traceback" not in capfd.readouterr().err
 
 
 @either_client
@@ -238,26 +150,6 @@ def test_removing_a_rule_cuts_its_streams_and_no_others(way_out, server, ours):
         assert cut.wait(60) != 0
         server.released = 1
         assert (kept.stdout.read(), kept.wait(60)) == (b"\ndata: 1\n\n", 0)
-
-
-@contextmanager
-def scripted(server, way_out, protocol, script):
-    """An upstream for one connection, which does what the test says."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(server.ca.with_name("key.pem"))
-    context.set_alpn_protocols([protocol])
-
-    def serve():
-        with context.wrap_socket(listener.accept()[0], server_side=True) as sock:
-            # Or a close with input unread would discard an answer that has not left yet.
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            script(sock)
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        way_out.allow(f"{API}=127.0.0.1:{listener.getsockname()[1]},ca={server.ca}")
-        (thread := threading.Thread(target=serve, daemon=True)).start()
-        yield
-        thread.join(60)
 
 
 @either_client
