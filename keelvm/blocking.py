@@ -109,14 +109,18 @@ class Sandbox(Guest):
         run_blocking(lambda: self._inner.extend(lifetime, idle_timeout=idle_timeout))
 
     def allow(self, *rules: str) -> None:
-        """Let the guest reach these names over HTTPS. Each is NAME[=HOST:PORT][,ca=FILE].
+        """Let the guest reach these names.
 
+        Each is [http://]NAME[:PORT][=HOST:PORT][,tls=pass][,ca=FILE], or @FILE for a file of them.
         The sandbox remembers them, and need not be running.
         """
         run_blocking(lambda: self._inner.allow(*rules))
 
     def deny(self, *names: str) -> None:
-        """Remove the rules for these names, and end the connections that they allowed."""
+        """Remove the rules for these names, and end the connections that they allowed.
+
+        A bare name stands for all of its rules, and NAME:PORT or http://NAME for that one.
+        """
         run_blocking(lambda: self._inner.deny(*names))
 
     def egress_log(self) -> builtins.list[EgressRecord]:

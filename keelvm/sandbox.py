@@ -228,14 +228,18 @@ class AsyncSandbox(AsyncGuest):
         await client.send(self._folder, request, "could not be extended")
 
     async def allow(self, *rules: str) -> None:
-        """Let the guest reach these names over HTTPS. Each is NAME[=HOST:PORT][,ca=FILE].
+        """Let the guest reach these names.
 
+        Each is [http://]NAME[:PORT][=HOST:PORT][,tls=pass][,ca=FILE], or @FILE for a file of them.
         The sandbox remembers them, and need not be running.
         """
         await client.change_rules(self._folder, add=rules)
 
     async def deny(self, *names: str) -> None:
-        """Remove the rules for these names, and end the connections that they allowed."""
+        """Remove the rules for these names, and end the connections that they allowed.
+
+        A bare name stands for all of its rules, and NAME:PORT or http://NAME for that one.
+        """
         await client.change_rules(self._folder, remove=names)
 
     async def egress_log(self) -> builtins.list[EgressRecord]:

@@ -11,8 +11,9 @@ from initd.network.egress import resolver
 from keelvm import SandboxError
 from keelvm.config import nic, rules
 from keelvm.config.rules import Rule
-from keelvm.config.secrets import bindings, values
+from keelvm.config.secrets import bindings, check_rules, values
 from keelvm.egress import secrets
+from vsock_rpc.internal import matches
 
 INWARD = """
     127.0.0.1 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.169.254 100.100.100.200 224.0.0.1
@@ -52,15 +53,61 @@ def test_the_most_exact_rule_wins():
         ("api.example.com.:443", "api.example.com"),
         ("*.Bücher.example", "*.xn--bcher-kva.example"),
         ("api.example.com=[::1]", "api.example.com=[::1]:443"),
+        ("HTTP://A.com:80/=b", "http://a.com=b:80"),
+        ("*.a.com.:22=b", "*.a.com:22=b:22"),
+        ("https://a.com/, TLS=pass ", "a.com,tls=pass"),
+        ("*:993=b:1,tls=pass", "*:993=b:1,tls=pass"),
     ],
 )
 def test_rules_are_read_as_people_type_them(typed, meant):
     assert str(rules.parse(typed)) == meant
+    assert rules.parse(meant) == rules.parse(typed)
+
+
+def test_a_name_has_a_rule_for_each_port():
+    texts = ["a.com,tls=pass", "a.com", "a.com:22", "b.com", "http://b.com", "http://*", "*:5432"]
+    given = rules.merge(map(rules.parse, texts))
+    assert list(map(str, given)) == texts[1:]
+    assert (rules.names(given), rules.ports(given)) == (
+        ["a.com", "b.com", "*"],
+        [22, 80, 443, 5432],
+    )
+    found = [str(rules.find(given, name, 80)) for name in ("a.com", "b.com", "c.com")]
+    assert found == ["a.com", "http://b.com", "http://*"]
+    assert rules.find(given, "c.com") is rules.find(given, "b.com", 22) is None
+    assert rules.select(given, ["A.com"]) == ["a.com", "a.com:22"]
+    denied = ["https://b.com", "a.com:22=b:22", "http://*"]
+    assert rules.select(given, denied) == ["b.com", "a.com:22", "http://*"]
+    with pytest.raises(SandboxError, match=r"just a.com:5432: \*:5432 allows it"):
+        rules.select(given, ["a.com:5432"])
+
+
+@pytest.mark.parametrize(
+    "text", ["http://a.com", "a.com:22", "a.com,tls=pass", "*:22", "*,tls=pass"]
+)
+def test_only_https_carries_a_secret_or_matches_as_releases_match(text):
+    rule = rules.parse(text)
+    assert not matches(rule.name, "a.com")
+    with pytest.raises(SandboxError, match="the secret KEY is for a"):
+        check_rules({"KEY": ["a.com"]}, [rule])
+    check_rules({"KEY": ["a.com"]}, rules.merge([rule, rules.parse("a.com")]))
 
 
 @pytest.mark.parametrize(
     "typed",
-    ["", "ftp://a.com", "a.com/v1", "a.com:0", "1.2.3.4", "a*.com", "a.com,b.com", "a.com=b:0"],
+    [
+        "",
+        "ftp://a.com",
+        "a.com/v1",
+        "a.com:0",
+        "http://a.com:8080",
+        "a.com:80,tls=pass",
+        "a.com,tls=no",
+        "1.2.3.4",
+        "a*.com",
+        "a.com,b.com",
+        "a.com=b:0",
+    ],
 )
 def test_what_could_not_be_honoured_is_refused(typed):
     with pytest.raises(SandboxError, match="is not a"):

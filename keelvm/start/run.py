@@ -66,6 +66,8 @@ class _Attempt:
             await in_thread(self._launch)
             assert self._supervisor
             await self._supervisor.wait_until_ready()
+            if self._plan.restores and self._request.purpose == "use":
+                await client.warn_of_unusable_rules(self._folder, self._plan.config.allow)
             return self._supervisor.pid
         except BaseException as error:
             await uninterrupted(partial(self._undo, error))

@@ -12,6 +12,7 @@ import anyio
 import msgspec
 from msgspec import structs
 
+from vsock_rpc import GuestError, Unsupported, internal
 from vsock_rpc.internal import Address, in_thread, uninterrupted
 
 from ..config import rulefiles, rules
@@ -24,6 +25,7 @@ from .protocol import DONE, ChangeAnyRules, ChangeRules, ControlRequest, Save, U
 log = logging.getLogger("keelvm")
 
 _POLL = 0.02
+_PROBE_TIMEOUT = 10
 
 
 async def wait_until_ready(folder: Folder) -> bool:
@@ -95,6 +97,24 @@ async def change_rules(folder: Folder, add: Iterable[str] = (), remove: Iterable
     removed = await in_thread(lambda: rules.select(_config(folder).allow, denied))
     kind = ChangeRules if all(rule.transport == "https" for rule in added) else ChangeAnyRules
     await send(folder, kind(added, removed), "could not change its rules")
+    await warn_of_unusable_rules(folder, added)
+
+
+async def warn_of_unusable_rules(folder: Folder, allow: Iterable[Rule]) -> None:
+    """A guest whose memory an older keelvm saved leads only port 443 to the gateway."""
+    if not (unusable := next((rule for rule in allow if rule.port != rules.HTTPS_PORT), None)):
+        return
+    with anyio.move_on_after(_PROBE_TIMEOUT), suppress(GuestError, OSError):
+        async with internal.without_pings(folder.address) as guest:
+            try:
+                await internal.refusals(guest, 0, wait=False)  # The same guests lack this call.
+            except Unsupported:
+                log.warning(
+                    "sandbox %r was booted by an older keelvm, and reaches only port 443: "
+                    "%s needs a cold boot, so stop it and start it again, or use --cold",
+                    folder.name,
+                    unusable.name,
+                )
 
 
 async def update_egress_log(folder: Folder) -> None:

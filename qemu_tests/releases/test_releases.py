@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from keelvm import Sandbox
+from keelvm import Sandbox, SandboxError
 from qemu_tests.releases.e2b_api import serving
 from qemu_tests.support import alive, describe, is_clean
 from tests.releases.versions import TODAY
@@ -74,7 +74,7 @@ def test_a_paused_sandbox_resumes(stored, server):
     assert is_clean("paused")
 
 
-def test_a_snapshot_starts(stored, server):
+def test_a_snapshot_starts(stored, server, caplog):
     [info] = [info for info in Sandbox.list_snapshots() if info.name == "saved"]
     # The space that it takes can change as the host's filesystem writes it out.
     assert_same_fields(info, stored.snapshots["saved"] | {"size": info.size})
@@ -82,6 +82,10 @@ def test_a_snapshot_starts(stored, server):
         assert box.info().hostname == "copy"
         assert_job_goes_on(box, "copied")
         assert_whole(box, server, "running")
+        box.allow(f"{OTHER}:22")
+        box.pause()
+        box.resume()
+    assert caplog.text.count(f"{OTHER}:22 needs a cold boot") == 2
 
 
 def test_a_sandbox_under_the_releases_supervisor_can_be_managed(release, stored, server):
@@ -100,6 +104,9 @@ def test_a_sandbox_under_the_releases_supervisor_can_be_managed(release, stored,
         assert fetch(box, OTHER).exit_code == 0
         box.deny(OTHER)
         assert fetch(box, OTHER).exit_code != 0
+        for rule in (f"{OTHER}:22", f"http://{OTHER}", f"{OTHER},tls=pass"):
+            with pytest.raises(SandboxError, match="older keelvm"):
+                box.allow(rule)
         assert describe("running").allow == before.allow
 
         with Sandbox.start(snapshot=box.snapshot()) as copy:

@@ -162,3 +162,14 @@ def test_a_python_built_against_an_old_glibc_starts_a_sandbox(monkeypatch):
         monkeypatch.delattr(f"os.{name}", raising=False)
     with used() as box:
         assert contents(box) == BOTH
+
+
+def test_every_kind_of_rule_is_added_and_denied_running_or_not(caplog):
+    with start("dev", allow=["a.com", "b.com:22"]) as box:
+        box.allow("a.com:22", "http://a.com", "b.com,tls=pass")
+        box.deny("a.com")
+        assert Sandbox.list()[0].allow == ["b.com:22", "b.com,tls=pass"]
+        box.stop()
+        box.deny("b.com:443")
+        assert Sandbox.list()[0].allow == ["b.com:22"]
+    assert "cold boot" not in caplog.text
