@@ -43,7 +43,7 @@ async def serve(machine: Machine, listener: socket.socket) -> None:
         jobs = JobTable(tasks, ledger, children, activity, machine.new_group, env)
         harnesses = HarnessService(tasks, jobs, machine.harnesses)
         tunnels = TunnelService(owners)
-        network = NetworkService(machine, tasks, children, jobs, tunnels)
+        network = NetworkService(machine, tasks, jobs, tunnels)
         system = SystemService(machine, jobs, owners, harnesses, network)
         handlers: Handlers = {
             Idle: activity.wait_idle,

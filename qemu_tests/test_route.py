@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from initd.network.egress.addresses import MAX_NAMES
+from initd.network.egress.resolver import MAX_NAMES
 from keelvm import Sandbox
 from keelvm_build import cache
 from qemu_tests.support import describe, make_busybox_root
 from tests.support import eventually, sh
 from tests.upstream import NAMES, upstream
 
-API, OTHER, WILD = NAMES
+API, _, WILD = NAMES
 HELLO = f"curl -sS https://{API}/hello"
 SERVERS = """
 import socket, time
@@ -120,7 +120,7 @@ def test_the_first_rule_takes_no_port_and_other_ports_are_carried_or_logged(tune
 
 
 @pytest.mark.slow
-def test_containers_and_copies_reach_it_and_a_deleted_interface_comes_back(tuned, server):
+def test_containers_and_copies_reach_it(tuned, server):
     rules = [server.rule(), server.rule(WILD)]
     with Sandbox.start(kernel="tuned", warm=True, privileged=True, allow=rules) as box:
         assert "egress" in box.info().timeline  # The warm guest had made the interface.
@@ -138,10 +138,6 @@ def test_containers_and_copies_reach_it_and_a_deleted_interface_comes_back(tuned
         eventually(
             lambda: b'"port":22' in Path(describe(box.name).folder, "egress.log").read_bytes()
         )
-
-        sh(box, "/busybox ip link delete keelvm0")
-        box.allow(server.rule(OTHER))
-        assert sh(box, HELLO) == "hello "
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 from ipaddress import ip_address, ip_network
 
-from initd.network.egress.addresses import MAX_NAMES, NETWORK, Addresses
+from initd.network.egress.resolver import MAX_NAMES, NETWORK, Addresses
 
 
 def test_a_name_keeps_its_address_while_it_is_pinned_or_in_use():
@@ -17,9 +17,9 @@ def test_a_name_keeps_its_address_while_it_is_pinned_or_in_use():
         given.append(addresses.of(f"n{number}"))
         assert addresses.of("used") == before["used"]
         if number == MAX_NAMES:
-            found = [addresses.name_at(address) for address in before.values()]
+            found = [addresses.names.get(address) for address in before.values()]
             assert found == ["pinned", None, "used", None]
     assert len(set(given[:60_000])) == 60_000
     assert all(ip_address(address) in ip_network(NETWORK) for address in set(given))
     assert not {before["pinned"], before["used"]} & set(given)
-    assert sum(addresses.name_at(address) is not None for address in set(given)) == MAX_NAMES - 1
+    assert sum(addresses.names.get(address) is not None for address in set(given)) == MAX_NAMES - 1

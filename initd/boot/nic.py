@@ -37,7 +37,7 @@ def join_gateway() -> None:
     It needs no guard, since it acts only through the netlink sockets that it is handed.
     """
     near_fd, far_namespace, far_fd = map(int, sys.argv[1:4])
-    name, guest, router, names = sys.argv[4:]
+    name, guest, router, names = "keelvm0", *sys.argv[4:]
     try:
         with IPRoute(fileno=near_fd) as near, IPRoute(fileno=far_fd) as far:
             peer = {"ifname": name, "net_ns_fd": far_namespace}

@@ -57,7 +57,7 @@ class JobTable:
         }
         self._tasks = tasks
         self._ledger = ledger
-        self._children = children
+        self.children = children
         self._activity = activity
         self._new_group = new_group
         self._pool = Pool()
@@ -98,7 +98,7 @@ class JobTable:
             for prepare in self.before_start:
                 await prepare()
             env = {name: value for part in self.env.values() for name, value in part.items()}
-            await job.start(call.command, env, self._children)
+            await job.start(call.command, env, self.children)
         self._ledger.record(job.id, fingerprint)
         if call.chosen:
             self._chosen_ids.add(job.id)

@@ -8,7 +8,7 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from vsock_rpc.disk import staging
 from vsock_rpc.wire.errors import os_error
@@ -26,25 +26,15 @@ def enter(ours: str) -> None:
     change_root(_roots[1])
 
 
-@contextmanager
-def as_jobs_see_it() -> Iterator[None]:
-    """For this thread alone, so that its child inherits the jobs' mounts."""
-    if not _roots:
-        yield
-        return
-    syscalls.unshare(syscalls.CLONE_FS)
-    try:
-        change_root(_roots[0])
-        yield
-    finally:
-        change_root(_roots[1])
+def as_jobs_see_it() -> AbstractContextManager[None]:
+    return rooted_at(_roots[0]) if _roots else nullcontext()
 
 
 @contextmanager
 def rooted_at(folder: int) -> Iterator[None]:
-    """For this thread alone, so that its child sees nothing but that folder."""
+    """For this thread alone, so that its child inherits that root."""
     syscalls.unshare(syscalls.CLONE_FS)
-    before = os.open("/", os.O_RDONLY)
+    before = os.open("/", os.O_PATH)
     try:
         change_root(folder)
         yield

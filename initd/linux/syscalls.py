@@ -1,6 +1,8 @@
 """The system calls that `os` lacks, as thin wrappers that raise `OSError`. x86-64 only."""
 
+import fcntl
 import os
+import socket
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -30,7 +32,6 @@ CLONE_NEWNET = 0x40000000
 RB_AUTOBOOT = 0x01234567
 RB_DISABLE_CAD = 0
 
-_SYS_SETSOCKOPT = 54
 _SYS_SETGROUPS = 116
 _SYS_SETRESUID = 117
 _SYS_SETRESGID = 119
@@ -49,7 +50,8 @@ _PR_CAPBSET_DROP = 24
 _PR_SET_CHILD_SUBREAPER = 36
 _CAPABILITY_VERSION_3 = 0x20080522
 _MNT_DETACH = 2
-_SOL_SOCKET, _SO_ATTACH_FILTER = 1, 26
+_SO_ATTACH_FILTER = 26
+_SIOCGSKNS = 0x894C
 
 _POSIX_SPAWN_RESETIDS = 0x01
 _POSIX_SPAWN_SETSIGDEF = 0x04
@@ -124,16 +126,29 @@ def set_pid_namespace(fd: int) -> None:
     _call("setns", fd, CLONE_NEWPID)
 
 
-def set_network_namespace(fd: int) -> None:
-    """For this thread."""
-    _call("setns", fd, CLONE_NEWNET)
+def open_network_namespace() -> int:
+    """This thread's. Under the seal, the links in /proc lead nowhere."""
+    with socket.socket(socket.AF_UNIX) as sock:
+        return fcntl.ioctl(sock, _SIOCGSKNS)
 
 
-def attach_filter(fd: int, program: Sequence[tuple[int, int, int, int]]) -> None:
+@contextmanager
+def network_namespace(fd: int | None) -> Iterator[None]:
+    """Enter it, if it is given, and in any case return afterwards. For this thread alone."""
+    before = open_network_namespace()
+    try:
+        _call("setns", fd or before, CLONE_NEWNET)
+        yield
+    finally:
+        _call("setns", before, CLONE_NEWNET)
+        os.close(before)
+
+
+def attach_filter(sock: socket.socket, program: Sequence[tuple[int, int, int, int]]) -> None:
     """Have a socket get only the packets that a classic BPF program keeps."""
     code = _ffi.new("char[]", b"".join(struct.pack("HBBI", *row) for row in program))
-    header = _ffi.new("long[]", [len(program), int(_ffi.cast("long", code))])
-    _syscall(_SYS_SETSOCKOPT, fd, _SOL_SOCKET, _SO_ATTACH_FILTER, header, _ffi.sizeof(header))
+    header = struct.pack("HP", len(program), int(_ffi.cast("long", code)))
+    sock.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, header)
 
 
 def drop_from_bounding_set(capability: int) -> None:

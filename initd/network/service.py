@@ -14,7 +14,6 @@ import trio
 from vsock_rpc.wire import tunnels as wire
 from vsock_rpc.wire.errors import Unsupported
 
-from ..jobs.children import Children
 from ..jobs.launch import check_env
 from ..jobs.table import JobTable
 from ..machine import Machine
@@ -29,12 +28,7 @@ from .tunnels import TunnelService
 
 class NetworkService:
     def __init__(
-        self,
-        machine: Machine,
-        tasks: Tasks,
-        children: Children,
-        jobs: JobTable,
-        tunnels: TunnelService,
+        self, machine: Machine, tasks: Tasks, jobs: JobTable, tunnels: TunnelService
     ) -> None:
         self._machine = machine
         self._jobs = jobs
@@ -42,8 +36,7 @@ class NetworkService:
         self._roots = partial(os.pread, machine.public_roots, 1 << 20, 0)
         self._steps = Steps(tasks)
         jobs.before_start.append(self._steps.retry)  # The job before may have made room.
-        self.route = Route(machine, tasks, children, tunnels, self._steps)
-        jobs.before_start.append(self.route.refusals.note_repeats_again)
+        self.route = Route(machine, tasks, jobs, tunnels, self._steps)
 
     def handlers(self) -> Handlers:
         return {wire.Egress: self.egress, wire.Refusals: self.route.refusals.report}

@@ -79,7 +79,9 @@ class TunnelService:
 
         The host can wait on it at once. The result sets its address and its ports.
         """
-        listener = self._listeners[name] = _new_listener(None, describe)
+        listener = self._listeners[name] = _Listener(
+            None, 0, {}, select.epoll(), trio.Lock(), describe
+        )
         return partial(_set_ports, listener)
 
     async def accept(self, call: wire.Accept, connection: Connection) -> None:
@@ -128,12 +130,8 @@ async def _dial(call: wire.Connect) -> Socket:
     raise os_error(codes[0], "connect", call.path or f"localhost:{call.port}")
 
 
-def _new_listener(owner: str | None, describe: Describe = lambda _: Empty()) -> _Listener:
-    return _Listener(owner, 0, {}, select.epoll(), trio.Lock(), describe)
-
-
 def _listen(owner: str, port: int) -> _Listener:
-    listener = _new_listener(owner)
+    listener = _Listener(owner, 0, {}, select.epoll(), trio.Lock(), lambda _: Empty())
     for family, host in _LOOPBACKS:
         try:
             port = _bind(listener, family, host, port)

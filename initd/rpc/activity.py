@@ -52,8 +52,7 @@ class Activity:
     @contextmanager
     def during(self, call: Call, connection: Connection) -> Iterator[None]:
         """Count a call as activity: for as long as it runs or, if passive, only its traffic."""
-        is_keep_alive = isinstance(call, Ping) and call.owner
-        if is_keep_alive or isinstance(call, Idle | Refusals):
+        if isinstance(call, Idle | Refusals) or (isinstance(call, Ping) and call.owner):
             yield
             return
         self.touch()

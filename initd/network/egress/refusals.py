@@ -23,33 +23,14 @@ from . import resolver
 _REPEAT_SECONDS = 5.0  # One look-up is several queries.
 _PAUSE = 0.1  # Between reads, so that a flood costs little.
 _MOST_PACKETS = 512  # In one read. A socket holds fewer.
-
-# Classic BPF, on an IPv4 packet. Each row is an operation, two jumps and a constant.
-_HEADER_SIZE, _LOAD_BYTE, _LOAD_SHORT, _IF_EQUAL, _KEEP = 0xB1, 0x50, 0x48, 0x15, 0x06
-_UNANSWERED_QUERY = [
-    (_HEADER_SIZE, 0, 0, 0),
-    (_LOAD_SHORT, 0, 0, 0),
-    (_IF_EQUAL, 0, 3, 0x0303),  # ICMP's "port unreachable", which quotes the datagram.
-    (_LOAD_SHORT, 0, 0, 8 + 20 + 2),
-    (_IF_EQUAL, 0, 1, 53),
-    (_KEEP, 0, 0, 1024),
-    (_KEEP, 0, 0, 0),
-]
-_SYN = [
-    (_HEADER_SIZE, 0, 0, 0),
-    (_LOAD_BYTE, 0, 0, 13),
-    (0x54, 0, 0, 0x12),  # Of the flags, just SYN and ACK.
-    (_IF_EQUAL, 0, 1, 0x02),
-    (_KEEP, 0, 0, 64),
-    (_KEEP, 0, 0, 0),
-]
+_PORT_UNREACHABLE, _SYN, _ACK = 0x0303, 0x02, 0x10
 
 Reader = Callable[[str, bytes], Refusal | None]  # Given a packet's destination and its payload.
 
 
 class Refusals:
     def __init__(self) -> None:
-        self._sockets: dict[int, tuple[socket.socket, Reader]] = {}
+        self._sockets: list[tuple[socket.socket, Reader]] = []
         self._ready = select.epoll()
         self._wait_lock = trio.Lock()
         self._kept: list[Refusal] = []
@@ -61,23 +42,22 @@ class Refusals:
         """Those for an address, sent to a port 53 on which nothing listens."""
 
         def read(_: str, icmp: bytes) -> Refusal | None:
-            asked = resolver.parse(icmp[8 + 20 + 8 :])
-            if asked and asked.kind in (resolver.A, resolver.AAAA) and not is_allowed(asked.name):
-                return Refusal(asked.name)
+            udp = icmp[8 + 20 :]  # It quotes the datagram.
+            asked = resolver.parse(udp[8:]) if int.from_bytes(udp[2:4]) == 53 else None
+            if asked and asked[1][-4:] in (resolver.A, resolver.AAAA) and not is_allowed(asked[0]):
+                return Refusal(asked[0])
             return None
 
-        self._watch(socket.IPPROTO_ICMP, _UNANSWERED_QUERY, read)
+        self._watch(socket.IPPROTO_ICMP, read, at=0, mask=0xFFFF, value=_PORT_UNREACHABLE)
 
-    def watch_connections(
-        self, name_at: Callable[[str], str | None], is_open: Callable[[int], bool]
-    ) -> None:
-        """Those into this thread's network namespace."""
+    def watch_connections(self, names: dict[str, str], ports: Callable[[], set[int]]) -> None:
+        """Those into this thread's network namespace, for any but the open `ports`."""
 
         def read(address: str, tcp: bytes) -> Refusal | None:
             port = int.from_bytes(tcp[2:4])
-            return None if is_open(port) else Refusal(name_at(address), port)
+            return None if port in ports() else Refusal(names.get(address), port)
 
-        self._watch(socket.IPPROTO_TCP, _SYN, read)
+        self._watch(socket.IPPROTO_TCP, read, at=12, mask=_SYN | _ACK, value=_SYN)
 
     async def note_repeats_again(self) -> None:
         self._recent.clear()
@@ -94,16 +74,19 @@ class Refusals:
                     self._read()
         return wire.Refused(self._kept[:], self._offset)
 
-    def _watch(self, protocol: int, program: list[tuple[int, int, int, int]], read: Reader) -> None:
+    def _watch(self, protocol: int, read: Reader, *, at: int, mask: int, value: int) -> None:
+        """Get the packets whose payload has that 16-bit value."""
         sock = socket.socket(socket.AF_INET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol)
-        syscalls.attach_filter(sock.fileno(), program)
-        self._sockets[sock.fileno()] = sock, read
+        # In BPF: skip the IP header, load, mask and compare. Then keep the packet, or drop it.
+        compare = [(0xB1, 0, 0, 0), (0x48, 0, 0, at), (0x54, 0, 0, mask), (0x15, 0, 1, value)]
+        syscalls.attach_filter(sock, [*compare, (0x06, 0, 0, 1024), (0x06, 0, 0, 0)])
+        self._sockets.append((sock, read))
         self._ready.register(sock, select.EPOLLIN)
 
     def _read(self) -> None:
         if time.monotonic() > self._recent_until or len(self._recent) >= MAX_REFUSALS:
             self._recent, self._recent_until = set(), time.monotonic() + _REPEAT_SECONDS
-        for sock, read in self._sockets.values():
+        for sock, read in self._sockets:
             with suppress(OSError):  # It has no more.
                 for _ in range(_MOST_PACKETS):
                     packet = sock.recv(1024)
