@@ -98,6 +98,7 @@ def test_the_first_rule_takes_no_port_and_other_ports_are_carried_or_logged(tune
         box.allow(server.rule(), f"*.db.test:5432=127.0.0.1:{database.getsockname()[1]}")
         assert b"PermissionError" in spy.wait(timeout=60).stderr
         assert sh(box, HELLO) == "hello "
+        assert "Could not find" not in Path(describe(box.name).folder, "console.log").read_text()
         servers.kill()
         assert next(box.spawn(["python3", "-c", SERVERS]).lines()) == "up"
 

@@ -151,8 +151,9 @@ def test_a_file_call_cannot_be_turned_against_pid_1(box):
 
 
 def test_a_command_cannot_be_started_in_a_folder_of_pid_1s(box):
-    for workdir in ("/proc/self/fd/3", "/proc/1/fd/3", "/proc/1/root"):
-        with pytest.raises(OSError, match=r"denied|No such"):
+    descriptors = [f"/proc/{who}/fd/{fd}" for who in ("self", 1) for fd in range(3, 12)]
+    for workdir in (*descriptors, "/proc/1/root"):
+        with pytest.raises(OSError, match=r"denied|No such|Not a directory"):
             box.run(["true"], workdir=workdir)
 
 

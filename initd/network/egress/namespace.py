@@ -48,4 +48,4 @@ def _spawn(runtime: int, namespace: int) -> int:
         # It is outside the jobs' cgroups. With two different groups, no job can trace it.
         with mount_views.rooted_at(runtime), syscalls.thread_ids(0, _NO_GROUP, [], real=True):
             words += GUEST, ROUTER, NETWORK
-            return os.posix_spawn(words[0], words, {}, file_actions=inherit)
+            return os.posix_spawn(words[0], words, {"PYTHONHOME": "/"}, file_actions=inherit)
