@@ -113,13 +113,14 @@ held[1].bind(("", 53))
 print("up", flush=True)
 time.sleep(600)
 """
-    with start_quick(memory="256M") as box:
+    with start_quick(memory="256M", privileged=True) as box:
+        sh(box, "echo 0 > /proc/sys/user/max_net_namespaces")  # So the gateway needs those ports.
         squatter = box.spawn(["python3", "-c", squat])
         next(squatter.lines())
         anchor = "/usr/local/share/ca-certificates/keelvm.crt"
         sh(box, f"rm /etc/hosts; mkdir -p /etc/hosts {anchor}")
         box.allow(server.rule())
-        assert "198.18.0.1" in box.files.read_text("/etc/resolv.conf")
+        assert "127.0.0.2" in box.files.read_text("/etc/resolv.conf")
         with pytest.raises(IsADirectoryError):
             box.configure(hosts={"mine.test": "127.0.0.9"}, hostname="renamed")
         with pytest.raises(IsADirectoryError):

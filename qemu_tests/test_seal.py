@@ -21,7 +21,7 @@ FORBIDDEN = {
     "read its memory": "cat /proc/1/mem",
     "read a thread's": "cat /proc/$(ls /proc/1/task | tail -1)/environ",
     "reach its root": "ls /proc/1/root/",
-    "reach its descriptors": "ls /proc/1/fd/3/",
+    "reach its descriptors": "for n in $(seq 3 11); do ls /proc/1/fd/$n/ && break; done",
     "open its program": "cat /proc/1/exe",
     "starve it": "prlimit --pid 1 --as=1",
     "raise a hard limit": "ulimit -Hn 1000000",
