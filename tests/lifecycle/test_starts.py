@@ -6,6 +6,7 @@ import pytest
 
 from keelvm import AlreadyRunning, BootError, CannotRestore, NotRunning, Sandbox, SandboxError
 from keelvm.home import warm
+from keelvm.home.folders import Folder
 from tests.lifecycle.support import BOTH, contents, start, states, used
 from tests.support import eventually
 
@@ -173,3 +174,18 @@ def test_every_kind_of_rule_is_added_and_denied_running_or_not(caplog):
         box.deny("b.com:443")
         assert Sandbox.list()[0].allow == ["b.com:22"]
     assert "cold boot" not in caplog.text
+
+
+def test_the_hosts_proxy_is_checked_only_if_asked_for_and_is_never_stored(monkeypatch):
+    monkeypatch.setenv("https_proxy", "socks5://127.0.0.1:1")
+    start("dev", allow=["a.com"]).stop()
+    with pytest.raises(SandboxError, match="HTTPS_PROXY"):
+        Sandbox.start("dev", host_proxy=True)
+    monkeypatch.setenv("https_proxy", "http://me:hunter2@127.0.0.1:1")
+    Sandbox.start("dev", host_proxy=True).stop()
+    assert Sandbox.list()[0].host_proxy
+    stored = [
+        path for path in Folder.named("dev").path.iterdir() if path.suffix in (".json", ".log")
+    ]
+    assert stored
+    assert not any(b"hunter2" in path.read_bytes() for path in stored)
