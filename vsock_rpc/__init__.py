@@ -19,7 +19,7 @@ from .wire.harnesses import ServiceInfo
 from .wire.jobs import JobInfo, Outcome
 from .wire.system import Info, Mount, Usage
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from .client.blocking.classes import (

@@ -29,8 +29,9 @@ from ..network import etc, hostnames
 from ..rpc import activity, listening
 from ..services import serve
 from ..system import identity
-from . import guard, mounts, seal, settings, shared_memory, systemd
-from .root import Root
+from . import guard, seal, settings, systemd
+from .filesystems import mounts, shared_memory
+from .filesystems.root import Root
 from .settings import RUNTIME, BootError
 
 _MODULES = f"{RUNTIME}/modules"
@@ -157,14 +158,8 @@ def _load_modules(*, with_nic: bool) -> None:
 
 def _set_up_nic(options: settings.Settings) -> None:
     script = "import gc, bundle; gc.disable(); bundle.load('initd.boot.nic').main()"
-    words = [
-        f"{RUNTIME}/ld.so",
-        f"{RUNTIME}/python",
-        "-c",
-        script,
-        options.address,
-        options.gateway,
-    ]
+    python = f"{RUNTIME}/ld.so", f"{RUNTIME}/python"
+    words = [*python, "-c", script, options.address, options.gateway]
     if os.waitpid(os.posix_spawn(words[0], words, {}), 0)[1]:
         raise BootError("the NIC could not be set up")
 

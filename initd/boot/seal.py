@@ -24,9 +24,9 @@ from contextlib import suppress
 from ..linux import mount_views, syscalls
 from ..linux.fds import read_file, write_setting
 from ..linux.syscalls import MS_NOATIME, MS_NODEV, MS_NOSUID, MS_NOSYMFOLLOW, MS_RDONLY, MS_REC
-from . import mounts
-from .mounts import NO_SUID_DEV_EXEC, HiddenMounts
-from .root import Layout
+from .filesystems import mounts
+from .filesystems.mounts import NO_SUID_DEV_EXEC, HiddenMounts
+from .filesystems.root import Layout
 from .settings import RUNTIME
 
 _JOB_CAPABILITIES = {

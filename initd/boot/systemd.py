@@ -17,7 +17,7 @@ from .. import console
 from ..jobs.children import Children
 from ..linux import pid_namespace, syscalls
 from ..linux.fds import write_setting
-from . import mounts
+from .filesystems import mounts
 from .settings import BootError
 
 _PROGRAMS = ("/usr/lib/systemd/systemd", "/lib/systemd/systemd")

@@ -28,15 +28,7 @@ from ...home.folders import Folder
 from ...home.records import RunState
 from ...vmm.choice import DRIVERS
 from ...vmm.machine import VmmError
-from ..protocol import (
-    DONE,
-    READY,
-    ChangeRules,
-    ControlRequest,
-    Launch,
-    Save,
-    UpdateLog,
-)
+from ..protocol import DONE, READY, ChangeRules, ControlRequest, Launch, Save, UpdateLog
 from . import booting, console, endpoint
 from .lifespan import Lifespan
 from .refusals import RefusalLog

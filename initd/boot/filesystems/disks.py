@@ -4,7 +4,7 @@ import os
 import struct
 from typing import NamedTuple
 
-from .settings import BootError
+from ..settings import BootError
 
 EXT4 = "ext4"
 SQUASHFS = "squashfs"

@@ -12,7 +12,7 @@ inodes, so those are empty files beside the overlay's layers, where no job can s
 import os
 from contextlib import suppress
 
-from ..linux.fds import read_file, write_setting
+from ...linux.fds import read_file, write_setting
 
 _INODES, _INODES_FLOOR, _INODES_FOR_JOBS = 48, 16, 4
 _TO_MOUNT = 3  # Inodes.

@@ -6,7 +6,7 @@ all of that, and no job could start to delete it. So these limits add up to less
 
 from contextlib import suppress
 
-from ..linux.fds import write_setting
+from ...linux.fds import write_setting
 
 _FOR_PROCESSES = 32 << 20  # At least.
 _PERCENT = {"/dev/shm": 60, "/run": 12, "/run/lock": 1, "/dev": 1}

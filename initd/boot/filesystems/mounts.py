@@ -3,8 +3,8 @@
 import os
 from contextlib import suppress
 
-from ..linux import syscalls
-from ..linux.syscalls import MS_BIND, MS_MOVE, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_REMOUNT
+from ...linux import syscalls
+from ...linux.syscalls import MS_BIND, MS_MOVE, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_REMOUNT
 from . import shared_memory
 
 NO_SUID_DEV_EXEC = MS_NOSUID | MS_NODEV | MS_NOEXEC

@@ -12,15 +12,15 @@ from harness_loader import disks as harness_disks
 from harness_loader import image
 from harness_loader.disks import Harness
 
-from .. import console
-from ..linux import syscalls
-from ..linux.fds import read_file
-from ..linux.syscalls import MS_NOATIME, MS_NODEV, MS_RDONLY, MS_REMOUNT
+from ... import console
+from ...linux import syscalls
+from ...linux.fds import read_file
+from ...linux.syscalls import MS_NOATIME, MS_NODEV, MS_RDONLY, MS_REMOUNT
+from ..settings import RUNTIME, BootError, Settings
 from . import disks, mounts
 from .disks import Disk
 from .mounts import HiddenMounts
 from .reserve import Reserve
-from .settings import RUNTIME, BootError, Settings
 
 # Part of the stored format. Without these, renaming a folder fails and hard links split.
 _OVERLAY = "redirect_dir=on,index=on,xino=on"

@@ -1,0 +1,1 @@
+"""Finding the disks, making `/` of them, and mounting the rest."""
