@@ -67,6 +67,7 @@ def test_only_what_was_reached_becomes_a_rule(tmp_path):
         record("old.test", 80, upstream="http"),
         record("pinned.test", upstream="tls"),
         record("inside.test", allowed=False, problem="it has a private address"),
+        record("distrusted.test", allowed=False, problem="the guest closed the connection"),
         record("down.test", problem="cannot be resolved"),
         record("other.test", None, allowed=False, upstream=None),
         record("db.test", 5432, allowed=False, upstream=None),
@@ -74,7 +75,7 @@ def test_only_what_was_reached_becomes_a_rule(tmp_path):
     (tmp_path / "rules").write_text(text := recording.rule_file(records))
     assert read(f"@{tmp_path}/rules") == ["b.test", "git.test:22", "http://old.test", "pinned.test"]
     assert "# refused: inside.test\n" in text
-    assert "# not reached: down.test\n" in text
+    assert "# not reached: distrusted.test\n# not reached: down.test\n" in text
     assert recording.missing_rules(records) == ["other.test", "db.test:5432"]
 
 

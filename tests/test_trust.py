@@ -300,3 +300,11 @@ def test_a_keystore_that_cannot_be_read_is_warned_of_and_the_rest_is_done(trust,
     assert der(FIRST) in (tmp_path / good).read_bytes()
     assert (tmp_path / huge).read_bytes() == bytes(2 << 20)
     assert huge in caplog.text
+
+
+async def test_stores_that_never_answer_do_not_hold_up_a_start(autojump_clock, caplog):
+    async def never(*args, **options):
+        await anyio.sleep_forever()
+
+    await Stores(SimpleNamespace(read=never)).install(pem(FIRST))
+    assert "took too long" in caplog.text

@@ -31,14 +31,12 @@ def explained(box: Sandbox, run: Callable[[], int], *, is_kept: bool) -> int:
 def _hint(missing: list[str], sandbox: str | None) -> str:
     named, more = missing[:_MAX_NAMED], len(missing) - _MAX_NAMED
     what = ", ".join(named) + (f" and {more} more" if more > 0 else "")
-    flags = " ".join(f"--allow {rule}" for rule in named)
+    fix = " ".join(f"--allow {rule}" for rule in named)
     if sandbox:
-        fix = f"keelvm egress allow {sandbox} {' '.join(named)} (or start it with {flags})"
-    else:
-        fix = flags
+        fix = f"keelvm egress allow {sandbox} {' '.join(named)} (or add {fix} to its flags)"
     return f"no rule lets the sandbox reach {what}. To allow that: {fix}"
 
 
 def _other_problems(records: list[EgressRecord]) -> list[str]:
-    refused = (r for r in records if not r.allowed and (r.upstream or not r.host) and r.problem)
+    refused = (r for r in filter(recording.is_refusal, records) if r.upstream or not r.host)
     return list(dict.fromkeys(str(record.problem) for record in refused))[:_MAX_NAMED]

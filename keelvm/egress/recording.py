@@ -7,6 +7,7 @@ read back as that one name.
 from collections.abc import Iterable
 
 from ..config import rules
+from .http.messages import GUEST
 from .log import EgressRecord
 
 _HEADER = "# An exact name is allowed at any address, even a private one: read this before use."
@@ -23,10 +24,15 @@ def rule_file(records: Iterable[EgressRecord]) -> str:
         if record.allowed and not record.problem:
             reached[rule] = _UNOPENED * (record.upstream == "tls")
         else:
-            others[rule] = "not reached" if record.allowed else "refused"
+            others[rule] = "refused" if is_refusal(record) else "not reached"
     lines = [rule + note for rule, note in sorted(reached.items())]
     lines += [f"# {why}: {rule}" for rule, why in sorted(others.items()) if rule not in reached]
     return "".join(f"{line}\n" for line in (_HEADER, *lines))
+
+
+def is_refusal(record: EgressRecord) -> bool:
+    """Whether the gateway said no, as opposed to the guest breaking off, as in a handshake."""
+    return not record.allowed and not (record.problem or "").startswith(GUEST)
 
 
 def missing_rules(records: Iterable[EgressRecord]) -> list[str]:

@@ -107,6 +107,19 @@ def test_a_connection_that_closes_as_it_is_reused(
     assert len(list(filter(None, heads))) == arrivals
 
 
+def test_a_request_whose_answer_had_begun_is_not_sent_again(way_out, server):
+    def script(sock):
+        for answer in (b"HTTP/1.1 204 No Content\r\n\r\n", b"HTTP/1.1 204 No"):
+            heads.append(read_head(sock))
+            sock.sendall(answer)
+
+    heads = []
+    with scripted(server, way_out, "http/1.1", script):
+        flags = "--http1.1", "-X", "DELETE", "-o", "/dev/null", "-w", "%{http_code}"
+        assert way_out.curl(f"https://{API}/[1-2]", *flags).stdout == b"204502"
+    assert len(heads) == 2
+
+
 def test_one_streams_bad_header_leaves_the_others_alone(way_out, server, tmp_path):
     heads = {
         "padded": [*OK, (b"x-a", b" b "), (b"content-length", b"2 "), (b"Connection", b"close")],

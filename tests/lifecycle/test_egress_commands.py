@@ -43,7 +43,7 @@ def test_the_log_is_followed_until_the_sandbox_stops():
     [
         (0, True, ""),
         (1, False, "reach a.test, b.test:22. To allow that: --allow a.test --allow b.test:22\n"),
-        (1, True, "To allow that: keelvm egress allow dev a.test b.test:22 (or start it with"),
+        (1, True, "To allow that: keelvm egress allow dev a.test b.test:22 (or add --allow"),
     ],
 )
 def test_a_failed_command_names_what_was_refused_meanwhile(capfd, code, is_kept, expected):

@@ -30,7 +30,9 @@ async def make(runtime: int, children: Children) -> int:
             await ended.wait()
         if child.exit is None:
             os.kill(child.pid, signal.SIGKILL)
-        if child.exit is None or child.exit.status:
+        if child.exit is None or os.WIFSIGNALED(child.exit.status):
+            raise InterruptedError("the set-up of the gateway's interface was killed: try again")
+        if child.exit.status:
             raise OSError("the veth pair could not be made")
     except OSError:
         os.close(made)

@@ -56,6 +56,8 @@ class Route:
                 return
             try:
                 self._namespace = await self._make_namespace()
+            except InterruptedError:  # The kernel is not at fault, so the next rule tries again.
+                raise
             except OSError as error:
                 console.log(f"the gateway has only port 443, on {_LOOPBACK}: {error}")
             else:
@@ -94,7 +96,8 @@ class Route:
                     await sock.sendto(reply, asker)
 
     def _address_of(self, name: str) -> str:
-        return self._addresses.of(name) if self._namespace else _LOOPBACK
+        is_own = name.endswith(".localhost")
+        return self._addresses.of(name) if self._namespace and not is_own else _LOOPBACK
 
     def _describe(self, accepted: socket.socket) -> wire.Dialled:
         address, port = accepted.getsockname()

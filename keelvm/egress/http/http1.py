@@ -49,6 +49,9 @@ class Http1:
         if isinstance(event, h11.Response | h11.InformationalResponse):
             headers = messages.end_to_end(event.headers.raw_items())
             return Response(event.status_code, headers, event.status_code not in (204, 304))
+        if self._h11.trailing_data[0] and self._h11.our_role is h11.CLIENT:
+            # It has begun to answer, so the request must not be sent again.
+            raise Broken(self.stream.peer, f"{messages.CLOSED} in the middle of its answer")
         raise Broken(self.stream.peer)
 
     def close(self) -> None:

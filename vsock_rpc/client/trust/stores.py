@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
+import anyio
+
 from ...wire.errors import Conflict, InvalidArgument
 from ...wire.system import CA_ANCHOR, CA_FILE
 from ..files.calls import AsyncFiles
@@ -28,6 +30,7 @@ _MAX_FILE = 1 << 20  # Mozilla's roots take a quarter of this.
 _MAX_HOMES = 32
 _MAX_CERTIFICATES = 256  # That are taken from one file of the guest's.
 _MAX_EXTRACTED = 1000
+_TIMEOUT = 30
 
 
 class Stores:
@@ -42,6 +45,13 @@ class Stores:
         new = decode(ca)
         if ca.strip() and not new:
             raise InvalidArgument("`ca` holds no certificate in PEM format")
+        # A guest's files could be made to take minutes, and a start must not fail of that.
+        with anyio.move_on_after(_TIMEOUT) as deadline:
+            await self._replace(new)
+        if deadline.cancelled_caught:
+            log.warning("some programs may not trust the CA: its stores took too long to change")
+
+    async def _replace(self, new: list[bytes]) -> None:
         old = await self._certificates(self._root + CA_FILE)
         gone = []
         if replaced := [one for one in old if one not in new]:
