@@ -193,7 +193,11 @@ def test_a_released_guests_bundle_of_our_ca_alone_gets_the_public_roots(trust, t
     assert trusted(cafile=tmp_path / DEBIAN) == {PUBLIC, FIRST}
 
 
-@pytest.mark.parametrize("ca", [b"ca.pem", pem(FIRST)[:99], pem(FIRST)[:60] + pem(FIRST)[-27:]])
+@pytest.mark.parametrize(
+    "ca",
+    [b"ca.pem", pem(FIRST)[:99], pem(FIRST)[:60] + pem(FIRST)[-27:]],
+    ids=["a name", "no end", "cut short"],
+)
 def test_what_is_no_certificate_is_refused_and_the_ca_before_stays(trust, tmp_path, ca):
     lay_out(tmp_path, LAYOUTS["debian"])
     trust.set(pem(SECOND))
