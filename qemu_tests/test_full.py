@@ -57,9 +57,11 @@ def test_a_full_disk_boots_forks_and_gets_its_gateway(start_quick, server):
         box.remove()
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("has_reserve", [True, False])
+@pytest.mark.parametrize(
+    "has_reserve",
+    [pytest.param(True, marks=pytest.mark.slow), pytest.param(False, marks=pytest.mark.huge)],
+)
 def test_a_disk_with_no_block_and_no_inode_boots_again_and_again(
     start_quick, busybox_image, tmp_path, has_reserve
 ):

@@ -61,8 +61,9 @@ def guest_frames(data):
     sock.recv = lambda size: next(waiting, b"")
     sock.sendmsg = lambda parts: sum(map(check_reply, parts))
     (connection := Connection(sock)).close = nothing
+    tasks = SimpleNamespace(start=nothing)
     server = Server(
-        None, Ledger(), Machine().hello, Activity(), dict.fromkeys(leaves(base.Call), handler)
+        tasks, Ledger(), Machine().hello, Activity(), dict.fromkeys(leaves(base.Call), handler)
     )
     trio.run(server._serve, connection)
 

@@ -151,8 +151,14 @@ def check(host, case, step, outcome):
             assert contents(copy) == BOTH
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("how", ["failure", "Task.cancel", "cancel scope"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        pytest.param("failure", marks=pytest.mark.slow),
+        pytest.param("Task.cancel", marks=pytest.mark.slow),
+        pytest.param("cancel scope", marks=pytest.mark.huge),  # A shield is enough against this.
+    ],
+)
 @pytest.mark.parametrize("name", CASES)
 def test_each_step_leaves_a_named_state_with_its_settings(host, monkeypatch, name, how):
     monkeypatch.setenv(steps.ALL, "1")
