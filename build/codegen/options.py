@@ -48,11 +48,7 @@ def generate() -> dict[Path, str]:
     text = _TEMPLATE.format(
         arguments=_body(map(_argument, OPTIONS)),
         stored=_body(_stored(option) for option in OPTIONS if option.is_stored),
-        listed=_body(
-            f"{option.name}: {_source(option.kind.listed or option.kind.stored)}"
-            for option in OPTIONS
-            if option.is_listed
-        ),
+        listed=_body(_listed(option) for option in OPTIONS if option.is_listed),
     )
     return {_TARGET: formatted(_TARGET, text)}
 
@@ -64,6 +60,13 @@ def _argument(option: Option) -> str:
 def _stored(option: Option) -> str:
     default = "" if option.default is NO_DEFAULT else f" = {option.default!r}"
     return f"{option.name}: {_source(option.kind.stored)}{default}"
+
+
+def _listed(option: Option) -> str:
+    """With a default, so that a new option breaks no program that makes a `SandboxInfo`."""
+    kind = option.kind
+    default = "" if option.default is NO_DEFAULT else f" = {kind.to_listed(option.default)!r}"
+    return f"{option.name}: {_source(kind.listed or kind.stored)}{default}"
 
 
 def _body(fields: Iterable[str]) -> str:

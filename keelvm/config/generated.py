@@ -88,16 +88,16 @@ class ListedOptions(Struct, kw_only=True, frozen=True):
     name: str
     state: Literal["starting", "running", "stopping", "paused", "stopped"]
     image: str | None
-    harnesses: list[str]
-    kernel: str
-    cpus: int
-    memory: int
-    disk_size: int
-    privileged: bool
-    net: str
-    allow: list[str]
-    host_proxy: bool
-    secrets: list[str]
-    guest_init: Literal["none", "systemd"]
-    lifetime: float | None
-    idle_timeout: float | None
+    harnesses: list[str] = []
+    kernel: str = "debian"
+    cpus: int = 1
+    memory: int = 1073741824
+    disk_size: int = 274877906944
+    privileged: bool = False
+    net: str = "none"
+    allow: list[str] = []
+    host_proxy: bool = False
+    secrets: list[str] = []
+    guest_init: Literal["none", "systemd"] = "none"
+    lifetime: float | None = None
+    idle_timeout: float | None = None
