@@ -11,7 +11,6 @@ from typing import Self, Unpack
 
 import anyio
 
-from harness_loader.manifest import HarnessError
 from keelvm_build.host.files import atomic_write
 from keelvm_build.host.tools import BuildError
 from vsock_rpc import AsyncGuest, InvalidArgument, internal
@@ -331,5 +330,5 @@ async def _start(folder: Folder, request: Request) -> int:
 def _explained() -> Iterator[None]:
     try:
         yield
-    except (BuildError, HarnessError, InvalidArgument) as error:
+    except (BuildError, InvalidArgument) as error:
         raise SandboxError(str(error)) from None

@@ -10,12 +10,10 @@ from importlib import import_module
 
 import click
 
-from harness_loader.manifest import HarnessError
 from keelvm_build.host.tools import BuildError
 from vsock_rpc import GuestError
 
 from ..errors import SandboxError
-from .output import LogFormatter, say
 
 _OWN_FAILURE = 125
 _MODULES = {
@@ -57,6 +55,8 @@ def cli() -> None:
 def main() -> None:
     gc.set_threshold(50_000)  # Importing makes many objects, and no garbage.
     atexit.register(gc.freeze)  # Nor is any worth collecting on the way out.
+    from .output import LogFormatter, say  # It imports the client, so not before that.
+
     handler = logging.StreamHandler()
     handler.setFormatter(LogFormatter())
     logging.basicConfig(handlers=[handler])
@@ -71,7 +71,7 @@ def main() -> None:
     except click.ClickException as error:
         error.show()
         sys.exit(_OWN_FAILURE if passes_code_on else error.exit_code)
-    except (SandboxError, GuestError, BuildError, HarnessError) as error:
+    except (SandboxError, GuestError, BuildError) as error:
         say(str(error))
     except OSError as error:
         path = "" if error.filename is None else f"{os.fsdecode(error.filename)}: "

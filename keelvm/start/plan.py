@@ -16,6 +16,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from harness_loader.image import is_variable
+from harness_loader.manifest import HarnessError
 from keelvm_build import disks, initramfs
 from keelvm_build.images import bases, making
 from keelvm_build.kernels import drivers, kernel
@@ -58,8 +59,11 @@ def make_plan(folder: Folder, request: Request) -> Plan:
     """The caller holds the folder's lock."""
     if folder.is_new() and request.resume_only:
         raise folder.not_running()
-    plan = _new(request) if folder.is_new() else _existing(folder, request)
-    _check_harness_env(folder, plan, request.options)
+    try:
+        plan = _new(request) if folder.is_new() else _existing(folder, request)
+        _check_harness_env(folder, plan, request.options)
+    except HarnessError as error:
+        raise SandboxError(str(error)) from None
     _check_tap(plan.machine)
     if request.purpose != "use":
         return plan

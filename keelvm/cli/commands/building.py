@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from harness_loader.image import Defaults
+from harness_loader.manifest import HarnessError
 from keelvm_build import disks, initramfs, rootfs
 from keelvm_build.host.files import atomic_write
 from keelvm_build.host.tools import BuildError
@@ -109,7 +110,10 @@ def kernel_(tuned: bool, output: Path) -> None:
 @params.output_option
 def harness(folder: Path, output: Path) -> None:
     """Pack FOLDER, which holds a harness.toml, as a read-only disk."""
-    spec = disks.harness(folder, output)
+    try:
+        spec = disks.harness(folder, output)
+    except HarnessError as error:
+        raise BuildError(str(error)) from None
     size = format_size(output.stat().st_size)
     say(f"wrote {output} ({size}): harness {spec.name!r}, which mounts at {spec.mount_point}")
 
