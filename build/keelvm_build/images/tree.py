@@ -67,14 +67,14 @@ class Tree:
 
     def add(self, path: str, node: Node) -> None:
         """Put `node` at `path`. A folder that replaces another keeps that one's content."""
-        if ".." in components(path):
+        if ".." in (parts := components(path)):
             raise BuildError(f"the entry {path!r} leads out of the tree")
         check_path(path)
         self._added += 1
         if self._added > MAX_ENTRIES:
             raise BuildError(f"an image may have {MAX_ENTRIES:,} entries")
-        if components(path):
-            *parents, name = components(path)
+        if parts:
+            *parents, name = parts
             parent = self.make_folder("/".join(parents))
             if node.info.isdir() and name in parent.children:
                 node.children = parent.children[name].children
