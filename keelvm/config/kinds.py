@@ -116,7 +116,7 @@ def _locate_image(image: str, locate: Locate) -> File:
     # Here, to keep the builder out of a mere join.
     from keelvm_build.images import bases, containers
 
-    is_ours = image in bases.BY_NAME and not os.path.isfile(image)
+    is_ours = bases.named(image) is not None
     try:
         found = locate(image)
     except ValueError:

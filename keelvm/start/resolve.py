@@ -53,7 +53,9 @@ def _new_root(options: VmOptions) -> Config:
         image = os.environ.get("KEELVM_IMAGE") or None
     if image is None:
         return Config(image=UNBUILT, source=bases.DEFAULT.name)
-    return Config(image=UNBUILT if _base(image) else _image(image, options), source=_name(image))
+    return Config(
+        image=UNBUILT if bases.named(image) else _image(image, options), source=_name(image)
+    )
 
 
 def _same_root(options: VmOptions, saved: Config) -> Config:
@@ -68,20 +70,15 @@ def _same_root(options: VmOptions, saved: Config) -> Config:
 
 
 def _is_saved_image(image: File, options: VmOptions, saved: Config) -> bool:
-    if base := _base(image):  # No two builds are alike, so a new one is not worth the wait.
+    if base := bases.named(image):  # No two builds are alike, so a new one is not worth the wait.
         built = making.built_base_image(base)
         return built is not None and store.add(built) == saved.image
     return _image(image, options) == saved.image
 
 
-def _base(image: File) -> bases.Base | None:
-    """One of our own images, unless a file has its name."""
-    return None if not isinstance(image, str) or os.path.isfile(image) else bases.BY_NAME.get(image)
-
-
 def _name(image: File) -> str | None:
     """None for a file."""
-    is_name = isinstance(image, str) and (_base(image) or containers.is_reference(image))
+    is_name = isinstance(image, str) and (bases.named(image) or containers.is_reference(image))
     return str(image) if is_name else None
 
 

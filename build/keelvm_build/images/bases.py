@@ -3,6 +3,7 @@
 A base's options are its key in the cache, so any change to them has every user build it again.
 """
 
+import os
 from typing import NamedTuple
 
 from harness_loader.image import Defaults
@@ -86,3 +87,8 @@ DEFAULT = Base(
 )
 
 BY_NAME = {base.name: base for base in (DEFAULT, MINIMAL)}
+
+
+def named(image: str | os.PathLike[str]) -> Base | None:
+    """The base that a sandbox's `image` option names, unless a file has that name."""
+    return None if not isinstance(image, str) or os.path.isfile(image) else BY_NAME.get(image)
