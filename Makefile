@@ -4,15 +4,15 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 # uidmap lets mmdebstrap build an image without root.
 APT := debian-archive-keyring e2fsprogs fakeroot libarchive-tools mmdebstrap patchelf python3-venv \
-       qemu-system-x86 skopeo squashfs-tools uidmap zstd
+       qemu-system-x86 qemu-utils skopeo squashfs-tools uidmap zstd
 # A compiler for the tuned kernel, and what makes the tests' inputs.
 APT_TESTS := bc bison chromium curl flex gcc git gpg gpg-agent iproute2 libc6-dev libelf-dev \
-             strace umoci
+             openssh-client rsync strace umoci
 # Debian's npm would replace a Node from elsewhere.
 APT_TESTS += $(if $(shell command -v npm),,npm)
 
 .PHONY: demo test test-slow test-huge bench soak lint generate setup lock
-.PHONY: system-packages test-packages bench-packages
+.PHONY: system-packages test-packages
 
 demo: setup
 	@$(BIN)/python examples/demo/demo.py
@@ -26,7 +26,7 @@ test-slow: setup test-packages
 test-huge: setup test-packages
 	$(BIN)/pytest -n 2 --dist loadgroup -m huge
 
-bench: setup bench-packages
+bench: setup test-packages
 	@$(BIN)/python -m qemu_tests.benchmarks $(ARGS)
 
 soak: setup test-packages
@@ -45,8 +45,7 @@ setup: .venv/ready
 
 system-packages: WANTED = $(APT)
 test-packages: WANTED = $(APT_TESTS)
-bench-packages: WANTED = $(APT_TESTS) openssh-client qemu-utils
-system-packages test-packages bench-packages:
+system-packages test-packages:
 	@missing=$$(for name in $(WANTED); do \
 	    dpkg-query -W -f='$${db:Status-Status}' $$name 2>/dev/null | grep -qx installed || echo $$name; \
 	done); \
