@@ -7,6 +7,7 @@ import time
 import pytest
 
 import vsock_rpc
+from keelvm import Sandbox
 from tests.support import keelvm, sh
 
 
@@ -114,3 +115,12 @@ def test_inspect_shows_the_guest(shared):
     ]
     assert steps == sorted(steps)
     assert guest["cpus"] == 1
+
+
+def test_a_kernel_that_patches_itself_on_two_cpus_lives(busybox_image):
+    """Each change of this setting rewrites the scheduler's code, while the other CPU runs it."""
+    script = """(while :; do /bin/true; done) & (while :; do /bin/true; done) &
+        for i in $(seq 100); do echo $((i % 2)) > /proc/sys/kernel/sched_schedstats; done"""
+    with Sandbox.start(image=busybox_image, cpus=2, privileged=True) as box:
+        box.spawn(f"{script}; touch /done").wait()
+        assert box.files.exists("/done")

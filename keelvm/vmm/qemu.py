@@ -47,6 +47,7 @@ _BASE_FILES = 64  # Open files, in QEMU and in the supervisor alike, with room t
 _UNPLUG_TIMEOUT = 15
 _POLL = 0.005
 _FILE_URI_SINCE = (8, 2)  # Before, a file is given as `fd:`, which 11.0 refuses.
+_PARALLEL_EMULATION_SINCE = (8, 1)
 
 
 def program() -> str:
@@ -167,7 +168,7 @@ def arguments(machine: Machine, ram: int, vhost: int, qmp: int, *, restoring: bo
     unused = "sata=off,smbus=off,smm=off,usb=off,vmport=off"
     options = [
         ("-machine", f"{machine.machine_type},memory-backend=ram,{unused}"),
-        ("-accel", machine.accel),
+        ("-accel", _accelerator(machine)),
         ("-cpu", "host" if machine.accel == "kvm" else _EMULATED_CPU),
         ("-smp", str(machine.cpus)),
         ("-m", f"{machine.memory}B"),
@@ -201,6 +202,14 @@ def arguments(machine: Machine, ram: int, vhost: int, qmp: int, *, restoring: bo
         options.append(("-device", "virtio-net-pci,netdev=nic,romfile=,addr=0x2"))
     flags = ["-nodefaults", "-no-user-config", "-no-reboot", *(["-S"] if restoring else [])]
     return [*flags, *(word for option in options for word in option)]
+
+
+def _accelerator(machine: Machine) -> str:
+    # An older QEMU can keep its translation of code that another CPU rewrites meanwhile. Linux
+    # patches itself so, at boot and later, and then panics on a breakpoint that is no longer there.
+    if machine.accel == "tcg" and series(machine.version) < _PARALLEL_EMULATION_SINCE:
+        return "tcg,thread=single" if machine.cpus > 1 else "tcg"
+    return machine.accel
 
 
 def files_needed(machine: Machine) -> int:

@@ -135,6 +135,7 @@ def check(host, case, step, outcome):
     assert_no_leftovers(host.home)
     supervisors = {folder.supervisor_pid() for folder in folders.every() if folder.in_use()}
     eventually(lambda: not any(map(alive, host.pids - supervisors - {os.getpid()})))
+    host.pids &= supervisors  # A case uses more pids than there are, so others get those again.
     if state is GONE:
         return
     with Sandbox.start("dev", exist_ok=True) as box:
