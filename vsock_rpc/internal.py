@@ -1,7 +1,7 @@
 """What `keelvm` needs of this package beyond `__all__`. None of it is public."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from .client.blocking.portal import run_blocking
 from .client.files import transfers
@@ -47,6 +47,7 @@ __all__ = [
     "uninterrupted",
     "verify_connections",
     "wait_until_idle",
+    "wake_with",
     "without_pings",
 ]
 
@@ -66,6 +67,15 @@ def tolerate_silence(guest: AsyncGuest, is_frozen: Callable[[], bool]) -> None:
 def verify_connections(guest: AsyncGuest, verify: Callable[[], None]) -> None:
     """Call `verify` after each attempt to connect. What it raises fails the call, unsent."""
     guest._link.verify = verify
+
+
+def wake_with(guest: AsyncGuest, wake: Callable[[], Awaitable[bool]]) -> None:
+    """Await `wake` each time that a user's call finds nothing listening at the address.
+
+    If it returns True, the call's wait starts again. What it raises fails the call. Several calls
+    may await it at once, and the guest does not count as lost meanwhile.
+    """
+    guest._link.waker = wake
 
 
 async def disconnect(guest: AsyncGuest) -> None:

@@ -13,7 +13,7 @@
 import os
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
@@ -64,6 +64,8 @@ class Link:
         self.forwards: set[Background] = set()
         self.is_frozen: Callable[[], bool] = bool  # True while the guest is known to be frozen.
         self.verify: Callable[[], object] = bool  # Raises if the address is no longer this guest's.
+        self.waker: Callable[[], Awaitable[bool]] | None = None  # Brings a paused guest back.
+        self._waking = 0
         self.pinging = True  # Off in the VMM's parent process, which sees the VM end.
         self.losses = 0  # How often the guest was given up. A call fails if this changes.
         self.closed = False
@@ -102,6 +104,14 @@ class Link:
         if isinstance(call, Connect | Accept):
             return self.tunnels
         return self.streams if call.streams or call.waits else self.short
+
+    async def wake(self) -> bool:
+        """Try to bring back a guest that is not listening, and return whether that worked."""
+        self._waking += 1
+        try:
+            return self.waker is not None and await self.waker()
+        finally:
+            self._waking -= 1
 
     def keep_output(self, job: str, reader: object) -> Callable[[], None]:
         """Have the guest keep a job's output until each reader has finished or been dropped.
@@ -210,7 +220,7 @@ class Link:
         while silence < self.patience:
             self._received = False
             await anyio.sleep(_TICK)
-            silence = 0 if self._received else silence + _TICK
+            silence = 0 if self._received or self._waking else silence + _TICK
             if silence >= min(1, self.patience) and self.is_frozen():
                 silence = 0
         self._declare_lost()

@@ -17,7 +17,7 @@ The order of events:
 4. If the connection dies, sleep (from 5 ms, doubling up to 250 ms) and go back to 1.
    If it could not even be opened, this process or the VMM's may be out of descriptors, so first
    close one of the link's idle or silent connections. Time for which other calls hold
-   connections does not count towards giving up.
+   connections does not count towards giving up. If nothing listens, let the link wake the guest.
 
 A call gives up with `GuestLost` when:
 
@@ -42,7 +42,8 @@ from ...wire.base import Change
 from ...wire.errors import Failure, GuestLost, GuestRebooted, ProtocolError, from_failure
 from ...wire.frames import Frame, Kind
 from ...wire.jobs import Start
-from ...wire.system import Ping
+from ...wire.system import Leave, Ping
+from ...wire.tunnels import Accept, Unlisten
 from .address import Address
 from .connection import Connection, Disconnected, NotListening
 from .pool import Pool
@@ -85,6 +86,7 @@ class LinkState(Protocol):
 
     def pool_for(self, call: TypedCall[object]) -> Pool: ...
     def pending(self) -> AbstractContextManager[None]: ...
+    async def wake(self) -> bool: ...
 
 
 def repeated(call: TypedCall[object]) -> Request:
@@ -95,6 +97,13 @@ def repeated(call: TypedCall[object]) -> Request:
         return [frames.encode(Kind.CALL, aged)]
 
     return request
+
+
+def _is_upkeep(call: TypedCall[object]) -> bool:
+    """Whether the client makes this call by itself, so that it is no reason to wake a guest."""
+    if isinstance(call, Ping):
+        return call.owner is not None
+    return isinstance(call, Leave | Accept | Unlisten)
 
 
 class Exchange(Generic[R_co]):
@@ -115,6 +124,7 @@ class Exchange(Generic[R_co]):
         self._limit = None if call.waits else STALL * link.patience
         # A ping that waited for a descriptor would count as the guest's silence.
         self._descriptor_wait = -1 if isinstance(call, Ping) else link.patience
+        self._wakes = not _is_upkeep(call)
         self._link = link
         self._pool = pool or link.pool_for(call)
         self._request = request or repeated(call)
@@ -183,6 +193,9 @@ class Exchange(Generic[R_co]):
                         waited = 0.0  # As in a full pool, it only waits for its turn.
                     if any(pool.free_descriptor() for pool in pools):
                         delay = 0.005  # Before another call takes it.
+                wakes = self._wakes and type(error) is NotListening and self._link.losses == losses
+                if wakes and await self._link.wake():
+                    waited, delay = 0.0, 0.005
                 self._give_up_if_lost(error, losses, waited)
             await anyio.sleep(delay)
             waited, delay = waited + delay, min(delay * 2, _MAX_DELAY)
