@@ -10,8 +10,10 @@ from pathlib import Path
 from qemu_tests.benchmarks import calls, chart, gateway, growth, native, starts, transfers
 from qemu_tests.benchmarks.report import Report
 
-PARTS = [starts.starts, calls.calls, calls.idle, transfers.files, transfers.output]
+PARTS = [starts.starts, calls.calls, calls.small_files, calls.idle]
 PARTS += [
+    transfers.files,
+    transfers.output,
     transfers.trees,
     gateway.gateway,
     gateway.download,

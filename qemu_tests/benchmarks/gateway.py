@@ -28,9 +28,7 @@ def gateway(report, scratch):
     """From the upstream's send until the line comes out of the guest's curl, on the host."""
     with (
         upstream(scratch, app=clock) as server,
-        Sandbox.start(
-            kernel="tuned", allow=[server.rule()], secrets={f"KEY@{API}": "a-key"}
-        ) as box,
+        Sandbox.start(allow=[server.rule()], secrets={f"KEY@{API}": "a-key"}) as box,
         box.reverse(("127.0.0.1", server.port)) as bare,
     ):
         curl = f'curl -sSN --http2 -H "x-api-key: $KEY" https://{API}'
@@ -53,7 +51,7 @@ def download(report, scratch):
     for version, protocol in {"1.1": "http/1.1", "2": "h2"}.items():
         with (
             upstream(scratch / version, [protocol]) as server,
-            Sandbox.start(kernel="tuned", allow=[server.rule()]) as box,
+            Sandbox.start(allow=[server.rule()]) as box,
             box.reverse(("127.0.0.1", server.port)) as bare,
         ):
             with open(server.files / "big", "wb") as file:

@@ -60,7 +60,7 @@ def native(report, scratch):
     tidy()
     report.target("Start to listening, over the imports", ours / floor, most=1.3)
 
-    with Sandbox.start(kernel="tuned") as box:
+    with Sandbox.start() as box:
         contenders = {
             "the call alone": clocked(lambda: box.run(["true"], check=True)),
             "keelvm exec": clocked(lambda: keelvm("exec", box.name, "--", "true", check=True)),

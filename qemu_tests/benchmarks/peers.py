@@ -1,6 +1,7 @@
-"""The other agents: qemu-guest-agent and OpenSSH inside our guest, and Quicksand on its own."""
+"""The other agents: qemu-guest-agent, envd and OpenSSH in our guest, and Quicksand on its own."""
 
 import base64
+import http.client
 import json
 import os
 import shlex
@@ -15,7 +16,7 @@ from qemu_tests.benchmarks.report import timed
 from qemu_tests.support import debian_image_file
 from tests.support import dial, eventually, sh
 
-AGENT_PORT, SSH_PORT = 5001, 5002
+AGENT_PORT, SSH_PORT, ENVD_PORT = 5001, 5002, 49983
 CIPHERS = ("aes128-gcm@openssh.com", "chacha20-poly1305@openssh.com", "aes128-ctr")
 PIECES = (64 << 10, 1 << 20, 4 << 20)
 # ssh is handed the connected socket, so no relay stands between it and the device.
@@ -93,6 +94,47 @@ class GuestAgent:
                     "file-write", handle=handle, **{"buf-b64": base64.b64encode(piece).decode()}
                 )
         self.call("file-close", handle=handle)
+
+
+class Envd:
+    """E2B's agent, on one HTTP connection that stays open. `box` must have no network.
+
+    A build that listens on vsock is reached as directly as keelvm is. An unmodified one listens on
+    TCP, and is reached through socat in the guest, which adds to its time. `route` says which.
+    """
+
+    def __init__(self, box, program):
+        box.files.upload(program, "/static/envd", sync=False)
+        self.job = box.spawn(["/static/envd", "-isnotfc", "-no-cgroups", f"-port={ENVD_PORT}"])
+
+        def listens_on_tcp():
+            return f":{ENVD_PORT:X} " in sh(box, "cat /proc/net/tcp*")
+
+        self.route = "on vsock"
+        self.http = http.client.HTTPConnection("guest")
+        self.http.auto_open = False
+        self.http.sock = eventually(lambda: vsock(box.address, ENVD_PORT) or listens_on_tcp())
+        if self.http.sock is True:
+            self.route = "through socat"
+            box.spawn(["socat", f"VSOCK-LISTEN:{ENVD_PORT}", f"TCP:127.0.0.1:{ENVD_PORT},nodelay"])
+            self.http.sock = eventually(lambda: vsock(box.address, ENVD_PORT))
+
+    def close(self):
+        self.http.close()
+        self.job.kill()
+
+    def read(self, path):
+        return self._request("GET", path)
+
+    def write(self, path, content):
+        """It writes in place, with no fsync."""
+        self._request("POST", path, content, {"Content-Type": "application/octet-stream"})
+
+    def _request(self, method, path, *rest):
+        self.http.request(method, f"/files?path={path}", *rest)
+        body = (response := self.http.getresponse()).read()
+        assert response.status == 200, body
+        return body
 
 
 class Ssh:
