@@ -15,20 +15,18 @@ from ..rpc.connection import Connection
 from ..rpc.ledger import Ledger
 from ..rpc.owners import Owners
 from ..rpc.server import Handler, Handlers
-from . import changes, listing
+from . import changes, listing, workers
 from .transfers import export, trees
 from .transfers.downloads import Batches, send_batches
 from .transfers.reading import read_batches
 from .transfers.uploads import Sink, Uploads
 from .transfers.writing import FileSink
 from .watching import Watcher
-from .workers import Workers
 
 
 class FileService:
     def __init__(self, ledger: Ledger, owners: Owners) -> None:
-        self._workers = Workers()
-        self._uploads = Uploads(ledger, self._workers)
+        self._uploads = Uploads(ledger)
         self._owners = owners
         owners.cleanups.append(self._uploads.abort_owned)
 
@@ -49,23 +47,20 @@ class FileService:
             wire.Symlink: self._short(changes.symlink),
             wire.SetAttributes: self._short(changes.set_attributes),
             wire.Export: self.export,
-            wire.Abort: self.abort,
+            wire.Abort: lambda call, connection: self._uploads.abort(call.id),
             wire.Watch: self.watch,
         }
-
-    async def abort(self, call: wire.Abort, connection: Connection) -> None:
-        await self._uploads.abort(call.id)
 
     async def export(self, call: wire.Export, connection: Connection) -> None:
         def start(_: Account) -> Batches:
             return trees.resumable(call, b"/", export.root_tar())
 
-        await send_batches(self._workers, connection, "0:0", start)
+        await send_batches(connection, "0:0", start)
 
     async def watch(self, call: wire.Watch, connection: Connection) -> None:
         fd = syscalls.inotify_init()
         try:
-            watcher = await self._workers.run_as(
+            watcher = await workers.run_as(
                 call.user,
                 lambda user: Watcher(fd, user.resolve(call.path), recursive=call.recursive),
             )
@@ -73,19 +68,15 @@ class FileService:
             async with connection.cancel_on_disconnect():
                 while not watcher.ended:
                     await trio.lowlevel.wait_readable(fd)
-                    await send_batches(
-                        self._workers, connection, call.user, lambda _: watcher.batches()
-                    )
+                    await send_batches(connection, call.user, lambda _: watcher.batches())
         finally:
             fds.close(fd)
 
     def _short(self, work: Callable[[Any, Account], object]) -> Handler:
-        return lambda call, connection: self._workers.run_as(call.user, partial(work, call))
+        return lambda call, connection: workers.run_as(call.user, partial(work, call))
 
     def _download(self, batches: Callable[[Any, Account], Batches]) -> Handler:
-        return lambda call, connection: send_batches(
-            self._workers, connection, call.user, partial(batches, call)
-        )
+        return lambda call, connection: send_batches(connection, call.user, partial(batches, call))
 
     def _upload(self, sink: Callable[[Any, Account], Sink]) -> Handler:
         async def receive(call: wire.Upload, connection: Connection) -> None:

@@ -10,26 +10,22 @@ from ..linux.accounts import Account
 
 T = TypeVar("T")
 
-MAX_THREADS = 16
-
+_threads = trio.CapacityLimiter(16)
 
 # For long loops in a worker, so that a shutdown does not have to wait for them.
 check_cancelled = trio.from_thread.check_cancelled
 
 
-class Workers:
-    def __init__(self) -> None:
-        self._limiter = trio.CapacityLimiter(MAX_THREADS)
+async def run(work: Callable[[], T]) -> T:
+    return await trio.to_thread.run_sync(work, limiter=_threads)
 
-    async def run(self, work: Callable[[], T]) -> T:
-        return await trio.to_thread.run_sync(work, limiter=self._limiter)
 
-    async def run_as(self, user: str | None, work: Callable[[Account], T]) -> T:
-        """The kernel checks that user's permissions for all that `work` does."""
+async def run_as(user: str | None, work: Callable[[Account], T]) -> T:
+    """The kernel checks that user's permissions for all that `work` does."""
 
-        def acting() -> T:
-            account = accounts.lookup(user)
-            with account.acting(real=False):
-                return work(account)
+    def acting() -> T:
+        account = accounts.lookup(user)
+        with account.acting(real=False):
+            return work(account)
 
-        return await self.run(acting)
+    return await run(acting)

@@ -37,17 +37,16 @@ class Children:
 
     async def spawn(self, launch: Callable[[], int]) -> Child:
         """Call `launch`, which returns a pid, in a thread."""
-        key = object()
         unclaimed: dict[int, Exit] = {}
 
         def claim_and_launch() -> int:
-            self._unclaimed[key] = unclaimed
+            self._unclaimed[launch] = unclaimed
             return launch()
 
         try:
             child = Child(await trio.to_thread.run_sync(claim_and_launch, limiter=self._spawns))
         finally:
-            self._unclaimed.pop(key, None)
+            self._unclaimed.pop(launch, None)
         child.exit = unclaimed.get(child.pid)
         if child.exit is None:
             self._waiting[child.pid] = child

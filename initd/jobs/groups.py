@@ -3,9 +3,8 @@
 import os
 import select
 import signal
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from typing import NamedTuple
 
@@ -29,39 +28,10 @@ class Usage(NamedTuple):
     oom_kills: int
 
 
-class Group(ABC):
-    leader = 0
-
-    @abstractmethod
-    def create(self, command: Command) -> AbstractContextManager[int | None]:
-        """Apply the command's limits, and yield the cgroup to spawn into, if any."""
-
-    @abstractmethod
-    def pids(self) -> list[int]: ...
-
-    @abstractmethod
-    def is_empty(self) -> bool: ...
-
-    @abstractmethod
-    async def wait_empty(self) -> None: ...
-
-    @abstractmethod
-    def usage(self, leader: Exit) -> Usage: ...
-
-    @abstractmethod
-    def kill(self) -> None: ...
-
-    @abstractmethod
-    def remove(self) -> None: ...
-
-    def signal(self, number: int) -> None:
-        for pid in self.pids():
-            with suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, number)
-
-
-class ProcessGroup(Group):
+class ProcessGroup:
     """For a plain service. A process that starts a group of its own escapes it."""
+
+    leader = 0
 
     @contextmanager
     def create(self, command: Command) -> Iterator[None]:
@@ -132,17 +102,20 @@ class Cgroups:
         os.mkdir("init", dir_fd=self._fd)
         return os.open("init", os.O_RDONLY, dir_fd=self._fd)
 
-    def new(self) -> Group:
-        return _Cgroup(self._fd, str(next(self._numbers)))
+    def new(self) -> "Cgroup":
+        return Cgroup(self._fd, str(next(self._numbers)))
 
 
-class _Cgroup(Group):
+class Cgroup:
+    leader = 0
+
     def __init__(self, parent: int, name: str) -> None:
         self._parent = parent
         self._name = name
 
     @contextmanager
     def create(self, command: Command) -> Iterator[int]:
+        """Apply the command's limits, and yield the descriptor to spawn into."""
         os.mkdir(self._name, dir_fd=self._parent)
         if command.max_memory:
             self._write("memory.max", command.max_memory)
@@ -185,6 +158,11 @@ class _Cgroup(Group):
             self._counter("memory.events", b"oom_kill"),
         )
 
+    def signal(self, number: int) -> None:
+        for pid in self.pids():
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+
     def kill(self) -> None:
         self._write("cgroup.kill", 1)
 
@@ -206,3 +184,6 @@ class _Cgroup(Group):
     def _counter(self, name: str, key: bytes) -> int:
         words = self._read(name).split()
         return int(words[words.index(key) + 1])
+
+
+Group = Cgroup | ProcessGroup

@@ -131,6 +131,7 @@ class Job:
         return incoming
 
     def describe(self) -> JobInfo:
+        pids = [] if self.gone.is_set() else self._group.pids()
         return JobInfo(
             self.id,
             self.pid,
@@ -141,9 +142,7 @@ class Job:
             tty=self._tty,
             stdin=self.stdio.takes_input,
             output=self.log.end,
-            pids=[]
-            if self.gone.is_set()
-            else list(map(pid_namespace.to_job_pid, self._group.pids())),
+            pids=list(map(pid_namespace.to_job_pid, pids)),
             outcome=self.outcome,
             service=self.service,
         )

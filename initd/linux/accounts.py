@@ -13,8 +13,6 @@ from .fds import read_file
 
 _MAX_ID = (1 << 32) - 2
 
-Rows = list[list[bytes]]
-
 
 class Account(NamedTuple):
     name: bytes
@@ -117,7 +115,7 @@ def _is_id(text: bytes) -> bool:
     return text.isdigit() and len(text) <= 10 and int(text) <= _MAX_ID
 
 
-def _rows(path: str, width: int) -> Rows:
+def _rows(path: str, width: int) -> list[list[bytes]]:
     try:
         lines = read_file(path).splitlines()
     except OSError:

@@ -35,11 +35,9 @@ def for_children() -> Iterator[None]:
 
 
 def read_proc_file(pid: int, name: str) -> bytes:
-    return (
-        read_file(f"{pid}/{name}", dir_fd=_open[0].proc)
-        if _open
-        else read_file(f"/proc/{pid}/{name}")
-    )
+    if _open:
+        return read_file(f"{pid}/{name}", dir_fd=_open[0].proc)
+    return read_file(f"/proc/{pid}/{name}")
 
 
 def to_job_pid(pid: int) -> int:

@@ -17,6 +17,7 @@ from vsock_rpc.wire.tunnels import Accept, Connect, Refusals
 from .connection import Connection
 
 AWAKE = "/run/keelvm/awake"  # A service that touches this counts as in use.
+_LEAST_PAUSE = 0.1
 # Calls that can stay open with nothing happening. This is not `Call.waits`: a followed start is
 # activity throughout, and a reader who stalls is none, whether it follows the output or not.
 _PASSIVE = (Output, Stdin, Accept, Connect, Watch, ListServices)
@@ -32,7 +33,6 @@ class Activity:
     def __init__(self) -> None:
         self._last = time.monotonic()
         self._busy = 0
-        self._work_ended = trio.lowlevel.ParkingLot()
 
     def touch(self) -> None:
         """Note that the guest is in use now. Safe to call from any thread."""
@@ -47,7 +47,6 @@ class Activity:
             self._busy -= is_busy
             if is_busy:
                 self.touch()
-                self._work_ended.unpark_all()
 
     @contextmanager
     def during(self, call: Call, connection: Connection) -> Iterator[None]:
@@ -65,11 +64,9 @@ class Activity:
 
     async def wait_idle(self, call: Idle, connection: Connection) -> None:
         async with connection.cancel_on_disconnect():
-            while self._busy or (left := call.seconds - self._idle_seconds()) > 0:
-                if self._busy:
-                    await self._work_ended.park()
-                else:
-                    await trio.sleep(left)
+            while (left := call.seconds - self._idle_seconds()) > 0 or self._busy:
+                pause = max(call.seconds, _LEAST_PAUSE) if self._busy else left
+                await trio.sleep(pause)
 
     def _idle_seconds(self) -> float:
         quiet = time.monotonic() - self._last

@@ -26,15 +26,14 @@ class ResumableInput:
         self.ended = False
         self._repeated = 0
         self._lock = trio.Lock()
-        self._latest: trio.CancelScope | None = None
+        self._latest = trio.CancelScope()
 
     @asynccontextmanager
     async def attempt(self) -> AsyncIterator[None]:
         """Take over from an earlier call, whose connection may not yet look dead from here."""
-        if self._latest:
-            self._latest.cancel()
-        with trio.CancelScope() as scope:
-            self._latest = scope
+        self._latest.cancel()
+        self._latest = scope = trio.CancelScope()
+        with scope:
             async with self._lock:
                 yield
         if scope.cancelled_caught:

@@ -6,7 +6,7 @@ import trio
 
 from ...linux.accounts import Account
 from ...rpc.connection import Connection, Parts
-from ..workers import Workers
+from .. import workers
 
 Batches = Generator[list[bytes], None, None]
 
@@ -14,7 +14,7 @@ _BATCHES_PER_THREAD_RUN = 32  # Then the thread goes to whoever has been waiting
 
 
 async def send_batches(
-    workers: Workers, connection: Connection, user: str | None, start: Callable[[Account], Batches]
+    connection: Connection, user: str | None, start: Callable[[Account], Batches]
 ) -> None:
     batches: Batches | None = None
     unsent: Parts = []

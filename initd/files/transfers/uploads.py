@@ -24,7 +24,7 @@ from ...linux.accounts import Account
 from ...rpc.connection import Connection, stream_data
 from ...rpc.ledger import Ledger, check_same_arguments, fingerprint_of
 from ...rpc.resumable import ResumableInput
-from ..workers import Workers, check_cancelled
+from .. import workers
 
 MAX_UPLOADS = 512
 
@@ -42,12 +42,11 @@ class Sink(Protocol):
 
 class _Transfer:
     def __init__(
-        self, call: Upload, fingerprint: int, workers: Workers, open_sink: Callable[[Account], Sink]
+        self, call: Upload, fingerprint: int, open_sink: Callable[[Account], Sink]
     ) -> None:
         self.call = call
         self.fingerprint = fingerprint
         self.incoming = ResumableInput()
-        self._workers = workers
         self._open_sink = open_sink
         self._sink: Sink | None = None
 
@@ -56,7 +55,7 @@ class _Transfer:
             """Returns whether the part has ended. If not, the host is slow."""
             sink = self._sink = self._sink or self._open_sink(account)
             while frame := connection.receive_in_thread():
-                check_cancelled()
+                workers.check_cancelled()
                 if (data := stream_data(frame)) is None:
                     if not part.more:
                         _run_sink_step(sink.commit)
@@ -69,7 +68,7 @@ class _Transfer:
             return False
 
         self.incoming.resume_at(part.offset)
-        while not await self._workers.run_as(self.call.user, receive_some):
+        while not await workers.run_as(self.call.user, receive_some):
             await connection.wait_readable()
 
     def close(self) -> None:
@@ -79,9 +78,8 @@ class _Transfer:
 
 
 class Uploads:
-    def __init__(self, ledger: Ledger, workers: Workers) -> None:
+    def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._workers = workers
         self._transfers: dict[str, _Transfer] = {}
 
     async def receive(
@@ -115,9 +113,7 @@ class Uploads:
         elif not self._ledger.find(call.id, fingerprint, call.age):
             if len(self._transfers) >= MAX_UPLOADS:
                 raise LimitExceeded(f"{MAX_UPLOADS} uploads are under way")
-            transfer = self._transfers[call.id] = _Transfer(
-                call, fingerprint, self._workers, open_sink
-            )
+            transfer = self._transfers[call.id] = _Transfer(call, fingerprint, open_sink)
         return transfer
 
     async def _receive_part(
@@ -142,7 +138,7 @@ class Uploads:
         self._ledger.record(call.id, transfer.fingerprint, result)
         if error:
             with trio.CancelScope(shield=True):
-                await self._workers.run(transfer.close)
+                await workers.run(transfer.close)
 
 
 def _run_sink_step(step: Callable[[], None]) -> None:
