@@ -55,6 +55,10 @@ def uptime() -> float:
 
 def memory() -> tuple[int, int]:
     """Total and available bytes."""
+    total, available = meminfo(b"MemTotal:", b"MemAvailable:")
+    return total, available
+
+
+def meminfo(*labels: bytes) -> list[int]:
     words = read_file("/proc/meminfo").split()
-    total, available = (int(words[words.index(k) + 1]) for k in (b"MemTotal:", b"MemAvailable:"))
-    return total << 10, available << 10
+    return [int(words[words.index(label) + 1]) << 10 for label in labels]

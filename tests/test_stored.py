@@ -91,8 +91,8 @@ def test_format_1_reads_and_gives_the_same_hardware():
 
 
 def test_a_newer_format_is_refused_and_stops_a_prune(tmp_path):
-    folder = sandbox("future", format=2, image={"of": "a new shape"})
-    snapshot("future", format=2)
+    folder = sandbox("future", format=3, image={"of": "a new shape"})
+    snapshot("future", format=3)
     (tmp_path / "file").write_text("it may be in use")
     store.add(tmp_path / "file")
     for attempt in (
@@ -100,7 +100,7 @@ def test_a_newer_format_is_refused_and_stops_a_prune(tmp_path):
         lambda: Sandbox.start(snapshot="future"),
         prune.remove_unused,
     ):
-        with pytest.raises(SandboxError, match="format 2, from a newer keelvm"):
+        with pytest.raises(SandboxError, match="format 3, from a newer keelvm"):
             attempt()
     assert folder.config_file.exists()
     assert store.has(tmp_path / "file")

@@ -88,9 +88,12 @@ async def keep_jobs(guest: AsyncGuest) -> None:
     await guest._link.call(system.Ping(guest._link.owner))
 
 
-async def sync(guest: AsyncGuest) -> None:
-    """Have the guest write all that it has buffered to its disk."""
-    await guest._link.call(system.Sync())
+async def sync(guest: AsyncGuest, untouched: int) -> None:
+    """Have the guest write all that it has buffered to its disk, and shrink for a save.
+
+    `untouched` is how many bytes of its RAM take no room on the host.
+    """
+    await guest._link.call(system.Sync(max(0, untouched)))
 
 
 async def wait_until_idle(guest: AsyncGuest, seconds: float) -> None:

@@ -28,7 +28,7 @@ from ..machine import Machine, memory
 from ..network import etc, hostnames
 from ..rpc import activity, listening
 from ..services import serve
-from ..system import identity
+from ..system import identity, saving
 from . import guard, seal, settings, systemd
 from .filesystems import mounts, shared_memory
 from .filesystems.root import Root
@@ -117,6 +117,7 @@ def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
         console.log(f"the resolvers are not in /etc: {error}")
     layout.reserve.restore()
     identity.open_random()
+    saving.open_drop_caches()
     if sealed:
         seal.after_switch(hidden, [spec.mount_point for spec in machine.harnesses])
     if options.guest_init:

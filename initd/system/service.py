@@ -19,7 +19,7 @@ from ..network.service import NetworkService
 from ..rpc.connection import Connection
 from ..rpc.owners import Owners
 from ..rpc.server import Handlers
-from . import identity
+from . import identity, saving
 from .harnesses import HarnessService
 
 
@@ -93,6 +93,8 @@ class SystemService:
     async def sync(self, call: wire.Sync, connection: Connection) -> None:
         if self._machine.is_init:
             await trio.to_thread.run_sync(os.sync)
+            if call.untouched is not None:
+                await trio.to_thread.run_sync(saving.shrink, call.untouched)
 
     async def _reset_after_fork(self) -> None:
         """This VM is a copy from a snapshot, which the original's clients will never reach."""

@@ -1,14 +1,20 @@
 """Removing what no sandbox and no snapshot uses."""
 
+import logging
 import os
 from contextlib import suppress
 from pathlib import Path
 
 from keelvm_build import cache, updates
 from keelvm_build.host import locks
+from keelvm_build.host.tools import BuildError
 
 from .. import home
+from ..errors import BootError
+from ..vmm import layers
 from . import folders, snapshots, store, warm
+
+log = logging.getLogger("keelvm")
 
 # Made from a user's own image or kernel, so a newer one does not replace an older one.
 _USERS_OWN = ("pulled_image", "copy_of_your_kernel")
@@ -27,13 +33,29 @@ def remove_unused() -> int:
             warm.discard(path)
         store.keep_only({digest for config in configs if config for digest in config.digests()})
         _prune_cache()
-        return max(0, before - _space_used())
+        return max(0, before - _space_used()) + sum(map(_merge_layers, folders.every()))
 
 
 def refresh_cache() -> None:
     """Fetch Debian's updates. Starts wait meanwhile, since it replaces files that they read."""
     with locks.locked(store.users_lock()):
         updates.refresh()
+
+
+def _merge_layers(folder: folders.Folder) -> int:
+    """Drop what removed snapshots have left in a disk, and return the bytes freed.
+
+    The folder's lock is not taken: a start would fail on that, and it waits for the prune anyway.
+    """
+    if folder.in_use():
+        return 0
+    before = layers.space_used(folder.path)
+    try:
+        layers.tidy(folder.path)
+        layers.merge_unshared(folder.path)
+    except (BootError, BuildError, OSError) as error:
+        log.warning("the disk of %s is left as it is: %s", folder.name, error)
+    return max(0, before - layers.space_used(folder.path))
 
 
 def _prune_cache() -> None:

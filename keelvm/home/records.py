@@ -16,7 +16,8 @@ from ..vmm.machine import Accel, Machine, VmmName
 
 T = TypeVar("T")
 
-FORMAT = 1
+# 2 added a disk in layers, the balloon and more options. A record of format 1 has none of them.
+FORMAT = 2
 
 
 class Config(StoredOptions, kw_only=True):
@@ -60,18 +61,16 @@ class RunState(Struct, kw_only=True):
 
 
 class _Versioned(Struct):
-    format: int = FORMAT
+    format: int = 1
 
 
-def load(path: Path, kind: type[T]) -> T | None:
+def load(path: Path, kind: type[T], *, newest: int = FORMAT) -> T | None:
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise SandboxError(f"{path} is damaged: it is not a regular file")
         data = path.read_bytes()
-        version = (
-            msgspec.json.decode(data, type=_Versioned).format if hasattr(kind, "format") else FORMAT
-        )
-        if version > FORMAT:
+        is_versioned = hasattr(kind, "format")
+        if is_versioned and (version := msgspec.json.decode(data, type=_Versioned).format) > newest:
             raise SandboxError(f"{path} has format {version}, from a newer keelvm: upgrade it")
         return msgspec.json.decode(data, type=kind)
     except FileNotFoundError:

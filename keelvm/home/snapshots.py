@@ -9,11 +9,12 @@ from pathlib import Path
 
 from msgspec import structs
 
-from keelvm_build.host import locks, tools
+from keelvm_build.host import locks
 from keelvm_build.host.files import atomic_remove, sync
 
 from ..errors import BootError, NoSuchSnapshot, SandboxError, cannot_restore
-from ..vmm.machine import MEMORY, ROOT_DISK, STATE
+from ..vmm import layers
+from ..vmm.machine import MEMORY, STATE, Machine
 from . import check_name, records, subfolder
 from .folders import CA, Folder
 from .records import SavedMachine
@@ -56,8 +57,13 @@ def check_memory(path: Path, saved: SavedMachine, title: str) -> None:
 
 def check_disks(path: Path, saved: SavedMachine, title: str) -> None:
     """A restored guest does not look at its disks again, and would fail much later."""
-    sizes = {name: saved.sizes.get(name, 0) for name in saved.machine.read_only_files}
-    for name, size in (sizes | {ROOT_DISK: saved.config.disk_size}).items():
+    sizes = {name: size for name, size in saved.sizes.items() if name not in (MEMORY, STATE)}
+    sizes = dict.fromkeys(saved.machine.read_only_files, 0) | sizes
+    try:
+        sizes[layers.name_of(layers.chain(path)[0])] = saved.config.disk_size
+    except BootError as error:
+        raise BootError(f"{title} cannot start: {error}") from None
+    for name, size in sizes.items():
         if _size(path / name) < size:
             raise BootError(f"{title} is damaged: {path / name} is missing or truncated")
 
@@ -71,7 +77,7 @@ def draft(folder: Folder | None = None) -> AbstractContextManager[Path]:
 
 
 def publish(draft: Path, target: Path) -> None:
-    for path in (*draft.iterdir(), draft):
+    for path in (*draft.rglob("*"), draft):
         sync(path)
     try:
         draft.rename(target)
@@ -101,9 +107,9 @@ def drop_drafts(folder: Folder | None = None) -> None:
     locks.drop_unheld(folder.path if folder else subfolder("snapshots"), _DRAFT)
 
 
-def copy_disks(source: Path, saved: SavedMachine, target: Path) -> None:
-    _link(source, saved.machine.read_only_files, target)
-    tools.copy_sparse(source / ROOT_DISK, target / ROOT_DISK)
+def link_fixed_files(source: Path, machine: Machine, target: Path) -> None:
+    """Those that a sandbox, its snapshots and their copies all have, and that none changes."""
+    _link(source, machine.read_only_files, target)
     if (source / CA).exists():  # Programs that are running have read it already.
         _link(source, [CA], target)
 
@@ -113,13 +119,15 @@ def link_memory(source: Path, saved: SavedMachine, folder: Folder) -> None:
     shutil.rmtree(folder.paused, ignore_errors=True)
     folder.paused.mkdir()
     _link(source, (MEMORY, STATE), folder.paused)
-    records.save(folder.paused / RECORD, structs.replace(saved, forked=True))
+    # Its disk is its own from now on, and a prune may merge the layers.
+    sizes = {name: size for name, size in saved.sizes.items() if "/" not in name}
+    records.save(folder.paused / RECORD, structs.replace(saved, sizes=sizes, forked=True))
 
 
 def space_used(path: Path) -> int:
     """Read-only disks are not counted, since they are shared."""
-    files = [path / name for name in (MEMORY, STATE, ROOT_DISK)]
-    return sum(file.stat().st_blocks * 512 for file in files if file.exists())
+    files = [path / name for name in (MEMORY, STATE) if (path / name).exists()]
+    return sum(file.stat().st_blocks * 512 for file in files) + layers.space_used(path)
 
 
 def _size(path: Path) -> int:

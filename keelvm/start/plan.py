@@ -33,6 +33,8 @@ from .request import Request
 from .resolve import UNBUILT, resolve
 
 ARGUMENTS = ["quiet", "keelvm.init", "keelvm.hold", "keelvm.root=/dev/vda"]
+# The guest gives back free blocks of 32 kB. Of 2 MB, the default, few are ever free as a whole.
+ARGUMENTS += ["page_reporting.page_reporting_order=3"]
 # At random addresses, an emulator has to translate each program anew for each run.
 # docs/security.md says what these give up.
 _EMULATED = ["norandmaps", "mitigations=off", "init_on_alloc=0", "noreplace-smp", "no_timer_check"]
@@ -44,6 +46,8 @@ class Source(NamedTuple):
 
     path: Path
     saved: SavedMachine
+    # Whether copies rest on its disk. A warm guest's is next to empty, so each gets a raw one.
+    is_shared: bool = True
 
 
 class Plan(NamedTuple):
@@ -78,11 +82,11 @@ def _new(request: Request) -> Plan:
     source = Source(request.snapshot, snapshots.read(request.snapshot))
     is_fork = source.path.name.startswith(".")
     title = f"sandbox {source.saved.sandbox!r}" if is_fork else f"snapshot {source.path.name!r}"
-    snapshots.check_disks(*source, title)
+    snapshots.check_disks(source.path, source.saved, title)
     if request.options.get("cold"):
         plan = _cold(request.options, source.saved.config)
     else:
-        plan = _restore(request.options, *source, title)
+        plan = _restore(request.options, source.path, source.saved, title)
     return plan._replace(source=source)
 
 
@@ -145,6 +149,7 @@ def _cold(given: VmOptions, stored: Config | None) -> Plan:
         read_only_disks=list(disks),
         arguments=arguments,
         nic=network.device if network else None,
+        balloon=chosen.takes_free_pages_back,
     )
     return Plan(config, machine, building.result() | disks)
 

@@ -9,6 +9,7 @@ from ..errors import NoSuchSnapshot
 from ..home import records, snapshots, store
 from ..home.folders import Folder
 from ..home.records import SavedMachine
+from ..vmm import layers
 from ..vmm.machine import ROOT_DISK
 from .plan import Plan, Source
 
@@ -21,18 +22,26 @@ def prepare(folder: Folder, plan: Plan) -> None:
     is_new = folder.is_new()
     snapshots.drop_drafts(folder)
     if plan.source:
-        _copy(plan.source, folder, with_memory=bool(plan.restores))
+        _copy(plan.source, folder, plan)
+    elif not is_new:
+        layers.tidy(folder.path)
     if not plan.restores:
         _prepare_cold_boot(folder, plan, is_new=is_new)
     if is_new:
         records.save(folder.config_file, plan.config, durable=not folder.is_throwaway)
 
 
-def _copy(source: Source, folder: Folder, *, with_memory: bool) -> None:
+def _copy(source: Source, folder: Folder, plan: Plan) -> None:
     try:
-        snapshots.copy_disks(*source, folder.path)
-        if with_memory:
-            snapshots.link_memory(*source, folder)
+        snapshots.link_fixed_files(source.path, source.saved.machine, folder.path)
+        if source.is_shared and plan.machine.vmm == "qemu" and layers.can_make():
+            layers.link(layers.chain(source.path), folder.path)
+            layers.add_top(folder.path)
+            layers.tidy(folder.path)
+        else:
+            layers.copy(source.path, folder.path / ROOT_DISK)
+        if plan.restores:
+            snapshots.link_memory(source.path, source.saved, folder)
     finally:
         # If another has its name by now, the disk could be of one and the memory of the other.
         if records.load(source.path / snapshots.RECORD, SavedMachine) != source.saved:
@@ -40,11 +49,18 @@ def _copy(source: Source, folder: Folder, *, with_memory: bool) -> None:
 
 
 def _prepare_cold_boot(folder: Folder, plan: Plan, *, is_new: bool) -> None:
+    config, disk = plan.config, folder.path / ROOT_DISK
+    files = layers.chain(folder.path)
+    if len(files) > 1 and (
+        plan.machine.vmm != "qemu" or files[0].stat().st_size < config.disk_size
+    ):
+        layers.flatten(folder.path)
     if folder.paused.exists():
         snapshots.remove(folder.paused)
     for name, digest in plan.files.items():
         store.link(digest, folder.path / name)
-    config, disk = plan.config, folder.path / ROOT_DISK
+    if layers.top(folder.path) != disk:
+        return
     if is_new and not disk.exists():
         if config.has_image:
             ext4.create(disk, config.disk_size)

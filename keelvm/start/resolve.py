@@ -18,7 +18,7 @@ from ..config.kinds import MIB, File
 from ..config.options import to_stored
 from ..errors import SandboxError
 from ..home import store
-from ..home.records import Config
+from ..home.records import FORMAT, Config
 
 UNBUILT = ""  # In place of the digest of one of our own images, until it has been built.
 MAX_HARNESSES = 12  # Firecracker has 17 devices in all.
@@ -32,7 +32,7 @@ def resolve(options: VmOptions, saved: Config | None) -> Config:
     if (choice := options.get("kernel")) is not None:
         settings["kernel"] = _kernel(choice)
     base = _same_root(options, saved) if saved else _new_root(options)
-    config = structs.replace(base, **settings)
+    config = structs.replace(base, format=FORMAT, **settings)
     if (saved or not config.has_image) and config.disk_size < base.disk_size:
         raise SandboxError(f"the disk is {format_size(base.disk_size)}, and cannot shrink")
     if config.allow or config.secrets:

@@ -102,7 +102,7 @@ class _Attempt:
         if not (self._is_new and self._request.options.get("warm") and not plan.source):
             return plan
         self.warm_guest = path = await _warm_guest(plan)
-        source = Source(path, snapshots.read(path))
+        source = Source(path, snapshots.read(path), is_shared=False)
         return plan._replace(machine=source.saved.machine, source=source, restores="a warm guest")
 
     def _launch(self) -> None:

@@ -35,6 +35,10 @@ class Choice(NamedTuple):
     accel: Accel
     host_cpu: str = ""
 
+    @property
+    def takes_free_pages_back(self) -> bool:
+        return self.vmm == "qemu" or series(self.version) >= firecracker.REPORTS_FREE_PAGES_SINCE
+
     def __str__(self) -> str:
         cpu = f" on CPU {self.host_cpu}" if self.host_cpu else ""
         return f"{self.vmm} {self.version} with {self.accel}{cpu}"

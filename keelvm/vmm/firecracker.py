@@ -35,6 +35,8 @@ VSOCK_FAULTS = {
     "1.16.1": "vsock takes no new connections after a pause, as when a snapshot has failed",
 }
 
+REPORTS_FREE_PAGES_SINCE = (1, 14)
+
 _API = "api.sock"
 # It ends on the keyboard controller's reset line, and has only that much of the controller.
 ARGUMENTS = [
@@ -89,6 +91,11 @@ class Firecracker(Vmm):
         if machine.nic:
             tap = machine.nic.removeprefix("tap:")
             await self._call("PUT", "/network-interfaces/eth0", iface_id="eth0", host_dev_name=tap)
+        if machine.balloon:
+            # It stays empty, and is there for the guest's reports.
+            await self._call(
+                "PUT", "/balloon", amount_mib=0, deflate_on_oom=True, free_page_reporting=True
+            )
         await self._call("PUT", "/vsock", guest_cid=3, uds_path=SOCKET)
         await self._call("PUT", "/actions", action_type="InstanceStart")
 
@@ -101,6 +108,12 @@ class Firecracker(Vmm):
 
     async def thaw(self) -> None:
         await self._call("PATCH", "/vm", state="Resumed")
+
+    def resident_memory(self) -> int:
+        if self._saved:  # The saved file holds the pages that this process has not touched.
+            return self._machine.memory
+        pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]
+        return int(pages) * os.sysconf("SC_PAGE_SIZE")
 
     async def compact(self, saved: Path) -> None:
         await in_thread(partial(_dig_holes, saved / MEMORY))

@@ -48,6 +48,7 @@ class Machine(Struct, kw_only=True, frozen=True):
     read_only_disks: list[str]
     arguments: list[str]  # For the kernel. The driver adds those that its VMM needs.
     nic: str | None = None  # "nat", or "tap:NAME".
+    balloon: bool = False  # Whether it has the device by which a guest reports its free pages.
 
     @property
     def read_only_files(self) -> list[str]:
@@ -88,6 +89,25 @@ class Vmm(ABC):
 
         The first after a restore is one command: if it raises `VmmRefused`, the guest has not run.
         """
+
+    async def write_to(self, layer: Path) -> None:
+        """Make an empty layer the top of the frozen guest's disk. Only QEMU has layers."""
+        raise NotImplementedError
+
+    async def begin_merge(self, base: Path) -> None:
+        """Copy the layers above `base` into the top, while the guest runs. `end_merge` follows."""
+        raise NotImplementedError
+
+    async def end_merge(self, *, keep: bool) -> None:
+        """With `keep`, which needs a frozen guest, the top rests on that base from now on.
+
+        It does nothing if the merge has ended already.
+        """
+        raise NotImplementedError
+
+    @abstractmethod
+    def resident_memory(self) -> int:
+        """The bytes of the guest's RAM that take room on the host."""
 
     async def compact(self, saved: Path) -> None:  # noqa: B027
         """Shrink the files of a save. The guest may be running again meanwhile."""

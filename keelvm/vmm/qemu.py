@@ -1,12 +1,14 @@
 """Running a machine under QEMU, from within the sandbox's folder."""
 
+import json
 import os
 import shutil
 import socket
 import subprocess
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from keelvm_build.host import tools
 from vsock_rpc.internal import Background, in_thread
 
 from .. import linux
+from . import layers
 from .machine import (
     INITRAMFS,
     KERNEL,
@@ -26,6 +29,7 @@ from .machine import (
     Machine,
     Vmm,
     VmmError,
+    VmmRefused,
     chosen_program,
     series,
     spawn,
@@ -46,6 +50,7 @@ _FIRST_DISK_SLOT = 4
 _BASE_FILES = 64  # Open files, in QEMU and in the supervisor alike, with room to spare.
 _UNPLUG_TIMEOUT = 15
 _POLL = 0.005
+_MERGE_POLL = 0.05
 _FILE_URI_SINCE = (8, 2)  # Before, a file is given as `fd:`, which 11.0 refuses.
 _PARALLEL_EMULATION_SINCE = (8, 1)
 
@@ -77,7 +82,8 @@ class Qemu(Vmm):
         (vhost, their_vhost), (qmp, their_qmp) = socket.socketpair(), socket.socketpair()
         with their_vhost, their_qmp:
             fds = ram, their_vhost.fileno(), their_qmp.fileno()
-            words = [program(), *arguments(machine, *fds, restoring=bool(saved))]
+            disk = layers.top(Path())
+            words = [program(), *arguments(machine, *fds, restoring=bool(saved), disk=disk)]
             self.process = spawn(words, (*fds, *keep_open))
         self._monitor = Monitor(qmp)
         device = Device(vhost, listener)
@@ -120,6 +126,42 @@ class Qemu(Vmm):
         else:
             self._replugging = Background(self._plug_once_free)
 
+    async def write_to(self, layer: Path) -> None:
+        file = {"snapshot-file": layers.name_of(layer), "format": "qcow2", "mode": "existing"}
+        await self._monitor.call("blockdev-snapshot-sync", {"device": "disk0", **file})
+
+    async def begin_merge(self, base: Path) -> None:
+        # QEMU knows the bottom layer by the name under which it opened it.
+        names = {layers.name_of(base), *([ROOT_DISK] if layers.format_of(base) == "raw" else [])}
+        nodes = await self._monitor.call("query-named-block-nodes", {"flat": True})
+        found = [n["node-name"] for n in nodes if n["drv"] != "file" and _file_of(n) in names]
+        if not found:
+            raise VmmRefused(f"QEMU does not have {base} open")
+        # QEMU would change the header before it has flushed what it copied. A freeze flushes that.
+        job = {"job-id": "merge", "device": "disk0", "auto-finalize": False, "auto-dismiss": False}
+        await self._monitor.call(
+            "block-stream", job | {"base-node": found[0], "backing-file": base.name}
+        )
+        await self._wait_for_merge("pending")
+
+    async def end_merge(self, *, keep: bool) -> None:
+        if await self._monitor.call("query-jobs"):
+            await self._monitor.call("job-finalize" if keep else "job-cancel", {"id": "merge"})
+            with nullcontext() if keep else suppress(VmmRefused):
+                await self._wait_for_merge("concluded")
+
+    async def _wait_for_merge(self, status: str) -> None:
+        while (job := (await self._monitor.call("query-jobs"))[0])["status"] != "concluded":
+            if job["status"] == status:
+                return
+            await anyio.sleep(_MERGE_POLL)
+        await self._monitor.call("job-dismiss", {"id": "merge"})
+        if "error" in job:
+            raise VmmRefused(f"QEMU could not merge the disk's layers: {job['error']}")
+
+    def resident_memory(self) -> int:
+        return os.stat(self._ram).st_blocks * 512
+
     async def _plug(self) -> None:
         await self._monitor.call("device_add", _VSOCK)
         self._monitor.deleted.clear()
@@ -161,7 +203,15 @@ class Qemu(Vmm):
         return str((await self._monitor.call("query-status"))["status"])
 
 
-def arguments(machine: Machine, ram: int, vhost: int, qmp: int, *, restoring: bool) -> list[str]:
+def arguments(
+    machine: Machine,
+    ram: int,
+    vhost: int,
+    qmp: int,
+    *,
+    restoring: bool,
+    disk: Path = Path(ROOT_DISK),
+) -> list[str]:
     """The hardware that these describe is part of the stored format."""
     # `microvm` hangs at times under emulation, and cannot unplug the vsock device to be saved.
     # On `pc`, the guest computes a routing table in ACPI's bytecode for each device that it finds.
@@ -190,12 +240,15 @@ def arguments(machine: Machine, ram: int, vhost: int, qmp: int, *, restoring: bo
         if restoring
         else ("-device", ",".join(f"{key}={value}" for key, value in _VSOCK.items())),
     ]
-    for number, name in enumerate([ROOT_DISK, *machine.read_only_disks]):
+    for number, name in enumerate([layers.name_of(disk), *machine.read_only_disks]):
         # By default QEMU pauses the guest when the host's disk is full, which looks like a hang.
         access = "readonly=on" if number else "discard=unmap,werror=report"
         slot = _FIRST_DISK_SLOT + number
-        options.append(("-drive", f"if=none,id=disk{number},format=raw,{access},file={name}"))
+        kind = "raw" if number else layers.format_of(disk)
+        options.append(("-drive", f"if=none,id=disk{number},format={kind},{access},file={name}"))
         options.append(("-device", f"virtio-blk-pci,drive=disk{number},addr={slot:#x}"))
+    if machine.balloon:
+        options.append(("-device", "virtio-balloon-pci,free-page-reporting=on,addr=0x1"))
     if machine.nic:
         tap = f"tap,ifname={machine.nic.removeprefix('tap:')},script=no,downscript=no"
         options.append(("-netdev", f"{'user,ipv6=off' if machine.nic == 'nat' else tap},id=nic"))
@@ -215,7 +268,14 @@ def _accelerator(machine: Machine) -> str:
 def files_needed(machine: Machine) -> int:
     """QEMU opens two files for each queue only once the guest runs, and goes on if it cannot."""
     queues = machine.cpus * (1 + len(machine.read_only_disks))
-    return _BASE_FILES + 2 * queues
+    return _BASE_FILES + layers.MAX_DEPTH + 2 * queues
+
+
+def _file_of(node: Mapping[str, str]) -> str:
+    """QEMU describes a layer in JSON once its header's name for the one below is not QEMU's own."""
+    if not node["file"].startswith("json:"):
+        return node["file"]
+    return str(json.loads(node["file"].removeprefix("json:"))["file"]["filename"])
 
 
 def _path_of(fd: int) -> str:

@@ -13,17 +13,23 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import anyio
 
-from keelvm.vmm.machine import MEMORY, ROOT_DISK, SOCKET, STATE, Vmm, VmmRefused, tied_to_parent
+from keelvm.vmm import layers
+from keelvm.vmm.machine import MEMORY, SOCKET, STATE, Vmm, VmmRefused, tied_to_parent
 from tests.fakes import steps
 from vsock_rpc.wire import frames
 from vsock_rpc.wire.errors import os_error, to_failure
 from vsock_rpc.wire.frames import FrameReader, Kind
 
 CORRUPT = "the memory does not fit the disk"
-ROOM = 1024  # An ext4 leaves its first bytes unused.
+ROOM = 1024
+OFFSETS = {
+    "raw": 0,
+    "qcow2": 32 << 10,
+}  # Where an ext4, and a layer's header, leave that much unused.
 
 
 class FakeVmm(Vmm):
@@ -57,6 +63,24 @@ class FakeVmm(Vmm):
         await _step("thaw")
         self._guest.run()
 
+    async def write_to(self, layer):
+        await _step("write_to")
+        self._guest.use_disk(layer)
+
+    async def begin_merge(self, base):
+        await _step("begin_merge")
+        self._base = base
+
+    async def end_merge(self, *, keep):
+        if keep:
+            await _step("end_merge")
+            rebase = ["rebase", "-u", "-b", self._base.name, "-F", layers.format_of(self._base)]
+            await anyio.run_process(["qemu-img", *rebase, layers.top(Path())])
+            self._guest.use_disk(layers.top(Path()))  # That has written the header's cluster anew.
+
+    def resident_memory(self):
+        return 0
+
     async def compact(self, saved):
         await _step("compact")
 
@@ -76,7 +100,9 @@ class Guest:
         self._lock = threading.Lock()
         self._connections = set()
         self._waiting = []
-        self._disk = os.open(ROOT_DISK, os.O_RDWR)
+        self._disk = layers.top(Path())
+        found = (_read(layer) for layer in reversed(layers.chain(Path())))
+        self._content = next(filter(None, found), b'{"runs": 0, "files": {}}')
         listener = socket.create_server(SOCKET, family=socket.AF_UNIX)
         threading.Thread(target=self._accept, args=[listener], daemon=True).start()
 
@@ -103,11 +129,17 @@ class Guest:
                     sock.shutdown(socket.SHUT_RDWR)
 
     def _read_disk(self):
-        data = os.pread(self._disk, ROOM, 0).rstrip(b"\0")
-        return json.loads(data) if data else {"runs": 0, "files": {}}
+        return json.loads(self._content)
 
     def _write_disk(self, disk):
-        os.pwrite(self._disk, json.dumps(disk).encode().ljust(ROOM, b"\0"), 0)
+        self._content = json.dumps(disk).encode()
+        with open(self._disk, "r+b") as file:
+            file.seek(OFFSETS[layers.format_of(self._disk)])
+            file.write(self._content.ljust(ROOM, b"\0"))
+
+    def use_disk(self, layer):
+        self._disk = layer
+        self._write_disk(self._read_disk())
 
     def _accept(self, listener):
         while True:
@@ -191,6 +223,11 @@ class Guest:
             steps.report("guest.shutdown")
         self._console.write(b"keelvm: stopped\n")
         self._console.close()
+
+
+def _read(layer):
+    with open(layer, "rb") as file:
+        return os.pread(file.fileno(), ROOM, OFFSETS[layers.format_of(layer)]).rstrip(b"\0")
 
 
 def _frames(sock):

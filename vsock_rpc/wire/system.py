@@ -28,7 +28,7 @@ class Configure(Call, tag="configure"):
 
 
 class Sync(Call, tag="sync"):
-    pass
+    untouched: Count | None = None  # Before a save: the bytes of RAM that the host does not hold.
 
 
 class Idle(Call, tag="idle"):

@@ -24,6 +24,7 @@ OURS = (DEBIAN, TUNED)
 _MAX_SIZE = 2 << 30
 _DRIVERS = ["virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport", "squashfs", "overlay"]
 _DRIVERS += ["veth"]  # A first rule may come at any time, and a sealed PID 1 can load no module.
+_DRIVERS += ["virtio_balloon"]
 
 
 class Kernel(NamedTuple):

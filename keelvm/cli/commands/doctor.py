@@ -20,7 +20,7 @@ from vsock_rpc.internal import format_size
 
 from ... import home
 from ...errors import SandboxError
-from ...vmm import accel, choice, firecracker, qemu
+from ...vmm import accel, choice, firecracker, layers, qemu
 from ...vmm.machine import series
 from .. import params
 from ..output import show_json, show_table
@@ -41,8 +41,9 @@ def doctor(as_json: bool) -> int:
     """Check that this machine can build and boot sandboxes."""
     checks: dict[str, Callable[[], Finding]] = {"machine": _machine, "QEMU": _qemu, "KVM": _kvm}
     checks |= {"Firecracker": _firecracker, "user ids": _user_ids}
-    checks |= {name: partial(_tool, name) for name in tools.PACKAGES if name != qemu.PROGRAM}
+    checks |= {name: partial(_tool, name) for name in tools.PACKAGES if "qemu" not in name}
     checks |= {"Debian's keys": _keyring, "images": _images, "disks": _disks, "TMPDIR": _temporary}
+    checks |= {"snapshots": _snapshots}
     checks |= {"KEELVM_HOME": partial(_folder, home.root())}
     checks |= {"KEELVM_CACHE": _cache, "cache age": _cache_age}
     found = {name: _attempt(check) for name, check in checks.items()}
@@ -135,6 +136,27 @@ def _disks() -> Finding:
     with tempfile.TemporaryDirectory() as scratch:
         ext4.create(Path(scratch, "disk"), 256 << 20)
     return Finding("ok", "formatted a test disk")
+
+
+def _snapshots() -> Finding:
+    """Whether a snapshot or a fork shares the disk, or has to copy it."""
+    uses_firecracker = firecracker.program() and not accel.kvm_problem()
+    if not uses_firecracker and layers.can_make():
+        return Finding("ok", "disks are shared, as layers")
+    if _has_reflinks(_nearest(home.root())):
+        return Finding("ok", "disks are shared, by reflinks")
+    if uses_firecracker:
+        advice = "Firecracker needs them to share one, so use XFS or Btrfs, or --vmm qemu"
+    else:
+        advice = "QEMU shares one if it has qemu-img. On Debian: apt install qemu-utils"
+    return Finding("note", f"KEELVM_HOME has no reflinks, so each copies the whole disk: {advice}")
+
+
+def _has_reflinks(folder: Path) -> bool:
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        (file := Path(scratch, "file")).write_bytes(b"data")
+        tools.run(["cp", "--reflink=always", file, copy := Path(scratch, "copy")], fine=(0, 1))
+        return copy.exists() and copy.read_bytes() == b"data"
 
 
 def _temporary() -> Finding:

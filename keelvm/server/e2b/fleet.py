@@ -47,7 +47,7 @@ class Fleet:
     async def recover(self) -> None:
         for path in stored.lease_files():
             try:
-                lease = records.load(path, Lease)
+                lease = records.load(path, Lease, newest=stored.FORMAT)
             except SandboxError as error:  # One bad record must not lock the others out.
                 log.warning("%s", error)
                 continue
@@ -87,7 +87,7 @@ class Fleet:
                     return self.get(other.lease.id)
         options = self._how_to_start(source or lease.template) | sizes
         if (name := options.get("snapshot")) and (
-            kept := records.load(stored.template_file(name), Template)
+            kept := records.load(stored.template_file(name), Template, newest=stored.FORMAT)
         ):
             lease.env, options["cold"] = kept.env | lease.env, kept.cold
         with self._room_for(lease.id):

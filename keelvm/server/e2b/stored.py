@@ -7,13 +7,15 @@ from msgspec import Struct
 
 from keelvm_build.host.files import atomic_write
 
-from ...home import check_name, records, subfolder
+from ...home import check_name, subfolder
+
+FORMAT = 1
 
 
 class Lease(Struct, kw_only=True):
     """`sandbox-ID.json`."""
 
-    format: int = records.FORMAT
+    format: int = FORMAT
     id: str
     template: str
     token: str
@@ -37,7 +39,7 @@ class Lease(Struct, kw_only=True):
 class Template(Struct, kw_only=True):
     """`snapshot-NAME.json`, for a snapshot that was made through the API."""
 
-    format: int = records.FORMAT
+    format: int = FORMAT
     env: dict[str, str] = {}
     cold: bool = False
 

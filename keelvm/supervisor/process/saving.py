@@ -8,26 +8,29 @@ Invariants:
 - Once `paused/` exists, the guest never runs again in this VMM, or its disk would move on from the
   saved memory. That folder appears whole, by a rename.
 
-The order: the guest syncs its disk, clients are held, the VMM freezes, memory and state are
-written, and a snapshot copies the disks. Then, unless it is a pause, the VMM thaws, the clock is
-set and clients are admitted.
+The order: the guest syncs its disk and empties its page cache, clients are held, the VMM freezes, a
+snapshot takes the disk, and memory and state are written. Then, unless it is a pause, the VMM
+thaws, the clock is set and clients are admitted.
 """
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 import anyio
 
+from keelvm_build.host.files import sync
+from keelvm_build.host.tools import BuildError
 from vsock_rpc import internal
 from vsock_rpc.internal import in_thread
 
 from ...home import records, snapshots
 from ...home.folders import Folder
 from ...home.records import SavedMachine
-from ...vmm.machine import MEMORY, STATE, Vmm, VmmError
+from ...vmm import layers
+from ...vmm.machine import MEMORY, ROOT_DISK, STATE, Vmm, VmmError, VmmRefused
 from ..protocol import Launch
 from . import endpoint
 
@@ -48,9 +51,25 @@ class Saver:
         self._set_saving = set_saving
 
     async def snapshot(self, into: Path) -> None:
-        async with self._frozen():
-            saved = await self._save(into)
-            await in_thread(partial(snapshots.copy_disks, self._folder.path, saved, into))
+        here, machine = self._folder.path, self._launch.machine
+        shares = machine.vmm == "qemu" and self._launch.purpose != "bare" and layers.can_make()
+        if base := layers.base_for_merge(here) if shares else None:
+            await self._vmm.begin_merge(base)
+        try:
+            async with self._frozen():
+                if base:
+                    await self._vmm.end_merge(keep=True)
+                    await in_thread(partial(sync, layers.top(here)))
+                if shares:
+                    layers.link(await self._freeze_disk(), into)
+                else:
+                    await in_thread(partial(layers.copy, here, into / ROOT_DISK))
+                snapshots.link_fixed_files(here, machine, into)
+                await self._save(into, layers.chain(into))
+        finally:
+            if base:
+                await self._vmm.end_merge(keep=False)
+        await in_thread(partial(layers.tidy, here))
         await self._vmm.compact(into)
 
     async def pause(self) -> None:
@@ -66,24 +85,39 @@ class Saver:
                     if not self._folder.paused.exists():
                         raise
 
-    async def _save(self, into: Path) -> SavedMachine:
+    async def _freeze_disk(self) -> list[Path]:
+        """Have the guest write to a new layer, and return those that it no longer changes."""
+        here = self._folder.path
+        before = layers.top(here)
+        try:
+            await self._vmm.write_to(await in_thread(partial(layers.add_top, here)))
+        except (OSError, BuildError, VmmRefused):
+            if (unused := layers.top(here)) != before:
+                unused.unlink()
+            raise
+        (here / ROOT_DISK).unlink(missing_ok=True)  # It is in `layers/` too, and soon out of date.
+        return layers.chain(here)[:-1]
+
+    async def _save(self, into: Path, disk: Sequence[Path] = ()) -> None:
         await self._vmm.save(into)
         files = [into / MEMORY, into / STATE, *map(Path, self._launch.machine.read_only_files)]
+        sizes = {file.name: file.stat().st_size for file in files}
+        sizes |= {layers.name_of(file): file.stat().st_size for file in disk[1:]}
         saved = SavedMachine(
             config=self._launch.config,
             machine=self._launch.machine,
             sandbox=self._folder.name,
             created=time.time(),
-            sizes={file.name: file.stat().st_size for file in files},
+            sizes=sizes,
         )
         records.save(into / snapshots.RECORD, saved)
-        return saved
 
     @asynccontextmanager
     async def _frozen(self, *, stay_frozen: bool = False) -> AsyncIterator[None]:
         """The guest runs again afterwards, unless `stay_frozen` is set and the block succeeds."""
         async with endpoint.connect_directly() as guest:
-            await internal.sync(guest)  # So that the disk alone is whole, too.
+            # So that the disk alone is whole, too.
+            await internal.sync(guest, self._launch.machine.memory - self._vmm.resident_memory())
         saved = False
         with endpoint.hold_clients():
             try:
