@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .config.generated import VmOptions
     from .egress.log import EgressRecord
     from .home.listing import SandboxInfo, SnapshotInfo
+    from .pool import AsyncPool, Pool
     from .sandbox import AsyncSandbox
 else:
 
@@ -28,9 +29,8 @@ else:
             return import_module("vsock_rpc").__version__
         # A supervisor has no use for these, and each start waits for its imports.
         if name in __all__:
-            return getattr(
-                import_module(".blocking" if name == "Sandbox" else ".sandbox", __name__), name
-            )
+            module = {"Sandbox": ".blocking", "Pool": ".pool", "AsyncPool": ".pool"}.get(name)
+            return getattr(import_module(module or ".sandbox", __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():
@@ -39,6 +39,7 @@ else:
 
 __all__ = [
     "AlreadyRunning",
+    "AsyncPool",
     "AsyncSandbox",
     "BootError",
     "CannotRestore",
@@ -46,6 +47,7 @@ __all__ = [
     "NoSuchSandbox",
     "NoSuchSnapshot",
     "NotRunning",
+    "Pool",
     "Sandbox",
     "SandboxError",
     "SandboxInfo",

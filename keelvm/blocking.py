@@ -2,6 +2,7 @@
 """The blocking API, for callers that have no event loop."""
 
 import builtins
+from collections.abc import Mapping
 from typing import Self, Unpack
 
 from vsock_rpc import Guest
@@ -56,9 +57,12 @@ class Sandbox(Guest):
         return cls(run_blocking(lambda: AsyncSandbox.connect(name, stopped_ok=stopped_ok)))
 
     @staticmethod
-    def list() -> builtins.list[SandboxInfo]:
-        """Describe all sandboxes. One whose record is damaged is logged and left out."""
-        return run_blocking(AsyncSandbox.list)
+    def list(*, labels: Mapping[str, str | None] | None = None) -> builtins.list[SandboxInfo]:
+        """Describe all sandboxes, or those that have all these labels. None stands for any value.
+
+        One whose record is damaged is logged and left out.
+        """
+        return run_blocking(lambda: AsyncSandbox.list(labels=labels))
 
     @staticmethod
     def list_snapshots() -> builtins.list[SnapshotInfo]:
@@ -83,6 +87,15 @@ class Sandbox(Guest):
         After an error or a cancel, none of them is left.
         """
         return [type(self)(inner) for inner in run_blocking(lambda: self._inner.fork(count))]
+
+    def restore(self, snapshot: str, *, cold: bool = False) -> None:
+        """Go back to a snapshot, and run on from there. All that came after it is discarded.
+
+        The name, the handles, the settings, the time that is left and the forwards stay. With
+        `cold`, the snapshot's disk is booted without its memory. After an error the sandbox is as
+        it was. After a cancel it is that, or restored.
+        """
+        run_blocking(lambda: self._inner.restore(snapshot, cold=cold))
 
     def pause(self) -> None:
         """Save the memory to disk and end the VM. Its jobs go on after `resume`.

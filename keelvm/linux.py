@@ -2,9 +2,12 @@
 
 import ctypes
 import os
+from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_AT_FDCWD = -100
 _MFD_CLOEXEC = 1
+_RENAME_EXCHANGE = 2
 _SYS_PIDFD_OPEN = 434  # On every architecture. glibc has a function for it only from 2.36.
 
 
@@ -14,6 +17,12 @@ def memfd_create(name: str) -> int:
 
 def pidfd_open(pid: int) -> int:
     return _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
+
+
+def exchange(one: Path, other: Path) -> None:
+    """Swap the names of two files or folders, in one step."""
+    paths = [(_AT_FDCWD, os.fsencode(path)) for path in (one, other)]
+    _checked(_libc.renameat2(*paths[0], *paths[1], _RENAME_EXCHANGE))
 
 
 def _checked(result: int) -> int:

@@ -2,7 +2,7 @@
 
 import builtins
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
@@ -51,6 +51,8 @@ class AsyncSandbox(AsyncGuest):
         self._secrets: Mapping[str, str] = {}  # For a resume or a fork.
         internal.tolerate_silence(self, folder.is_saving)
         internal.verify_connections(self, folder.require)
+        internal.wake_with(self, self._wake)
+        internal.outlast_boots(self)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
@@ -70,14 +72,18 @@ class AsyncSandbox(AsyncGuest):
         memory cannot be loaded. After an error or a cancel, a new sandbox does not exist, unless
         it has a name and only its `wait` was left.
         """
+        return Opening(cls._open(name, options, exist_ok=exist_ok))
 
+    @classmethod
+    async def _open(
+        cls, name: str | None, options: VmOptions, *, exist_ok: bool = False, on_hold: bool = False
+    ) -> Self:
         async def start_or_join() -> Self:
             check(options)
             snapshot = options.get("snapshot")
             source = None if snapshot is None else snapshots.existing(snapshot)
-            request = Request(
-                options, source, exist_ok, secrets=secrets.passed(options.get("secrets"))
-            )
+            known = secrets.passed(options.get("secrets"))
+            request = Request(options, source, exist_ok, secrets=known, on_hold=on_hold)
             while True:
                 try:
                     folder = Folder.named(name)
@@ -89,20 +95,17 @@ class AsyncSandbox(AsyncGuest):
                     if await client.wait_until_ready(folder := Folder.existing(folder.name)):
                         return cls(folder)
 
-        async def start() -> Self:
-            with _explained():
-                box: Self = await start_or_join()
-            box._secrets = secrets.passed(options.get("secrets"))
-            try:
-                if options.get("wait"):
-                    await box.wait_for_services()
-            except BaseException:
-                # A named one stays up, to be looked into.
-                await uninterrupted(box.stop if name is None else box.aclose)
-                raise
-            return box
-
-        return Opening(start())
+        with _explained():
+            box: Self = await start_or_join()
+        box._secrets = secrets.passed(options.get("secrets"))
+        try:
+            if options.get("wait"):
+                await box.wait_for_services()
+        except BaseException:
+            # A named one stays up, to be looked into.
+            await uninterrupted(box.stop if name is None else box.aclose)
+            raise
+        return box
 
     @classmethod
     def connect(cls, name: str, *, stopped_ok: bool = False) -> Opening[Self]:
@@ -116,16 +119,19 @@ class AsyncSandbox(AsyncGuest):
             folder = Folder.existing(name)
             if not folder.is_throwaway:  # The sweep could take that very one.
                 await in_thread(folders.sweep)
-            if not stopped_ok:
-                await client.require_running(folder)
+            if not (stopped_ok or await client.wait_until_ready(folder) or _can_wake(folder)):
+                raise folder.not_running()
             return cls(folder)
 
         return Opening(connect())
 
     @staticmethod
-    async def list() -> builtins.list[SandboxInfo]:
-        """Describe all sandboxes. One whose record is damaged is logged and left out."""
-        return await in_thread(listing.all_sandboxes)
+    async def list(*, labels: Mapping[str, str | None] | None = None) -> builtins.list[SandboxInfo]:
+        """Describe all sandboxes, or those that have all these labels. None stands for any value.
+
+        One whose record is damaged is logged and left out.
+        """
+        return await in_thread(partial(listing.all_sandboxes, labels or {}))
 
     @staticmethod
     async def list_snapshots() -> builtins.list[SnapshotInfo]:
@@ -144,7 +150,7 @@ class AsyncSandbox(AsyncGuest):
         """
         name = f"{self.name.lstrip('_')[:50]}-{os.urandom(4).hex()}" if name is None else name
         snapshots.check_free(name)
-        await client.require_running(self._folder)
+        await self._require_running()
         async with threaded(snapshots.draft()) as draft:
             await client.snapshot(self._folder, draft)
             await in_thread(partial(snapshots.add, draft, name))
@@ -157,13 +163,15 @@ class AsyncSandbox(AsyncGuest):
         """
         if not 1 <= count <= MAX_FORKS:
             raise SandboxError(f"a fork makes 1 to {MAX_FORKS} copies, not {count}")
-        await client.require_running(self._folder)
+        return await self._fork([Folder.named(None) for _ in range(count)])
+
+    async def _fork(self, targets: Sequence[Folder]) -> builtins.list[Self]:
+        await self._require_running()
         copies: list[Self] = []
         at_once = anyio.Semaphore(2 * len(os.sched_getaffinity(0)))
 
-        async def start(source: Path) -> None:
+        async def start(folder: Folder, source: Path) -> None:
             async with at_once:
-                folder = Folder.named(None)
                 supervisor = await _start(folder, Request({}, source, secrets=self._secrets))
                 copies.append(type(self)(folder, supervisor))
                 copies[-1]._secrets = self._secrets
@@ -171,19 +179,48 @@ class AsyncSandbox(AsyncGuest):
         async def remove_copies() -> None:
             for copy in copies:
                 with suppress(OSError):  # A sweep removes it, and the others must still go.
-                    await copy.stop()
+                    await copy.remove()
 
         try:
             with _explained():
                 async with threaded(snapshots.draft()) as draft:
                     await client.snapshot(self._folder, draft)
                     async with helper_tasks(), anyio.create_task_group() as group:
-                        for _ in range(count):
-                            group.start_soon(start, draft)
+                        for folder in targets:
+                            group.start_soon(start, folder, draft)
         except BaseException:
             await uninterrupted(remove_copies)
             raise
         return copies
+
+    async def restore(self, snapshot: str, *, cold: bool = False) -> None:
+        """Go back to a snapshot, and run on from there. All that came after it is discarded.
+
+        The name, the handles, the settings, the time that is left and the forwards stay. With
+        `cold`, the snapshot's disk is booted without its memory. After an error the sandbox is as
+        it was. After a cancel it is that, or restored.
+        """
+        folder, source = self._folder, snapshots.existing(snapshot)
+        folder.require()
+        if folder.is_throwaway and not self._supervisor:
+            raise SandboxError("a throwaway sandbox can be restored only by whoever started it")
+        # Two VMs cannot have one tap open.
+        makes_way = client.config_of(folder).net.startswith("tap:") and folder.is_ready()
+        if makes_way:
+            await self.pause()
+        await _import_start()
+        from .start.handover import Restore
+
+        restore = Restore(folder, self._secrets)
+        try:
+            with _explained():
+                await restore.run(source, cold=cold)
+        finally:
+            if restore.supervisor:
+                self._supervisor = self._supervisor and restore.supervisor
+            elif makes_way:
+                await uninterrupted(self.resume)
+        await internal.listen_again(self)
 
     async def pause(self) -> None:
         """Save the memory to disk and end the VM. Its jobs go on after `resume`.
@@ -223,7 +260,7 @@ class AsyncSandbox(AsyncGuest):
         """
         given = {"lifetime": lifetime, "idle_timeout": idle_timeout}
         request = Extend(*(None if v is None else kinds.seconds(k, v) for k, v in given.items()))
-        await client.require_running(self._folder)
+        await self._require_running()
         await client.send(self._folder, request, "could not be extended")
 
     async def allow(self, *rules: str) -> None:
@@ -254,6 +291,7 @@ class AsyncSandbox(AsyncGuest):
         with _explained():
             async with threaded(atomic_write(Path(path))) as draft:
                 booted = None
+                await self._wake()
                 if not await client.wait_until_ready(folder):
                     if folder.paused.exists() or not folder.config():
                         raise folder.not_running()
@@ -304,6 +342,37 @@ class AsyncSandbox(AsyncGuest):
             await client.stop(self._folder, force=False, only=self._supervisor)
             await internal.disconnect(self)
 
+    async def _assign(self, name: str | None, given: VmOptions) -> Self:
+        """Put a sandbox that was started on hold to use. With a `name`, this handle is spent."""
+        from .start.handover import assign
+
+        if given.get("secrets") is not None:
+            self._secrets = secrets.passed(given["secrets"])
+        with _explained():
+            folder = await assign(self._folder, name, given, self._secrets)
+        if name is None:
+            return self
+        await internal.disconnect(self)
+        named = type(self)(folder, self._supervisor)
+        named._secrets = self._secrets
+        return named
+
+    async def _wake(self) -> bool:
+        """Resume it if it paused itself when idle. Returns whether a call should try again."""
+        folder = self._folder
+        if folder.is_ready() or not ((config := folder.config()) and config.on_idle == "pause"):
+            return False
+        if await client.wait_until_ready(folder):
+            return True
+        if not _can_wake(folder, is_owner=bool(self._supervisor)):
+            return folder.in_use()  # Another call has begun to wake it.
+        await self.resume()
+        return True
+
+    async def _require_running(self) -> None:
+        await self._wake()
+        await client.require_running(self._folder)
+
     def _check_not_replaced(self) -> None:
         """For the calls that have nothing to do, and so succeed, if the sandbox is simply gone."""
         if self._folder.path.exists():
@@ -318,12 +387,20 @@ class AsyncSandbox(AsyncGuest):
             snapshots.remove(self._folder.paused)
 
 
+def _can_wake(folder: Folder, *, is_owner: bool = False) -> bool:
+    return (is_owner or not folder.is_throwaway) and folder.is_paused_for_idling()
+
+
 async def _start(folder: Folder, request: Request) -> int:
-    # That module brings in the builder, which takes long to import, and joining does not need.
-    await in_thread(partial(import_module, ".start.run", __package__))
+    await _import_start()
     from .start.run import start
 
     return await start(folder, request)
+
+
+async def _import_start() -> None:
+    """It brings in the builder, which takes long to import, and which joining does not need."""
+    await in_thread(partial(import_module, ".start.handover", __package__))
 
 
 @contextmanager

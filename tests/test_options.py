@@ -18,7 +18,7 @@ DOCS = Path(__file__).parent.with_name("docs")
 def test_the_manual_names_every_option_and_flag():
     page = (DOCS / "sandboxes.md").read_text()
     command = click.command()(vm.options(lambda **arguments: None))
-    flags = [param.opts[0] for param in command.params]
+    flags = [param.opts[-1] for param in command.params]
     assert [flag for flag in flags if not re.search(rf"`{flag}\b", page)] == []
     assert [option.name for option in OPTIONS if f"`{option.name}`" not in page] == []
 
@@ -52,9 +52,24 @@ def test_only_hardware_options_count_against_saved_memory():
         ({"memory": 512}, SandboxError, "write it as 512M"),
         ({"accel": "hvf"}, SandboxError, "auto or kvm or tcg"),
         ({"net": "bridge"}, SandboxError, "net must be"),
+        ({"labels": ["a=b"]}, TypeError, "dict of text"),
+        ({"labels": {"task": 17}}, TypeError, "dict of text"),
+        ({"labels": {"a=b": ""}}, SandboxError, "label's key"),
+        ({"labels": {"a": "two\nlines"}}, SandboxError, "one line"),
+        ({"ports": "8080:80"}, TypeError, "takes a list"),
+        ({"ports": ["53:53/udp"]}, SandboxError, "a TCP port"),
+        ({"ports": ["8080:0"]}, SandboxError, "1 to 65535"),
+        ({"ports": ["example.com:80:80"]}, SandboxError, "not an IP address"),
+        ({"ports": ["80:1", "80:2"]}, SandboxError, "given twice"),
         ({"image": "a", "root_disk": "b"}, SandboxError, "not both"),
     ],
 )
 def test_a_mistake_is_named(given, error, reason):
     with pytest.raises(error, match=reason):
-        options.check(given)
+        options.to_stored(given)
+
+
+def test_ports_are_read_as_docker_reads_them_but_stay_on_loopback():
+    given = [80, " 8080:80/tcp", "0.0.0.0:81:80", "[::1]:82:80", "localhost::80"]
+    stored = ["127.0.0.1:0:80", "127.0.0.1:8080:80", "0.0.0.0:81:80", "[::1]:82:80"]
+    assert options.to_stored({"ports": given}) == {"ports": stored}

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 
 from .client.blocking.portal import run_blocking
 from .client.files import transfers
@@ -15,6 +16,7 @@ from .client.tunnels import forwards
 from .client.tunnels.forwards import relay
 from .client.tunnels.tunnel import AsyncTunnel
 from .wire import system, tunnels
+from .wire.errors import GuestError
 from .wire.text import printable, printable_lines
 from .wire.tunnels import matches
 from .wire.units import format_size, parse_duration, parse_size
@@ -33,7 +35,9 @@ __all__ = [
     "helper_tasks",
     "in_thread",
     "keep_jobs",
+    "listen_again",
     "matches",
+    "outlast_boots",
     "parse_duration",
     "parse_size",
     "printable",
@@ -76,6 +80,18 @@ def wake_with(guest: AsyncGuest, wake: Callable[[], Awaitable[bool]]) -> None:
     may await it at once, and the guest does not count as lost meanwhile.
     """
     guest._link.waker = wake
+
+
+def outlast_boots(guest: AsyncGuest) -> None:
+    """Open the guest ports that lead to the host again in each later boot."""
+    guest._link.outlasts_boots = True
+
+
+async def listen_again(guest: AsyncGuest) -> None:
+    """Return once a guest that has just been replaced has those ports."""
+    for listen in list(guest._link.listeners):
+        with suppress(OSError, GuestError):  # The forward itself logs why.
+            await listen()
 
 
 async def disconnect(guest: AsyncGuest) -> None:
@@ -123,7 +139,7 @@ async def accept_egress(guest: AsyncGuest) -> tuple[AsyncTunnel, str | None, int
 
     None if `set_egress` has not been called.
     """
-    tunnel = await forwards.accept(guest._link, tunnels.Accept(tunnels.EGRESS), None)
+    tunnel = await forwards.accept(guest._link, tunnels.Accept(tunnels.EGRESS))
     return (tunnel, tunnel._dialled.name, tunnel._dialled.port) if tunnel else None
 
 

@@ -24,7 +24,7 @@ _MODULES = {
     "jobs": "exec shell ps logs attach kill",
     "sandboxes": "run start extend stop rm ls inspect console export prune",
     "serve": "serve",
-    "snapshots": "snapshot pause resume",
+    "snapshots": "snapshot fork pause resume",
     "transfers": "cp forward",
 }
 

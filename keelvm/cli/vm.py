@@ -26,6 +26,7 @@ def take(arguments: dict[str, Any]) -> VmOptions:
     config = arguments.pop("config")
     flags = {option.name: arguments.pop(option.name) for option in OPTIONS}
     flags["harness_env"] = _harness_env(flags["harness_env"])
+    flags["labels"] = dict(text.partition("=")[::2] for text in flags["labels"]) or None
     given = {name: value for name, value in flags.items() if value not in (None, ())}
     from_file = read_config(config) if config else {}
     if given.keys() & {"image", "root_disk"}:
@@ -59,6 +60,7 @@ def _flag(option: Option) -> Callable[[F], F]:
         default = format_size(default)
     parse = FILE if kind.must_exist else kind.from_text
     return click.option(
+        *([f"-{option.short}"] if option.short else []),
         f"--{name}",
         option.name,
         type=click.Choice(kind.choices) if kind.choices else parse,

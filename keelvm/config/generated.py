@@ -47,6 +47,12 @@ class VmOptions(TypedDict, total=False):
     """Shut down this long after each start."""
     idle_timeout: float | str | None
     """Shut down when unused for this long."""
+    on_idle: Literal["stop", "pause"] | None
+    """What the idle timeout does. The next call wakes a sandbox that it has paused."""
+    ports: Sequence[str] | None
+    """Guest ports to publish, on the host's loopback unless told. HOST 0 picks a free one."""
+    labels: Mapping[str, str] | None
+    """Notes to find it by."""
     harness_env: Mapping[str, Mapping[str, str]] | None
     """Variables for a harness's service alone."""
     pull: Literal["always", "missing", "never"] | None
@@ -54,7 +60,7 @@ class VmOptions(TypedDict, total=False):
     wait: bool | None
     """Wait until the harnesses' services are ready."""
     warm: bool | None
-    """Start a new sandbox from a cached boot."""
+    """Start a new sandbox from a cached boot. By default, wherever that is safe."""
     snapshot: str | None
     """Start a new sandbox as a copy of this snapshot."""
     cold: bool | None
@@ -80,6 +86,9 @@ class StoredOptions(Struct, kw_only=True):
     guest_init: str = "none"
     lifetime: float | None = None
     idle_timeout: float | None = None
+    on_idle: str = "stop"
+    ports: list[str] = []
+    labels: dict[str, str] = {}
 
 
 class ListedOptions(Struct, kw_only=True, frozen=True):
@@ -101,3 +110,6 @@ class ListedOptions(Struct, kw_only=True, frozen=True):
     guest_init: Literal["none", "systemd"] = "none"
     lifetime: float | None = None
     idle_timeout: float | None = None
+    on_idle: Literal["stop", "pause"] = "stop"
+    ports: list[str] = []
+    labels: dict[str, str] = {}

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from vsock_rpc.internal import format_size, parse_duration, parse_size
 
 from ..errors import SandboxError
-from . import nic, rulefiles, rules, secrets
+from . import labels, nic, ports, rulefiles, rules, secrets
 
 MIB = 1 << 20
 _TEN_YEARS = 3653 * 86400
@@ -192,6 +192,23 @@ RULES = Kind(
     to_stored=lambda texts: rules.merge(rulefiles.parse_all(texts, rules.parse)),
     to_listed=lambda stored: list(map(str, stored)),
     locate=lambda texts, locate: [rulefiles.locate(text, locate) for text in texts],
+)
+PORTS = Kind(
+    Sequence[str],
+    in_file=list[str | int],
+    stored=list[str],
+    metavar="[ADDRESS:]HOST:GUEST",
+    repeated=True,
+    check=_check_list,
+    to_stored=ports.to_stored,
+)
+LABELS = Kind(
+    Mapping[str, str],
+    in_file=dict[str, str],
+    stored=dict[str, str],
+    metavar="KEY=VALUE",
+    repeated=True,
+    check=labels.check,
 )
 SECRETS = Kind(
     secrets.Given,

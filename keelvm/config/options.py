@@ -5,7 +5,7 @@ listing all follow from its row in `OPTIONS`. After changing a row, run `make ge
 """
 
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..errors import SandboxError
 from . import kinds
@@ -25,6 +25,7 @@ class Option(NamedTuple):
     default: object = None  # In the stored form. Records that lack the option get it too.
     flag: str | None = None  # If it is not the name.
     listed: bool = True  # Whether `SandboxInfo` shows it, if it is stored.
+    short: str | None = None  # The letter of its short flag.
 
     @property
     def is_stored(self) -> bool:
@@ -106,6 +107,23 @@ OPTIONS = (
     ),
     Option("lifetime", kinds.TIME_LIMIT, "setting", "Shut down this long after each start."),
     Option("idle_timeout", kinds.TIME_LIMIT, "setting", "Shut down when unused for this long."),
+    Option(
+        "on_idle",
+        kinds.one_of("stop", "pause"),
+        "setting",
+        "What the idle timeout does. The next call wakes a sandbox that it has paused.",
+        "stop",
+    ),
+    Option(
+        "ports",
+        kinds.PORTS,
+        "setting",
+        "Guest ports to publish, on the host's loopback unless told. HOST 0 picks a free one.",
+        [],
+        "publish",
+        short="p",
+    ),
+    Option("labels", kinds.LABELS, "setting", "Notes to find it by.", {}, "label", short="l"),
     Option("harness_env", kinds.HARNESS_ENV, "start", "Variables for a harness's service alone."),
     Option(
         "pull",
@@ -114,7 +132,12 @@ OPTIONS = (
         "When to ask the registry about the image's tag. By default, once an hour.",
     ),
     Option("wait", kinds.START_SWITCH, "start", "Wait until the harnesses' services are ready."),
-    Option("warm", kinds.START_SWITCH, "start", "Start a new sandbox from a cached boot."),
+    Option(
+        "warm",
+        kinds.START_SWITCH,
+        "start",
+        "Start a new sandbox from a cached boot. By default, wherever that is safe.",
+    ),
     Option(
         "snapshot",
         Kind(str, metavar="SNAPSHOT"),
@@ -149,6 +172,12 @@ def to_stored(given: Mapping[str, object]) -> dict[str, object]:
 def to_listed(stored: object) -> dict[str, object]:
     """The fields of `SandboxInfo` that come from a sandbox's record."""
     return {o.name: o.kind.to_listed(getattr(stored, o.name)) for o in OPTIONS if o.is_listed}
+
+
+def settings_of(stored: object) -> dict[str, Any]:
+    """The fields of a record that stay with a sandbox when it goes back to a snapshot."""
+    names = [option.name for option in OPTIONS if option.scope == "setting"]
+    return {name: getattr(stored, name) for name in names if name not in ("vmm", "accel")}
 
 
 def hardware_changes(old: object, new: object) -> list[str]:

@@ -38,6 +38,10 @@ class Gateway:
     def rules(self) -> Sequence[Rule]:
         return self._policy.rules
 
+    def set_owner(self, sandbox: str, secrets: Mapping[str, Mapping[str, str]]) -> None:
+        """For the requests that begin from now on."""
+        self._policy.sandbox, self._policy.secrets = sandbox, secrets
+
     def set_rules(self, new: Sequence[Rule]) -> None:
         """Replace the rules, and cut each connection whose matching rule has changed."""
         self._policy.rules = new

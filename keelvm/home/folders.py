@@ -19,12 +19,14 @@ from pathlib import Path
 
 from keelvm_build.host import locks
 
-from ..errors import AlreadyRunning, NoSuchSandbox, NotRunning, SandboxRemoved
+from .. import linux
+from ..errors import AlreadyRunning, NoSuchSandbox, NotRunning, SandboxError, SandboxRemoved
 from . import check_name, logfiles, records, subfolder, trash
-from .records import Config, RunState
+from .records import Config, RunState, SavedMachine
 
 CLIENT_SOCKET = "v.sock"
 CA = "ca.pem"
+SAVED = "snapshot.json"
 
 _THROWAWAY = re.compile(r"_[0-9a-f]{8}")
 
@@ -50,9 +52,9 @@ class Lock:
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, name: str | None = None) -> None:
         self.path = path
-        self.name = path.name
+        self.name = name or path.name
         self.id: str | None = None  # None stands for whichever sandbox has the name.
         self.is_throwaway = bool(_THROWAWAY.fullmatch(self.name))
         self.config_file = path / "sandbox.json"
@@ -103,6 +105,12 @@ class Folder:
     def supervisor_pid(self) -> int | None:
         return records.load(self.pid_file, int)
 
+    def created(self) -> float:
+        for name in ("id", self.config_file.name):  # An older keelvm's folder has no identity.
+            with suppress(FileNotFoundError):
+                return (self.path / name).lstat().st_mtime
+        return 0.0
+
     def problem(self) -> str | None:
         """What the host has found wrong since the last start."""
         with suppress(OSError):
@@ -122,6 +130,13 @@ class Folder:
 
     def is_paused(self) -> bool:
         return self.paused.exists() and not self.in_use() and self.exists()
+
+    def is_paused_for_idling(self) -> bool:
+        saved = records.load(self.paused / SAVED, SavedMachine)
+        return bool(saved and saved.wakes and self.exists())
+
+    def is_ready(self) -> bool:
+        return bool((run := self.run_state()) and run.ready and self.in_use())
 
     def in_use(self) -> bool:
         return _is_locked(self.path / "lock") and self.exists()
@@ -167,6 +182,36 @@ class Folder:
             discarded = self._discard()
         trash.delete(discarded)
 
+    def rename(self, name: str) -> "Folder":
+        """Make a running throwaway sandbox a named one, which outlives its owner."""
+        named = Folder.named(name)
+        with _all_folders_locked():
+            if named.path.exists():
+                raise SandboxError(f"there is a sandbox named {name!r} already")
+            self.path.rename(named.path)
+            trash.unmark(self.path)
+        self._disown()
+        named.id = self.id
+        return named
+
+    def replace_with(self, new: "Folder", config: Config | None) -> bool:
+        """Swap files with a running throwaway sandbox, which takes this one's name and identity.
+
+        Returns False, and does nothing, if the record is no longer `config`, or a start, a stop or
+        a change is under way: its paths would lead to the wrong files. A supervisor's are relative.
+        """
+        with _all_folders_locked():
+            self.require()
+            if (self.in_use() and not self.is_ready()) or self.config() != config:
+                return False
+            new.id = None
+            for name in ("id", "owner") if self.is_throwaway else ("id",):
+                (new.path / name).unlink(missing_ok=True)
+                os.link(self.path / name, new.path / name, follow_symlinks=False)
+            linux.exchange(self.path, new.path)
+        new._disown()
+        return True
+
     def _lock(self, *, is_made: bool) -> Lock:
         if is_made:
             trash.mark(self.path)
@@ -184,10 +229,13 @@ class Folder:
 
     def _discard(self) -> Path | None:
         discarded = trash.put(self.path) if self.exists() else None
+        self._disown()
+        return discarded
+
+    def _disown(self) -> None:
         if self._owner_lock:
             self._owner_lock.release()
             self._owner_lock = None
-        return discarded
 
     def _identify(self) -> None:
         with suppress(OSError):  # It has one. Or an older keelvm made it and the disk is full.

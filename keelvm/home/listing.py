@@ -1,15 +1,16 @@
 """Describing sandboxes and snapshots from their files alone."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
 from msgspec import Struct
 
-from ..config import options
+from ..config import labels, options
 from ..config.generated import ListedOptions
 from ..errors import SandboxError
+from ..vmm import layers
 from ..vmm.machine import Accel, VmmName
 from . import folders, snapshots
 from .folders import Folder
@@ -24,7 +25,8 @@ class SandboxInfo(ListedOptions, kw_only=True, frozen=True):
     """A sandbox's state and its remembered options, from `Sandbox.list`.
 
     `image` is the SHA-256 of the image's file, or None with a root disk. Each of `secrets` is
-    NAME@HOST. The fields from `address` to `ends_at` are None unless the sandbox has a VM.
+    NAME@HOST, and each of `ports` is ADDRESS:HOST:GUEST, with the port that was picked while it
+    runs. The fields from `address` to `ends_at` are None unless the sandbox has a VM.
     """
 
     folder: str
@@ -34,6 +36,9 @@ class SandboxInfo(ListedOptions, kw_only=True, frozen=True):
     accel: Accel | None
     ends_at: float | None  # Unix time, if it has a lifetime.
     problem: str | None = None  # What the host found wrong since the last start, such as no space.
+    source: str | None = None  # The image's name or reference, or the root disk's path.
+    created: float = 0.0  # Unix time.
+    disk_used: int = 0  # On the host, with the layers that it shares.
 
 
 class SnapshotInfo(Struct, kw_only=True, frozen=True):
@@ -48,9 +53,10 @@ class SnapshotInfo(Struct, kw_only=True, frozen=True):
     accel: Accel
 
 
-def all_sandboxes() -> list[SandboxInfo]:
+def all_sandboxes(wanted: Mapping[str, str | None]) -> list[SandboxInfo]:
     folders.sweep(everywhere=True)
-    return _readable(describe, folders.every())
+    found = _readable(describe, folders.every())
+    return [info for info in found if labels.match(info.labels, wanted)]
 
 
 def all_snapshots() -> list[SnapshotInfo]:
@@ -70,10 +76,11 @@ def describe(folder: Folder) -> SandboxInfo | None:
         state = "running"
     else:
         state = "stopping" if run and run.stopping is not None else "starting"
+    published = {"ports": run.ports} if run and run.ports else {}
     return SandboxInfo(
         name=folder.name,
         state=state,
-        **cast(dict[str, Any], options.to_listed(config)),
+        **cast(dict[str, Any], options.to_listed(config) | published),
         folder=str(folder.path),
         address=folder.address if in_use else None,
         vmm=run.vmm if run else None,
@@ -81,6 +88,9 @@ def describe(folder: Folder) -> SandboxInfo | None:
         accel=run.accel if run else None,
         ends_at=run.ends_at if run else None,
         problem=folder.problem(),
+        source=config.source,
+        created=folder.created(),
+        disk_used=layers.space_used(folder.path),
     )
 
 

@@ -43,6 +43,14 @@ def follow(path: Path) -> Generator[bytes, None, None]:
             file.close()
 
 
+def link(path: Path, other: Path) -> None:
+    """Make `other` the same log."""
+    path.touch()
+    os.link(path, other)
+    with suppress(FileNotFoundError):
+        os.link(_older(path), _older(other))
+
+
 def clear(path: Path) -> None:
     _older(path).unlink(missing_ok=True)
     path.write_bytes(b"")

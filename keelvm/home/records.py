@@ -45,6 +45,7 @@ class SavedMachine(Struct, kw_only=True):
     created: float
     sizes: dict[str, int]
     forked: bool = False  # Its guest does not know yet that it is a copy.
+    wakes: bool = False  # It paused itself when idle, and a call resumes it.
 
 
 class RunState(Struct, kw_only=True):
@@ -56,6 +57,7 @@ class RunState(Struct, kw_only=True):
     ready: bool = False
     saving: bool = False
     ends_at: float | None = None
+    ports: list[str] = []  # As published, with the host's ports that were picked.
     stopping: str | None = None  # Why.
     forced: bool = False  # It was told to stop, and had to be killed.
 

@@ -16,10 +16,8 @@ from ..errors import BootError, NoSuchSnapshot, SandboxError, cannot_restore
 from ..vmm import layers
 from ..vmm.machine import MEMORY, STATE, Machine
 from . import check_name, records, subfolder
-from .folders import CA, Folder
+from .folders import CA, SAVED, Folder
 from .records import SavedMachine
-
-RECORD = "snapshot.json"
 
 _DRAFT = ".draft-"
 
@@ -44,8 +42,8 @@ def every() -> list[Path]:
 
 
 def read(path: Path) -> SavedMachine:
-    if not (saved := records.load(path / RECORD, SavedMachine)):
-        raise SandboxError(f"{path / RECORD} is missing")
+    if not (saved := records.load(path / SAVED, SavedMachine)):
+        raise SandboxError(f"{path / SAVED} is missing")
     return saved
 
 
@@ -121,7 +119,7 @@ def link_memory(source: Path, saved: SavedMachine, folder: Folder) -> None:
     _link(source, (MEMORY, STATE), folder.paused)
     # Its disk is its own from now on, and a prune may merge the layers.
     sizes = {name: size for name, size in saved.sizes.items() if "/" not in name}
-    records.save(folder.paused / RECORD, structs.replace(saved, sizes=sizes, forked=True))
+    records.save(folder.paused / SAVED, structs.replace(saved, sizes=sizes, forked=True))
 
 
 def space_used(path: Path) -> int:

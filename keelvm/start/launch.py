@@ -62,6 +62,8 @@ def launch(folder: Folder, lock: Lock, plan: Plan, request: Request) -> Launched
     """The supervisor inherits `lock`, the folder's, and holds it from then on."""
     harness_env = request.options.get("harness_env") or {}
     message = Launch(
+        name=(request.replaces or folder).name,
+        on_hold=request.on_hold,
         config=plan.config,
         machine=plan.machine,
         purpose=request.purpose,
@@ -109,7 +111,7 @@ def _spawn(
 
 
 def _environment(message: Launch) -> dict[str, str]:
-    """The supervisor has another working folder, and its VMM must inherit no secret."""
+    """The supervisor has another working folder, and what it runs must inherit no secret."""
     settings = {
         name: value
         for name, value in os.environ.items()

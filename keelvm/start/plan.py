@@ -21,7 +21,7 @@ from keelvm_build import disks, initramfs
 from keelvm_build.images import bases, making
 from keelvm_build.kernels import drivers, kernel
 
-from ..config import nic, options, proxy, secrets
+from ..config import nic, options, ports, proxy, secrets
 from ..config.generated import VmOptions
 from ..errors import NotRunning, SandboxError, cannot_restore
 from ..home import snapshots, store
@@ -71,6 +71,8 @@ def make_plan(folder: Folder, request: Request) -> Plan:
     _check_tap(plan.machine)
     if request.purpose != "use":
         return plan
+    if not request.on_hold:
+        _check_ports(plan.config)
     if plan.config.host_proxy:
         proxy.from_environment()  # The supervisor inherits the variables, and reads them itself.
     return plan._replace(secrets=secrets.values(plan.config.secrets, request.secrets))
@@ -83,10 +85,15 @@ def _new(request: Request) -> Plan:
     is_fork = source.path.name.startswith(".")
     title = f"sandbox {source.saved.sandbox!r}" if is_fork else f"snapshot {source.path.name!r}"
     snapshots.check_disks(source.path, source.saved, title)
+    config = source.saved.config
+    config = structs.replace(config, ports=ports.not_fixed(config.ports))
+    if request.replaces and (current := request.replaces.config()):
+        config = structs.replace(config, **options.settings_of(current))
     if request.options.get("cold"):
-        plan = _cold(request.options, source.saved.config)
+        plan = _cold(request.options, config)
     else:
-        plan = _restore(request.options, source.path, source.saved, title)
+        saved = structs.replace(source.saved, config=config)
+        plan = _restore(request.options, source.path, saved, title)
     return plan._replace(source=source)
 
 
@@ -198,6 +205,16 @@ def _check_harness_env(folder: Folder, plan: Plan, given: VmOptions) -> None:
             raise SandboxError(f"there is environment for harness {name!r}, but it has no command")
         if not all(is_variable(*map(os.fsdecode, pair)) for pair in env.items()):
             raise SandboxError(f"the environment for harness {name!r} has a bad name or a NUL")
+
+
+def _check_ports(config: Config) -> None:
+    """The supervisor would find a taken port too, but could only say that the boot had failed."""
+    for port in map(ports.parse, config.ports):
+        family = socket.AF_INET6 if ":" in port.address else socket.AF_INET
+        try:
+            socket.create_server((port.address, port.host), family=family).close()
+        except OSError as error:
+            raise ports.cannot_publish(port, error) from None
 
 
 def _check_tap(machine: Machine) -> None:

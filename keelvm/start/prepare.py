@@ -7,7 +7,7 @@ from keelvm_build.host import tools
 
 from ..errors import NoSuchSnapshot
 from ..home import records, snapshots, store
-from ..home.folders import Folder
+from ..home.folders import SAVED, Folder
 from ..home.records import SavedMachine
 from ..vmm import layers
 from ..vmm.machine import ROOT_DISK
@@ -44,7 +44,7 @@ def _copy(source: Source, folder: Folder, plan: Plan) -> None:
             snapshots.link_memory(source.path, source.saved, folder)
     finally:
         # If another has its name by now, the disk could be of one and the memory of the other.
-        if records.load(source.path / snapshots.RECORD, SavedMachine) != source.saved:
+        if records.load(source.path / SAVED, SavedMachine) != source.saved:
             raise NoSuchSnapshot(f"snapshot {source.path.name!r} was removed while it was copied")
 
 

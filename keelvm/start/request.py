@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..config.generated import VmOptions
+from ..home.folders import Folder
 from ..supervisor.protocol import Purpose
 
 
@@ -15,3 +16,5 @@ class Request(NamedTuple):
     resume_only: bool = False  # Raise `NotRunning` if the sandbox is not paused.
     purpose: Purpose = "use"
     secrets: Mapping[str, str] = {}  # Values that the caller holds. The rest are in `os.environ`.
+    on_hold: bool = False  # Its time limits and its ports wait for `handover`.
+    replaces: Folder | None = None  # The sandbox whose name, settings and egress log it gets.

@@ -13,13 +13,15 @@ from pathlib import Path
 import anyio
 
 from keelvm_build.host.files import stamp
+from keelvm_build.kernels import kernel
 from vsock_rpc.internal import in_thread, uninterrupted
 
-from ..errors import AlreadyRunning, BootError, NoSuchSnapshot, cannot_restore
-from ..home import folders, records, snapshots, store, warm
+from ..errors import AlreadyRunning, BootError, NoSuchSnapshot, SandboxError, cannot_restore
+from ..home import folders, logfiles, records, snapshots, store, warm
 from ..home.folders import Folder, Lock
 from ..supervisor import client
 from ..tasks import polled_lock, threaded
+from ..vmm import firecracker
 from .launch import BootFailed, Launched, launch
 from .plan import Plan, Source, make_plan
 from .prepare import prepare
@@ -40,7 +42,12 @@ async def start(folder: Folder, request: Request) -> int:
         # A supervisor that was killed, as by `rm --force`, says nothing against the warm guest.
         if not attempt.warm_guest or not isinstance(error, BootFailed | NoSuchSnapshot):
             raise attempt.explain(error) from None
-        log.warning("making the warm guest again: %s", str(error).partition("\n")[0])
+        reason = str(error).partition("\n")[0]
+    if request.options.get("warm"):
+        log.warning("making the warm guest again: %s", reason)
+    else:
+        log.warning("booting afresh, since the warm guest did not start: %s", reason)
+        request = request._replace(options={**request.options, "warm": False})
     await in_thread(partial(warm.discard, attempt.warm_guest))
     folder.id = None
     return await _Attempt(folder, request).run()
@@ -63,6 +70,8 @@ class _Attempt:
             async with polled_lock(store.users_lock(), fcntl.LOCK_SH):
                 self._plan = self._plan or await self._make_plan()
                 await in_thread(partial(prepare, self._folder, self._plan))
+            if old := self._request.replaces:
+                await in_thread(partial(logfiles.link, old.egress_log, self._folder.egress_log))
             await in_thread(self._launch)
             assert self._supervisor
             await self._supervisor.wait_until_ready()
@@ -99,9 +108,19 @@ class _Attempt:
             abandon_on_cancel=True,
             limiter=anyio.CapacityLimiter(1),  # A long build must not use up the shared threads.
         )
-        if not (self._is_new and self._request.options.get("warm") and not plan.source):
+        given = self._request.options
+        is_wanted = given.get("warm")
+        if is_wanted is None:
+            is_wanted = _is_safe_to_warm(plan) and not given.get("cold")
+        if not (self._is_new and is_wanted and not plan.source):
             return plan
-        self.warm_guest = path = await _warm_guest(plan)
+        try:
+            self.warm_guest = path = await _warm_guest(plan)
+        except (SandboxError, OSError) as error:
+            if given.get("warm") or isinstance(error, BootError):  # That would only fail again.
+                raise
+            log.warning("booting afresh, since no guest can be kept warm: %s", error)
+            return plan
         source = Source(path, snapshots.read(path), is_shared=False)
         return plan._replace(machine=source.saved.machine, source=source, restores="a warm guest")
 
@@ -124,6 +143,18 @@ class _Attempt:
                 self._lock.release()
 
 
+def _is_safe_to_warm(plan: Plan) -> bool:
+    """Whether a copy of one boot is as good as a boot of its own, and can surely be made."""
+    config, machine = plan.config, plan.machine
+    return (
+        config.has_image  # A root disk would be copied twice.
+        and config.kernel in kernel.OURS  # Another may lack what a save or a reseed needs.
+        and config.guest_init == "none"  # Copies would share systemd's machine id and keys.
+        and not (machine.nic or "").startswith("tap:")  # Others see the boot that is thrown away.
+        and not (machine.vmm == "firecracker" and machine.version in firecracker.VSOCK_FAULTS)
+    )
+
+
 async def _warm_guest(plan: Plan) -> Path:
     """The snapshot of a guest that has booted by this plan, which is made if there is none."""
     config = plan.config
@@ -133,7 +164,7 @@ async def _warm_guest(plan: Plan) -> Path:
         # So that many first starts at once boot one guest.
         async with polled_lock(path.with_name(f".{path.name[:2]}.lock")):
             if not await in_thread(partial(warm.is_intact, path)):
-                log.warning("booting a guest to keep warm")
+                log.info("booting a guest to keep warm")
                 await _make_warm_guest(plan, path)
     return path
 

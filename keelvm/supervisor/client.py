@@ -28,6 +28,10 @@ _POLL = 0.02
 _PROBE_TIMEOUT = 10
 
 
+class NoAnswer(SandboxError):
+    """The supervisor has gone."""
+
+
 async def wait_until_ready(folder: Folder) -> bool:
     """Wait out a start or a stop that is under way, and return whether the sandbox then runs."""
     while folder.in_use():
@@ -94,7 +98,7 @@ async def change_rules(folder: Folder, add: Iterable[str] = (), remove: Iterable
         with suppress(AlreadyRunning):
             await in_thread(partial(_change_stored_rules, folder, added, denied))
             return
-    removed = await in_thread(lambda: rules.select(_config(folder).allow, denied))
+    removed = await in_thread(lambda: rules.select(config_of(folder).allow, denied))
     kind = ChangeRules if all(rule.transport == "https" for rule in added) else ChangeAnyRules
     await send(folder, kind(added, removed), "could not change its rules")
     await warn_of_unusable_rules(folder, added)
@@ -138,7 +142,7 @@ async def send(folder: Folder, request: ControlRequest, failure: str) -> None:
     if answer != DONE:
         folder.require()
         reason = answer.decode(errors="replace") or "it has stopped"
-        raise SandboxError(f"sandbox {folder.name!r} {failure}: {reason}")
+        raise (SandboxError if answer else NoAnswer)(f"sandbox {folder.name!r} {failure}: {reason}")
 
 
 def _is_supervisor(folder: Folder, pid: int | None) -> bool:
@@ -159,12 +163,12 @@ async def _clear_after_kill(folder: Folder, pid: int) -> None:
 def _change_stored_rules(folder: Folder, added: list[Rule], denied: list[str]) -> None:
     folder.require()
     with folder.locked():
-        config = _config(folder)
+        config = config_of(folder)
         allow = rules.changed(config.allow, added, rules.select(config.allow, denied))
         records.save(folder.config_file, structs.replace(config, allow=allow), durable=True)
 
 
-def _config(folder: Folder) -> records.Config:
+def config_of(folder: Folder) -> records.Config:
     if not (config := folder.config()):
         raise NoSuchSandbox(f"no sandbox is named {folder.name!r}")
     return config

@@ -25,13 +25,15 @@ Purpose = Literal["use", "stop", "bare"]
 class Launch(Struct, kw_only=True):
     """What to run. It is one line on stdin, since anyone can read a command line."""
 
+    name: str
     config: Config
     machine: Machine
     purpose: Purpose
+    on_hold: bool  # Its time limits and its ports wait for an `Assign`.
     harness_env: dict[str, dict[bytes, bytes]]
     secrets: dict[str, str]
     lock_fd: int
-    owner_fd: int | None = None  # A pidfd. The VM is killed when that process ends.
+    owner_fd: int | None = None  # A pidfd. A throwaway's VM is killed when that process ends.
 
 
 class Save(Struct, tag="Save"):
@@ -61,9 +63,19 @@ class Expire(Struct, tag="Expire"):
     pause: bool = False
 
 
+class Assign(Struct, tag="Assign", kw_only=True):
+    """Puts a sandbox that was started on hold to use. Its hardware stays as it is."""
+
+    name: str
+    config: Config
+    secrets: dict[str, str]
+    lifetime: float | None  # From now. It and `ports` may differ from those that are remembered.
+    ports: list[str]
+
+
 class UpdateLog(Struct, tag="UpdateLog"):
     """Answered once the egress log has all that the guest has refused so far."""
 
 
 # Each is sent as one line of JSON, on a connection of its own to the control socket.
-ControlRequest = Save | ChangeRules | ChangeAnyRules | Extend | Expire | UpdateLog
+ControlRequest = Save | ChangeRules | ChangeAnyRules | Extend | Expire | Assign | UpdateLog

@@ -22,6 +22,8 @@ SOCKET = "vmm.sock"
 MEMORY = "memory"
 STATE = "state"
 
+_INHERITED = ("PATH", "HOME", "TMPDIR", "LANG", "LC_", "LD_", "QEMU_")
+
 VmmName = Literal["qemu", "firecracker"]
 Accel = Literal["kvm", "tcg"]
 
@@ -139,4 +141,6 @@ def spawn(command: Sequence[str], keep_open: Sequence[int]) -> subprocess.Popen[
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         pass_fds=keep_open,
+        # Any other variable may become a secret, when a sandbox is taken from a pool.
+        env={name: value for name, value in os.environ.items() if name.startswith(_INHERITED)},
     )

@@ -56,14 +56,14 @@ class FakeHost:
         self.pids = set()
         self.on_step = lambda name, pid: None
 
-    def fail(self, step, skip=0):
-        """Fail the step once, after letting it pass `skip` times."""
+    def fail(self, step, skip=0, always=False):
+        """Fail the step, once or always, after letting it pass `skip` times."""
         left = [skip]
 
         def on_step(name, pid):
             if name == step:
                 left[0] -= 1
-                if left[0] == -1:
+                if left[0] == -1 or (always and left[0] < 0):
                     raise OSError(errno.EIO, "as the test asked")
 
         self.on_step = on_step

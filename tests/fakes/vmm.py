@@ -159,7 +159,9 @@ class Guest:
 
     def _answer(self, call, incoming):
         method, content = call["method"], b""
-        if method in ("idle", "accept"):  # It is never idle, and never dials out.
+        if method == "idle" and self.memory["files"].pop("/run/idle", None):
+            return frames.encode(Kind.REPLY, {})
+        if method in ("idle", "accept"):  # It is idle only if told so, and never dials out.
             self._waiting.append(method)
             with suppress(OSError):
                 list(incoming)

@@ -44,7 +44,7 @@ MOMENTS = [0, 0, 0.005, 0.02, 0.05, 0.1]
 
 async def perform(verb):
     if verb in ("start", "warm"):
-        box = await AsyncSandbox.start(NAME, warm=verb == "warm", **SMALL, **OPTIONS)
+        box = await AsyncSandbox.start(NAME, **SMALL | {"warm": verb == "warm"}, **OPTIONS)
         return await box.aclose()
     async with AsyncSandbox.connect(NAME, stopped_ok=True) as box:
         result = await (box.stop(force=True) if verb == "force" else getattr(box, verb)())

@@ -6,7 +6,7 @@ from keelvm import NoSuchSandbox, Sandbox, SandboxError
 from keelvm.home import folders
 from tests.support import eventually
 
-SMALL = {"disk_size": "256M"}
+SMALL = {"disk_size": "256M", "warm": False}
 BOTH = {"disk", "memory"}
 
 _FIXTURES = {"sandboxes/.lock", "sandboxes/.marks"}

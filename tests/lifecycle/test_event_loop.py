@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import anyio
 import pytest
 
-from keelvm import AsyncSandbox, Sandbox, SandboxError
+from keelvm import AsyncPool, AsyncSandbox, Sandbox, SandboxError
 from keelvm.home import store
 from keelvm.home.folders import Folder
 from keelvm_build.host import locks
@@ -29,12 +29,15 @@ def audited(listener):
 
 
 async def whole_lifecycle(host, scratch):
-    box = await AsyncSandbox.start("dev", warm=True, **SMALL)
+    box = await AsyncSandbox.start("dev", **SMALL | {"warm": True})
     await box.allow("a.example.com")
     await box.extend(0)
     async with AsyncSandbox.start(snapshot=await box.snapshot("saved")):
         await AsyncSandbox.list()
     await AsyncSandbox.list_snapshots()
+    await box.restore("saved")
+    async with AsyncPool(1, snapshot="saved") as pool, pool.take(labels={"a": "b"}):
+        pass
     await AsyncSandbox.remove_snapshot("saved")
     for copy in await box.fork(2):
         await copy.stop()

@@ -29,6 +29,7 @@ from tests.lifecycle.support import (
 from tests.support import eventually
 
 SETTINGS = {"lifetime": 1000, "allow": ["example.com"]}
+WARM = {"warm": True}
 GONE = None
 
 
@@ -55,10 +56,11 @@ def on_dev(name, **arguments):
 CASES = {
     "create": Case(GONE, lambda: start_dev(**SMALL, **SETTINGS), "running", {GONE}),
     "boot": Case("stopped", start_dev, "running", {"stopped"}),
-    "first warm": Case(GONE, lambda: start_dev(warm=True, **SMALL, **SETTINGS), "running", {GONE}),
+    "first warm": Case(GONE, lambda: start_dev(**SMALL | WARM, **SETTINGS), "running", {GONE}),
     "copy": Case("a snapshot", lambda: start_dev(snapshot="saved"), "running", {GONE}),
     "snapshot": Case("running", on_dev("snapshot"), "running", {"running"}),
     "fork": Case("running", on_dev("fork", count=2), "running", {"running"}),
+    "restore": Case("saved", on_dev("restore", snapshot="saved"), "running", {"running"}),
     "pause": Case("running", on_dev("pause"), "paused", {"running", "paused"}),
     "resume": Case("paused", on_dev("resume"), "running", {"running", "paused"}),
     "stop": Case("running", on_dev("stop"), "stopped", {"running", "stopped"}),
@@ -74,6 +76,8 @@ def arrange(state):
     if state == "a snapshot":
         box.snapshot("saved")
         box.remove()
+    elif state == "saved":
+        box.snapshot("saved")
     elif state != "running":
         box.pause() if state == "paused" else box.stop()
     box.close()

@@ -1,10 +1,12 @@
 """Each way to start, save and end a sandbox, on the fake driver."""
 
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from keelvm import AlreadyRunning, BootError, CannotRestore, NotRunning, Sandbox, SandboxError
+from keelvm.config import ports
 from keelvm.home import warm
 from keelvm.home.folders import Folder
 from tests.lifecycle.support import BOTH, contents, start, states, used
@@ -189,3 +191,47 @@ def test_the_hosts_proxy_is_checked_only_if_asked_for_and_is_never_stored(monkey
     ]
     assert stored
     assert not any(b"hunter2" in path.read_bytes() for path in stored)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_warm"),
+    [({}, True), ({"cold": True}, False), ({"guest_init": "systemd"}, False)],
+)
+def test_a_new_sandbox_is_warm_where_that_is_safe(options, is_warm):
+    with start("dev", warm=None, **options):
+        assert bool(warm.every()) == is_warm
+        assert (Folder.existing("dev").path / "vda.ext4").stat().st_nlink == 1
+
+
+@pytest.mark.parametrize("step", ["vmm.save", "vmm.thaw"])
+def test_a_host_that_cannot_keep_a_guest_warm_boots_unless_warm_was_asked_for(host, step, caplog):
+    host.fail(step, always=True)
+    with start(warm=None) as box:
+        assert box.files.read("/run/configured") == b"yes"
+    assert "booting afresh" in caplog.text
+    with pytest.raises(SandboxError, match="refused"):
+        start(warm=True)
+    assert states() == {}
+
+
+def test_labels_are_remembered_inherited_and_found():
+    def named(**labels):
+        return [info.name for info in Sandbox.list(labels=labels)]
+
+    with start("a", labels={"task": "1", "team": "x"}) as box, start("b", labels={"task": "2"}):
+        start("c", snapshot=box.snapshot()).stop()
+    assert (named(), named(task=None)) == (["a", "b", "c"], ["a", "b", "c"])
+    assert (named(task="1", team="x"), named(task="2"), named(task="")) == (["a", "c"], ["b"], [])
+
+
+def test_a_taken_port_fails_the_start_and_a_copy_has_no_fixed_one():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(SandboxError, match=f"publish port {port} .*already in use"):
+            start("dev", ports=[f"{port}:80"])
+        assert states() == {}
+    with start("dev", ports=[f"{port}:80", "81"]) as box, box.fork()[0]:
+        copy, original = ([ports.parse(text) for text in info.ports] for info in Sandbox.list())
+        assert ([p.guest for p in copy], original[0]) == ([81], ("127.0.0.1", port, 80))
+        assert 0 != copy[0].host != original[1].host != 0
+    assert Sandbox.list()[0].ports == [f"127.0.0.1:{port}:80", "127.0.0.1:0:81"]

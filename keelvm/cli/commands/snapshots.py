@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import click
 
-from vsock_rpc.internal import format_size
+from vsock_rpc.internal import format_size, run_blocking
 
 from ...blocking import Sandbox
+from ...errors import SandboxError
 from ...home import snapshots
+from ...home.folders import Folder
 from .. import params
 from ..output import moment, say, show_json, show_table
 
@@ -25,6 +27,17 @@ def create(name: str, snapshot: str) -> None:
     with Sandbox.connect(name) as box:
         box.snapshot(snapshot)
     say(f"saved {snapshot} ({format_size(snapshots.space_used(snapshots.path_of(snapshot)))})")
+
+
+@snapshot.command()
+@click.argument("name")
+@click.argument("snapshot")
+@click.option("--cold", is_flag=True, help="Boot its disk, without the saved memory.")
+def restore(name: str, snapshot: str, cold: bool) -> None:
+    """Take a sandbox back to a snapshot. All that came after it is discarded."""
+    with Sandbox.connect(name, stopped_ok=True) as box:
+        box.restore(snapshot, cold=cold)
+    say(f"{name} is back at {snapshot}")
 
 
 @snapshot.command()
@@ -48,6 +61,20 @@ def rm(names: Sequence[str]) -> None:
     """Delete a snapshot. Its copies are not affected."""
     for path in {snapshots.existing(name) for name in names}:
         snapshots.remove(path)
+
+
+@click.command()
+@click.argument("name")
+@click.argument("copies", nargs=-1, required=True, metavar="NEW...")
+def fork(name: str, copies: Sequence[str]) -> None:
+    """Start copies of a running sandbox as it is now, with its jobs."""
+    targets = [Folder.named(new) for new in dict.fromkeys(copies)]
+    if taken := next((folder.name for folder in targets if not folder.is_new()), None):
+        raise SandboxError(f"there is a sandbox named {taken!r} already")
+    with Sandbox.connect(name) as box:
+        for copy in run_blocking(lambda: box._inner._fork(targets)):
+            Sandbox(copy).close()
+    say(f"ready: {', '.join(folder.name for folder in targets)}")
 
 
 @click.command()

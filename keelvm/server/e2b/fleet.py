@@ -16,6 +16,7 @@ from vsock_rpc import GuestError, UnknownUser
 from ...config.generated import VmOptions
 from ...errors import SandboxError
 from ...home import records, snapshots
+from ...pool import AsyncPool
 from ...sandbox import AsyncSandbox
 from ...supervisor import client
 from ...supervisor.protocol import Expire
@@ -37,6 +38,7 @@ class Fleet:
 
     def __init__(self, options: VmOptions, images: Mapping[str, str], limit: int) -> None:
         self.sessions: dict[str, Session] = {}
+        self.pool: AsyncPool | None = None  # Of `base`, with `options` as they are.
         self._options = options
         self._images = images
         self._limit = limit
@@ -96,9 +98,9 @@ class Fleet:
             async with session.lock:
                 try:
                     session.save()
-                    await self._start(
-                        session, lease.timeout, options | (_OFFLINE if lease.offline else {})
-                    )
+                    options |= _OFFLINE if lease.offline else {}
+                    is_plain = options == self._how_to_start(BASE)
+                    await self._start(session, lease.timeout, options, pooled=is_plain)
                     with suppress(UnknownUser):
                         await session.box.files.exists("/", user="user")
                         lease.user = "user"
@@ -195,10 +197,17 @@ class Fleet:
         finally:
             self._starting.discard(sandbox)
 
-    async def _start(self, session: Session, timeout: int, options: Mapping[str, Any]) -> None:
-        async with self._starts:
-            given = cast(VmOptions, {**options, "lifetime": timeout + _RETRY})
-            await (await AsyncSandbox.start(session.lease.name, **given)).aclose()
+    async def _start(
+        self, session: Session, timeout: int, options: Mapping[str, Any], *, pooled: bool = False
+    ) -> None:
+        name, lifetime = session.lease.name, timeout + _RETRY
+        if pooled and self.pool:
+            box = await self.pool._take(name, {"lifetime": lifetime})
+        else:
+            async with self._starts:
+                given = cast(VmOptions, {**options, "lifetime": lifetime})
+                box = await AsyncSandbox.start(name, **given)
+        await box.aclose()
         session.processes.forget_handles()
         session.lease.started, session.lease.timeout = time.time(), timeout
         await self._set_end(session, timeout)

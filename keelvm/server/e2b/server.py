@@ -3,6 +3,7 @@
 import fcntl
 import socket
 from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
 
 import uvicorn
 from starlette.applications import Starlette
@@ -12,6 +13,7 @@ from vsock_rpc.internal import helper_tasks
 from ...config.generated import VmOptions
 from ...errors import SandboxError
 from ...home import subfolder
+from ...pool import AsyncPool
 from . import control, envd, stored
 from .fleet import Fleet
 
@@ -23,6 +25,7 @@ async def serve(
     options: VmOptions,
     images: Mapping[str, str],
     limit: int,
+    pool_size: int,
     on_ready: Callable[[Mapping[str, str]], None],
 ) -> None:
     """`on_ready` gets the environment that leads the SDK here. Sandboxes outlive this."""
@@ -44,9 +47,11 @@ async def serve(
             timeout_graceful_shutdown=1,
         )
         await fleet.recover()
-        async with helper_tasks() as group:
+        async with helper_tasks() as group, AsyncExitStack() as stack:
             group.start_soon(fleet.expire_forever)
             await fleet.warm_up()
+            if pool_size:
+                fleet.pool = await stack.enter_async_context(AsyncPool(pool_size, **options))
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             on_ready(
                 {

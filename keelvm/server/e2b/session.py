@@ -29,7 +29,7 @@ class Session:
 
     @property
     def is_running(self) -> bool:
-        return bool((run := self.folder.run_state()) and run.ready and self.folder.in_use())
+        return self.folder.is_ready()
 
     @property
     def seconds_left(self) -> float:

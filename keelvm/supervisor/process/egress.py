@@ -18,18 +18,21 @@ from . import endpoint
 
 class Egress:
     def __init__(self, folder: Folder, launch: Launch) -> None:
+        via = proxy.from_environment() if launch.config.host_proxy else None
+        self._gateway = Gateway(launch.name, Authority(folder.ca_file), folder.egress_log, {}, via)
+        self._serving: Background | None = None
+        sys.unraisablehook = lambda _: None  # A bad name in TLS makes one, and could fill our log.
+        self.set_rules = self._gateway.set_rules
+        self.update(launch)
+
+    def update(self, launch: Launch) -> None:
+        """Take up its name, rules and secrets. The guest learns of them by `join`."""
         by_host: dict[str, dict[str, str]] = {}
         for name, hosts in launch.config.secrets.items():
             for host in hosts:
                 by_host.setdefault(host, {})[name] = launch.secrets[name]
         self._env = {name.encode(): secrets.placeholder(name).encode() for name in launch.secrets}
-        via = proxy.from_environment() if launch.config.host_proxy else None
-        self._gateway = Gateway(
-            folder.name, Authority(folder.ca_file), folder.egress_log, by_host, via
-        )
-        self._serving: Background | None = None
-        sys.unraisablehook = lambda _: None  # A bad name in TLS makes one, and could fill our log.
-        self.set_rules = self._gateway.set_rules
+        self._gateway.set_owner(launch.name, by_host)
         self.set_rules(launch.config.allow)
 
     async def join(self, guest: AsyncGuest) -> None:

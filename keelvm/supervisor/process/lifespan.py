@@ -19,11 +19,21 @@ _RETRY = 1.0
 class Lifespan:
     """The lifetime goes by the host's clock. Only the guest can tell whether it is idle."""
 
-    def __init__(self, config: Config) -> None:
-        self.idle_timeout = config.idle_timeout
-        self.pauses = False
-        self._end = anyio.CancelScope(deadline=anyio.current_time() + (config.lifetime or math.inf))
+    def __init__(self) -> None:
+        self.idle_timeout: float | None = None
+        self.pauses = False  # Whether the end is a pause.
+        self.wakes = False  # Whether a call then resumes it.
+        self._pauses_when_idle = False
+        self._began = 0.0
+        self._end = anyio.CancelScope()
         self._idle_call = anyio.CancelScope()
+
+    def begin(self, config: Config, lifetime: float | None) -> None:
+        """Until this is called, there are no limits."""
+        self._began = anyio.current_time()
+        self._end.deadline = self._began + (lifetime or math.inf)
+        self.idle_timeout, self._pauses_when_idle = config.idle_timeout, config.on_idle == "pause"
+        self._idle_call.cancel()
 
     @property
     def ends_at(self) -> float | None:
@@ -45,12 +55,15 @@ class Lifespan:
 
     async def watch(self, on_end: Callable[[str], None]) -> None:
         with self._end:
-            while self.idle_timeout:
+            while True:
                 with anyio.CancelScope() as self._idle_call:
-                    await _idle_for(self.idle_timeout)
-                    on_end(f"it was idle for {self.idle_timeout:g} s")
+                    seconds = self.idle_timeout or math.inf
+                    await anyio.sleep_until(self._began + seconds)  # It may have waited in a pool.
+                    await _idle_for(seconds)
+                    self.wakes = self._pauses_when_idle
+                    self.pauses |= self.wakes
+                    on_end(f"it was idle for {seconds:g} s")
                     return
-            await anyio.sleep_forever()
         on_end("its lifetime was over")
 
 

@@ -28,8 +28,8 @@ from ...home.folders import Folder
 from ...home.records import RunState
 from ...vmm.choice import DRIVERS
 from ...vmm.machine import VmmError
-from ..protocol import DONE, READY, ChangeRules, ControlRequest, Launch, Save, UpdateLog
-from . import booting, console, endpoint
+from ..protocol import DONE, READY, Assign, ChangeRules, ControlRequest, Launch, Save, UpdateLog
+from . import booting, console, endpoint, publishing
 from .lifespan import Lifespan
 from .refusals import RefusalLog
 from .saving import CannotContinue, Saver
@@ -53,7 +53,7 @@ async def main() -> None:
     if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
         return  # Our starter has failed, or was killed.
     try:
-        supervisor = Supervisor(Folder(Path.cwd()), msgspec.json.decode(line, type=Launch))
+        supervisor = Supervisor(msgspec.json.decode(line, type=Launch))
     except _FAILURES as error:
         _report(str(error).encode(errors="replace"))
         return
@@ -61,8 +61,9 @@ async def main() -> None:
 
 
 class Supervisor:
-    def __init__(self, folder: Folder, launch: Launch) -> None:
-        self._folder = folder
+    def __init__(self, launch: Launch) -> None:
+        self._folder = folder = Folder(Path(), launch.name)  # Relative, since it may be renamed.
+        self._lifespan = Lifespan()
         self._launch = launch
         self._failure: str | None = None
         self._booted = False
@@ -145,6 +146,9 @@ class Supervisor:
 
     async def _boot(self) -> None:
         folder, launch = self._folder, self._launch
+        is_in_use = launch.purpose == "use" and not launch.on_hold
+        if is_in_use:
+            self._run.ports = await publishing.publish(launch.config.ports)
         await self._vmm.start()
         # A restored guest that has had a gateway still leads its connections here.
         wanted = launch.config.allow or launch.secrets or (self._saved and folder.ca_file.exists())
@@ -164,7 +168,8 @@ class Supervisor:
                 await booting.configure(guest, folder, launch, self._saved)
         self._remember_options()
         endpoint.admit_clients()
-        self._lifespan = Lifespan(launch.config)
+        if is_in_use:
+            self._lifespan.begin(launch.config, launch.config.lifetime)
         self._run.ends_at = self._lifespan.ends_at
         self._run.ready = launch.purpose == "use"  # No one else may join any other guest.
         self._save_run_state()
@@ -198,7 +203,7 @@ class Supervisor:
                     await stream.send(b"it was started by an older keelvm")
                     return
                 # A request for more time must not wait behind a snapshot while the time runs out.
-                is_exclusive = isinstance(request, Save | ChangeRules)
+                is_exclusive = isinstance(request, Save | ChangeRules | Assign)
                 async with self._exclusive if is_exclusive else nullcontext():
                     try:
                         await self._handle(request)
@@ -228,9 +233,30 @@ class Supervisor:
         elif self._run.stopping is not None:
             raise SandboxError("it is stopping")
         else:
-            self._lifespan.change(request)
+            if isinstance(request, Assign):
+                await self._assign(request)
+            else:
+                self._lifespan.change(request)
             self._run.ends_at = self._lifespan.ends_at
             self._save_run_state()
+
+    async def _assign(self, request: Assign) -> None:
+        launch, config = self._launch, request.config
+        self._lifespan.begin(config, request.lifetime)
+        is_renamed = request.name != launch.name
+        is_rerouted = (config.allow, config.secrets) != (launch.config.allow, launch.config.secrets)
+        launch.name, launch.config, launch.secrets = request.name, config, request.secrets
+        self._folder = Folder(Path(), launch.name)
+        records.save(self._folder.config_file, config, durable=not self._folder.is_throwaway)
+        if self._egress or is_rerouted:
+            self._make_egress().update(launch)
+        self._run.ports = await publishing.publish(request.ports)
+        if is_renamed or is_rerouted:
+            async with endpoint.connect_directly() as guest:
+                if is_renamed:
+                    await guest.configure(hostname=self._folder.hostname)
+                if is_rerouted:
+                    await self._make_egress().join(guest)
 
     async def _save(self, request: Save) -> None:
         saver = Saver(self._folder, self._launch, self._vmm, self._set_saving)
@@ -238,9 +264,10 @@ class Supervisor:
         if self._egress:
             await self._egress.stop()
         try:
-            await (
-                saver.snapshot(Path(os.fsdecode(request.into))) if request.into else saver.pause()
-            )
+            if request.into:
+                await saver.snapshot(Path(os.fsdecode(request.into)))
+            else:
+                await saver.pause(wakes=self._lifespan.wakes)
         finally:
             if self._egress and not self._folder.paused.exists():
                 self._egress.start()
@@ -277,6 +304,9 @@ class Supervisor:
 
     async def _die_with(self, owner: int) -> None:
         await anyio.wait_readable(owner)
+        with suppress(FileNotFoundError):
+            if self._launch.purpose != "bare" and not Folder(Path.cwd()).is_throwaway:
+                return  # It has been given a name since.
         self._process.kill()
 
     def _set_saving(self, saving: bool) -> None:

@@ -27,7 +27,7 @@ from vsock_rpc import internal
 from vsock_rpc.internal import in_thread
 
 from ...home import records, snapshots
-from ...home.folders import Folder
+from ...home.folders import SAVED, Folder
 from ...home.records import SavedMachine
 from ...vmm import layers
 from ...vmm.machine import MEMORY, ROOT_DISK, STATE, Vmm, VmmError, VmmRefused
@@ -72,11 +72,11 @@ class Saver:
         await in_thread(partial(layers.tidy, here))
         await self._vmm.compact(into)
 
-    async def pause(self) -> None:
+    async def pause(self, *, wakes: bool) -> None:
         """Leaves the guest frozen, for the caller to end."""
         with snapshots.draft(self._folder) as draft:
             async with self._frozen(stay_frozen=True):
-                await self._save(draft)
+                await self._save(draft, wakes=wakes)
                 await self._vmm.compact(draft)
                 try:
                     await in_thread(partial(snapshots.publish, draft, self._folder.paused))
@@ -98,7 +98,7 @@ class Saver:
         (here / ROOT_DISK).unlink(missing_ok=True)  # It is in `layers/` too, and soon out of date.
         return layers.chain(here)[:-1]
 
-    async def _save(self, into: Path, disk: Sequence[Path] = ()) -> None:
+    async def _save(self, into: Path, disk: Sequence[Path] = (), *, wakes: bool = False) -> None:
         await self._vmm.save(into)
         files = [into / MEMORY, into / STATE, *map(Path, self._launch.machine.read_only_files)]
         sizes = {file.name: file.stat().st_size for file in files}
@@ -109,8 +109,9 @@ class Saver:
             sandbox=self._folder.name,
             created=time.time(),
             sizes=sizes,
+            wakes=wakes,
         )
-        records.save(into / snapshots.RECORD, saved)
+        records.save(into / SAVED, saved)
 
     @asynccontextmanager
     async def _frozen(self, *, stay_frozen: bool = False) -> AsyncIterator[None]:

@@ -62,6 +62,8 @@ class Link:
         self._readers: Counter[str] = Counter()
         self._releases: deque[str] = deque()
         self.forwards: set[Background] = set()
+        self.listeners: set[Callable[[], Awaitable[None]]] = set()  # Each opens a guest port again.
+        self.outlasts_boots = False  # Whether a later boot at the address is the same guest.
         self.is_frozen: Callable[[], bool] = bool  # True while the guest is known to be frozen.
         self.verify: Callable[[], object] = bool  # Raises if the address is no longer this guest's.
         self.waker: Callable[[], Awaitable[bool]] | None = None  # Brings a paused guest back.

@@ -10,6 +10,7 @@ from typing import Self
 import anyio
 
 from ...wire.errors import Conflict, GuestError, GuestRebooted, InvalidArgument
+from ...wire.system import Ping
 from ...wire.tunnels import Accept, Listen, Unlisten
 from ..arguments import Text
 from ..tasks import Background, helper_tasks
@@ -87,10 +88,8 @@ async def into_guest(link: Link, target: int | Text, host: str, port: int) -> As
 async def out_of_guest(link: Link, target: tuple[str, int], port: int) -> AsyncForward:
     host, host_port = target
     await anyio.getaddrinfo(host, _port(host_port), type=socket.SOCK_STREAM)  # Fail early.
-    call = Listen(link.owner, _port(port), id=new_id())
-    listening = Exchange(link, call)
-    port = (await listening.result()).port
-    link.leases.add(call.id)
+    listener = _GuestListener(link, _port(port))
+    await listener.open()
 
     async def serve_one(tunnel: AsyncTunnel) -> None:
         try:
@@ -106,14 +105,63 @@ async def out_of_guest(link: Link, target: tuple[str, int], port: int) -> AsyncF
     async def serve() -> None:
         try:
             async with anyio.create_task_group() as group:
-                while tunnel := await accept(link, Accept(call.id), listening.boot):
+                while tunnel := await listener.accept():
                     group.start_soon(serve_one, tunnel)
         finally:
-            link.leases.discard(call.id)
-            with anyio.move_on_after(_UNLISTEN_TIMEOUT, shield=True), suppress(GuestError, OSError):
-                await link.call(Unlisten(call.id), listening.boot)
+            await listener.close()
 
-    return AsyncForward(link, port, f"from guest port {port} to {host}:{host_port}", serve)
+    route = f"from guest port {listener.port} to {host}:{host_port}"
+    return AsyncForward(link, listener.port, route, serve)
+
+
+class _GuestListener:
+    """A port in the guest. Its link may have it opened again in a later boot."""
+
+    def __init__(self, link: Link, port: int) -> None:
+        self.port = port
+        self._link = link
+        self._id = ""
+        self._boot: str | None = None
+        self._opening = anyio.Lock()
+
+    async def open(self) -> None:
+        """Listen, unless this boot of the guest does so already."""
+        link = self._link
+        async with self._opening:
+            if self._boot:
+                with suppress(GuestRebooted):
+                    await link.call(Ping(link.owner), self._boot)
+                    return
+            call = Listen(link.owner, self.port, id=new_id())
+            listening = Exchange(link, call)
+            self.port = (await listening.result()).port
+            link.leases.discard(self._id)
+            self._id, self._boot = call.id, listening.boot
+            link.leases.add(self._id)
+            link.listeners.add(self.open)
+
+    async def accept(self) -> AsyncTunnel | None:
+        """None once the guest no longer listens."""
+        while True:
+            boot = self._boot
+            try:
+                return await _accept(self._link, Accept(self._id), boot)
+            except (GuestRebooted, Conflict) as error:
+                reason: Exception = error
+            if self._link.outlasts_boots:
+                try:
+                    await self.open()
+                except (OSError, GuestError) as error:
+                    reason = error
+            if self._boot == boot:
+                log.warning("a guest port no longer leads to the host: %s", reason)
+                return None
+
+    async def close(self) -> None:
+        self._link.listeners.discard(self.open)
+        self._link.leases.discard(self._id)
+        with anyio.move_on_after(_UNLISTEN_TIMEOUT, shield=True), suppress(GuestError, OSError):
+            await self._link.call(Unlisten(self._id), self._boot)
 
 
 def _port(port: int) -> int:
@@ -122,13 +170,20 @@ def _port(port: int) -> int:
     return port
 
 
-async def accept(link: Link, call: Accept, boot: str | None) -> AsyncTunnel | None:
+async def accept(link: Link, call: Accept) -> AsyncTunnel | None:
+    """None if the guest has no such listener."""
+    try:
+        return await _accept(link, call, None)
+    except (GuestRebooted, Conflict):
+        return None
+
+
+async def _accept(link: Link, call: Accept, boot: str | None) -> AsyncTunnel:
     while True:
         try:
             return await establish(link, call, boot)
-        except (GuestRebooted, Conflict) as error:
-            log.warning("a guest port no longer leads to the host: %s", error)
-            return None
+        except (GuestRebooted, Conflict):
+            raise
         except (OSError, GuestError):  # The guest may only be paused, or short of connections.
             await anyio.sleep(_RETRY_DELAY)
 
