@@ -1,6 +1,5 @@
 import os
 import time
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -46,30 +45,23 @@ def busybox_image():
 
 @pytest.fixture(scope="session")
 def tuned():
-    """As a fixture, since a test's own timeout is shorter than the build."""
+    """For `huge` tests only. As a fixture, since a test's own timeout is shorter than the build."""
     return kernel.find("tuned").elf
 
 
 @pytest.fixture(scope="session")
-def start_quick(home, pytestconfig):
-    """For VMs that run very many programs. `make test-slow` has the tuned kernel built anyway."""
-    which = "tuned" if pytestconfig.option.markexpr in ("slow", "huge") else "debian"
-    return partial(Sandbox.start, kernel=which)
-
-
-@pytest.fixture(scope="session")
-def shared(start_quick, tools_disk):
+def shared(home, tools_disk):
     """The one VM of all tests that can share one."""
-    with start_quick("shared", harnesses=[tools_disk]) as box:
+    with Sandbox.start("shared", harnesses=[tools_disk]) as box:
         before = time.time()
         clock = before, int(box.run(["date", "+%s"]).stdout), time.time()
         yield SimpleNamespace(address=box.address, clock=clock)
 
 
 @pytest.fixture(scope="session")
-def privileged(start_quick):
+def privileged(home):
     """For tests that mount, or that look into PID 1. A module takes it as its `address`."""
-    with start_quick("privileged", privileged=True) as box:
+    with Sandbox.start("privileged", privileged=True) as box:
         yield box.address
 
 

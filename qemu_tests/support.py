@@ -11,6 +11,7 @@ from keelvm_build.images import making
 from keelvm_build.images.making import Recipe
 from keelvm_build.kernels import kernel
 from tests.images import unpack_packages
+from tests.support import eventually, sh
 
 
 def make_harness(folder, name, mount, files=(), manifest=""):
@@ -90,6 +91,19 @@ def processes_of(name):
     """The supervisor and the VMM, as the sandbox's own files name them."""
     info = describe(name)
     return [int(Path(info.folder, "supervisor.pid").read_text()), info.vmm_pid]
+
+
+def memory_held(name):
+    """The bytes of a guest's memory that the host holds for QEMU."""
+    descriptors = Path(f"/proc/{describe(name).vmm_pid}/fd").iterdir()
+    return 512 * max(fd.stat().st_blocks for fd in descriptors if "-ram" in os.readlink(fd))
+
+
+def check_freed_memory_goes_back(box):
+    sh(box, ["dd", "if=/dev/zero", "of=/dev/shm/held", "bs=1M", "count=300"])
+    full = memory_held(box.name)
+    box.files.remove("/dev/shm/held")
+    eventually(lambda: memory_held(box.name) < full - (250 << 20), 120)
 
 
 def sandbox_folders():

@@ -27,10 +27,10 @@ def vda(name):
 
 
 @pytest.mark.huge
-def test_each_acknowledged_write_outlives_a_kill_of_the_vmm(busybox_image, tuned):
+def test_each_acknowledged_write_outlives_a_kill_of_the_vmm(busybox_image):
     name, rounds, acknowledged = "crashed", 5, {}
     for round_ in range(rounds + 1):
-        with Sandbox.start(name, image=busybox_image, kernel="tuned") as box:
+        with Sandbox.start(name, image=busybox_image) as box:
             assert {path: box.files.read(path) for path in acknowledged} == acknowledged
             if round_ == rounds:
                 assert b"damaged" not in keelvm("console", name).stdout
@@ -47,8 +47,8 @@ def test_each_acknowledged_write_outlives_a_kill_of_the_vmm(busybox_image, tuned
 
 
 @pytest.mark.slow
-def test_a_damaged_disk_is_checked_and_grown_and_gives_space_back(busybox_image, tuned):
-    with Sandbox.start("mended", image=busybox_image, disk_size="256M", kernel="tuned") as box:
+def test_a_damaged_disk_is_checked_and_grown_and_gives_space_back(busybox_image):
+    with Sandbox.start("mended", image=busybox_image, disk_size="256M") as box:
         box.files.write("/kept", "kept")
     ext4.change(vda("mended"), ["sif upper/kept links_count 7", "ssv state 2"], Path())
     with Sandbox.start("mended", disk_size="2G") as box:
@@ -94,7 +94,7 @@ def test_a_root_disk_is_booted_as_a_copy(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sandbox_stays_on_its_image_and_exports_to_a_new_one(tmp_path, monkeypatch, tuned):
+def test_a_sandbox_stays_on_its_image_and_exports_to_a_new_one(tmp_path, monkeypatch):
     monkeypatch.setenv("KEELVM_HOME", str(tmp_path / "home"))
     busybox = (make_busybox_root(tmp_path / "root") / "bin/busybox").read_bytes()
     layer = [entry("bin/busybox", busybox, mode=0o755), images.symlink("bin/sh", "busybox")]
@@ -106,7 +106,7 @@ def test_a_sandbox_stays_on_its_image_and_exports_to_a_new_one(tmp_path, monkeyp
     login = "echo $A $PATH $PWD $HOME $(busybox id -u)"
     with images.registry(images.registry_program(), tmp_path) as host:
         images.push(source, reference := f"{host}/app:1")
-        box = Sandbox.start("bound", image=reference, harnesses=[harness], kernel="tuned")
+        box = Sandbox.start("bound", image=reference, harnesses=[harness])
         images.tool("umoci", "config", "--image", source[4:], "--config.env=A=moved")
         images.push(source, reference)
         with box:
@@ -129,7 +129,7 @@ def test_a_sandbox_stays_on_its_image_and_exports_to_a_new_one(tmp_path, monkeyp
         assert names == set(live.getnames()) >= {"bin/busybox", "proc", "opt/h", "srv/twin"}
         assert not names & {"removed", "proc/1", "opt/h/harness.toml"}
     assert keelvm("build", "image", tmp_path / "root.tar", "-o", tmp_path / "new").returncode == 0
-    with Sandbox.start(image=tmp_path / "new", kernel="tuned") as box:
+    with Sandbox.start(image=tmp_path / "new") as box:
         assert sh(box, login) == "image /bin /srv /home/app 7\n"
         assert sh(box, "busybox stat -c '%h %u:%g' twin") == "2 7:8\n"
         assert box.files.xattrs("mine") == {"user.note": b"\xff"}

@@ -31,7 +31,7 @@ class Server:
         self.patch, self.options, self.port = patch, options, "0"
 
     def start(self):
-        words = [KEELVM, "serve", "--port", self.port, "--kernel=tuned", "--memory=512M"]
+        words = [KEELVM, "serve", "--port", self.port, "--memory=512M"]
         self.process = subprocess.Popen([*words, *self.options], stdout=subprocess.PIPE, text=True)
         lines = [shlex.split(self.process.stdout.readline()) for _ in range(4)]
         env = dict(pair.split("=", 1) for export, pair in lines if export == "export")
@@ -52,7 +52,7 @@ class Server:
 
 
 @pytest.fixture(scope="module", autouse=True)
-def server(tuned, busybox_image):
+def server(busybox_image):
     with pytest.MonkeyPatch.context() as patch:
         server = Server(patch, f"--max-sandboxes={LIMIT}", f"--template=small={busybox_image}")
         server.start()

@@ -10,7 +10,7 @@ from keelvm import Sandbox
 from keelvm_build import cache, rootfs
 from keelvm_build.images.making import Recipe
 from qemu_tests import manual
-from qemu_tests.support import make_harness
+from qemu_tests.support import check_freed_memory_goes_back, make_harness
 from tests.support import check_owner_grace, sh
 from vsock_rpc.internal import run_blocking, set_egress
 
@@ -27,7 +27,7 @@ def test_an_initramfs_boots_an_untouched_root_on_debians_kernel(tmp_path):
         manual.drive("firecracker:v.sock", tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.huge
 def test_a_baked_root_boots_with_no_initramfs_and_is_sealed(tmp_path, tuned):
     manual.make_own_root(tmp_path)
     manual.run(manual.block("A baked root"), tmp_path)
@@ -58,8 +58,8 @@ def test_a_baked_root_boots_with_no_initramfs_and_is_sealed(tmp_path, tuned):
         guest.shutdown()
 
 
-@pytest.mark.slow
-def test_the_tuned_kernel_has_what_real_work_needs(tuned):
+@pytest.mark.huge
+def test_the_tuned_kernel_has_what_real_work_needs_and_reports_free_pages(tuned):
     script = """
         test ! -e /proc/modules; grep -q fuse /proc/filesystems; test -c /dev/net/tun
         grep -q Seccomp /proc/self/status; unshare -CUimnpuTf true
@@ -68,11 +68,12 @@ def test_the_tuned_kernel_has_what_real_work_needs(tuned):
     with Sandbox.start(kernel=tuned, privileged=True) as box:
         sh(box, ["sh", "-ec", script], max_memory="256M", max_pids=99, max_cpus=1)
         assert box.info().kernel.endswith("-keelvm")
-        with box.fork()[0] as copy:
-            copy.ping()
+        check_freed_memory_goes_back(box)
+        with Sandbox.start(snapshot=box.snapshot()) as copy:
+            check_freed_memory_goes_back(copy)
 
 
-@pytest.mark.slow
+@pytest.mark.huge
 def test_the_unit_file_serves_in_an_ordinary_vm(tmp_path, tuned):
     """The image's systemd is this VM's PID 1."""
 

@@ -17,8 +17,8 @@ EXAMPLES = Path(__file__).parent.with_name("examples")
 pytestmark = pytest.mark.slow
 
 
-def test_agent_box_stops_when_idle_and_goes_on_with_its_work(tuned):
-    words = [sys.executable, EXAMPLES / "agent_box/box.py", "--kernel=tuned", "--idle-timeout=10"]
+def test_agent_box_stops_when_idle_and_goes_on_with_its_work():
+    words = [sys.executable, EXAMPLES / "agent_box/box.py", "--idle-timeout=10"]
     with subprocess.Popen(words, stdin=-1, stdout=-1, text=True, env=manual.environment()) as agent:
         print("buy milk", file=agent.stdin, flush=True)
         eventually(lambda: (box := describe("agent-box")) and box.state == "running", 200)
@@ -31,7 +31,7 @@ def test_agent_box_stops_when_idle_and_goes_on_with_its_work(tuned):
     box.remove()
 
 
-def test_desktop_box_starts_with_the_last_machines_memory_and_cookies(tuned, tmp_path):
+def test_desktop_box_starts_with_the_last_machines_memory_and_cookies(tmp_path):
     (tmp_path / "system.sqfs").symlink_to(systemd_image_file())
     earlier = """git init -q -b main first; cd first; mkdir visits; touch visits/1.md
         echo '- [[visits/1]]: earlier' > index.md; git add .
@@ -48,9 +48,7 @@ def test_desktop_box_starts_with_the_last_machines_memory_and_cookies(tuned, tmp
         finally:
             browser.close()
 
-    manual.run(
-        f"python {EXAMPLES}/desktop_box/box.py --no-desktop --kernel tuned --state .", tmp_path
-    )
+    manual.run(f"python {EXAMPLES}/desktop_box/box.py --no-desktop --state .", tmp_path)
     manual.run("git clone -q memory.bundle after", tmp_path)
     index = (tmp_path / "after/index.md").read_text()
     assert index == "- [[visits/1]]: earlier\n- [[visits/2]]: Visit 2\n"

@@ -40,9 +40,9 @@ def vda(name):
     return Path(describe(name).folder, "vda.ext4")
 
 
-def test_a_full_disk_boots_forks_and_gets_its_gateway(start_quick, server):
+def test_a_full_disk_boots_forks_and_gets_its_gateway(server):
     options = {"disk_size": "256M", "memory": "256M"}
-    with start_quick("full", allow=[server.rule()], **options) as box:
+    with Sandbox.start("full", allow=[server.rule()], **options) as box:
         sh(box, FILL_BLOCKS.replace("busybox ", ""))
         box.stop()
     with Sandbox.start("full", allow=[server.rule(), server.rule(OTHER)]) as box:
@@ -63,10 +63,10 @@ def test_a_full_disk_boots_forks_and_gets_its_gateway(start_quick, server):
     [pytest.param(True, marks=pytest.mark.slow), pytest.param(False, marks=pytest.mark.huge)],
 )
 def test_a_disk_with_no_block_and_no_inode_boots_again_and_again(
-    start_quick, busybox_image, tmp_path, has_reserve
+    busybox_image, tmp_path, has_reserve
 ):
     name = f"exhausted-{has_reserve}".lower()
-    with start_quick(name, image=busybox_image, disk_size="256M", memory="256M") as box:
+    with Sandbox.start(name, image=busybox_image, disk_size="256M", memory="256M") as box:
         box.stop()
     for size in (0, 256 << 20):
         os.truncate(vda(name), size)
@@ -94,8 +94,8 @@ def test_a_disk_with_no_block_and_no_inode_boots_again_and_again(
 
 
 @pytest.mark.parametrize("memory", ["192M", pytest.param("1G", marks=pytest.mark.slow)])
-def test_jobs_run_when_all_that_outlives_them_in_memory_is_full(start_quick, memory):
-    with start_quick(memory=memory, privileged=True) as box:  # So that /dev is writable too.
+def test_jobs_run_when_all_that_outlives_them_in_memory_is_full(memory):
+    with Sandbox.start(memory=memory, privileged=True) as box:  # So that /dev is writable too.
         for folder in ("/dev/shm", "/run", "/run/lock", "/dev"):
             script = f"cat /dev/zero > {folder}/x; {FILL_INODES.format(folder)}"
             assert box.run(script, timeout=100).stderr.count(b"No space left") == 2
@@ -107,7 +107,7 @@ def test_jobs_run_when_all_that_outlives_them_in_memory_is_full(start_quick, mem
 
 
 @pytest.mark.slow
-def test_the_gateway_comes_up_once_its_ports_and_files_are_free(start_quick, server):
+def test_the_gateway_comes_up_once_its_ports_and_files_are_free(server):
     squat = """
 import socket, time
 held = socket.create_server(("", 443)), socket.socket(type=socket.SOCK_DGRAM)
@@ -115,7 +115,7 @@ held[1].bind(("", 53))
 print("up", flush=True)
 time.sleep(600)
 """
-    with start_quick(memory="256M", privileged=True) as box:
+    with Sandbox.start(memory="256M", privileged=True) as box:
         sh(box, "echo 0 > /proc/sys/user/max_net_namespaces")  # So the gateway needs those ports.
         squatter = box.spawn(["python3", "-c", squat])
         next(squatter.lines())

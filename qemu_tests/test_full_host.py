@@ -10,7 +10,7 @@ import json, os, sys
 from keelvm import Sandbox
 from tests.support import eventually, keelvm
 
-with Sandbox.start("dev", image=sys.argv[1], kernel="tuned") as box:
+with Sandbox.start("dev", image=sys.argv[1]) as box:
     box.files.write("/before", "kept")
     assert Sandbox.list()[0].problem is None
     with open(ballast := os.environ["KEELVM_HOME"] + "/ballast", "wb") as file:
@@ -28,7 +28,7 @@ with Sandbox.start("dev") as box:
 
 
 @pytest.mark.slow
-def test_the_host_names_its_own_full_disk(busybox_image, tuned, tmp_path, pytestconfig):
+def test_the_host_names_its_own_full_disk(busybox_image, tmp_path, pytestconfig):
     inside = 'mount -t tmpfs -o size=200M test "$0" && KEELVM_HOME=$0 exec "$@"'
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", inside, tmp_path]
     command += [sys.executable, "-c", SCRIPT, busybox_image]

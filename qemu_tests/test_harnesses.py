@@ -143,7 +143,7 @@ ready = { port = 3000 }
 
 
 @pytest.mark.huge
-def test_a_324_mb_node_runtime_is_swapped_from_v1_to_v2_over_one_disk(tmp_path, tuned):
+def test_a_324_mb_node_runtime_is_swapped_from_v1_to_v2_over_one_disk(tmp_path):
     def fetch(into):
         options = ["--mode=chrootless", "--skip=check/chrootless", "--variant=extract"]
         debian.bootstrap([*options, "--include=nodejs"], into / "root")
@@ -158,7 +158,7 @@ def test_a_324_mb_node_runtime_is_swapped_from_v1_to_v2_over_one_disk(tmp_path, 
         disk = make_harness(tmp_path, "agent", "/opt/agent", files, NODE)
         assert disk.stat().st_size >= 324_000_000
         with (
-            Sandbox.start("agent", harnesses=[disk], wait=True, kernel="tuned") as box,
+            Sandbox.start("agent", harnesses=[disk], wait=True) as box,
             box.forward(3000) as port,
         ):
             seen.append(urllib.request.urlopen(f"http://127.0.0.1:{port.port}").read())

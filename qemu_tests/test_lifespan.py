@@ -27,11 +27,10 @@ def stops(name, reason):
 
 
 @pytest.mark.slow
-def test_each_limit_ends_in_a_clean_shutdown_and_none_is_shortened(busybox_image, tuned, tmp_path):
+def test_each_limit_ends_in_a_clean_shutdown_and_none_is_shortened(busybox_image, tmp_path):
     busy = make_harness(tmp_path, "busy", "/opt/busy", {}, BUSY)
     box = Sandbox.start(
         "timed",
-        kernel="tuned",
         image=busybox_image,
         harnesses=[busy],
         lifetime=15,

@@ -26,7 +26,6 @@ NEEDED = """
 """
 
 pytestmark = [
-    pytest.mark.slow,
     pytest.mark.timeout(3600),
     pytest.mark.skipif(
         not firecracker.program(), reason="no firecracker is on PATH or in KEELVM_FIRECRACKER"
@@ -46,35 +45,53 @@ def python_packages():
     return cache.entry("packages_for_nested_tests", pins, build)
 
 
-def make_suite(folder, baked):
+def make_suite(folder, which, embedded):
     """This checkout, and each built part that it will look for in the cache."""
     source = folder / "suite.source"
     shutil.copytree(ROOT, source / "repo", ignore=shutil.ignore_patterns(".*", "__pycache__"))
     runtime.run_python(["-m", "compileall", "--invalidation-mode=unchecked-hash", "-q", source])
     shutil.copytree(python_packages(), source / "packages")
-    ours = kernel.debian_kernel()
-    parts = [ours.elf, kernel.find("tuned").elf, busybox_image_file(), *debian.files("libc6")]
-    parts += [initramfs.initramfs(ours.modules), initramfs.initramfs(()), runtime.toolkit() / "usr"]
+    ours = kernel.find(which)
+    parts = [ours.elf, busybox_image_file(), *debian.files("libc6")]
+    parts += [initramfs.initramfs(ours.modules), runtime.toolkit() / "usr"]
     for part in [*parts, runtime.folder()]:
         shutil.copytree(part.parent, source / "cache" / part.parent.name, symlinks=True)
-    shutil.copytree(baked, source / "baked")
+    shutil.copytree(embedded, source / "embedded")
     files = kernel_modules("kvm_amd", "vhost_vsock", "tun")
     files["firecracker"] = Path(firecracker.program()).read_bytes()
     files["jailer"] = Path(firecracker.program()).with_name("jailer").read_bytes()
     return make_harness(folder, "suite", "/suite", files)
 
 
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param("debian", marks=pytest.mark.slow),
+        pytest.param("tuned", marks=pytest.mark.huge),
+    ],
+)
+def which(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def baked(tmp_path_factory):
-    manual.make_own_root(folder := tmp_path_factory.mktemp("baked"))
-    manual.run(manual.block("A baked root"), folder)
+def embedded(tmp_path_factory, which):
+    """What docs/embedding.md builds for that kernel. Only the tuned one boots a baked root."""
+    root = manual.make_own_root(folder := tmp_path_factory.mktemp("embedded"))
+    if which == "tuned":
+        manual.run(manual.block("A baked root"), folder)
+    else:
+        root.rename(folder / "root.ext4")
+        manual.run(manual.block("With an initramfs"), folder)
     return folder
 
 
 @pytest.fixture(scope="module")
-def outer(tmp_path_factory, baked):
-    image = debian_image_file("qemu-system-x86", "e2fsprogs", "kmod", "squashfs-tools")
-    suite = make_suite(tmp_path_factory.mktemp("suite"), baked)
+def outer(tmp_path_factory, which, embedded):
+    image = debian_image_file(
+        "qemu-system-x86", "e2fsprogs", "kmod", "squashfs-tools", "qemu-utils"
+    )
+    suite = make_suite(tmp_path_factory.mktemp("suite"), which, embedded)
     options = {"image": image, "harnesses": [suite], "memory": "4G", "privileged": True}
     with Sandbox.start(accel="tcg", **options) as box:
         box.run("for module in /suite/*.ko; do insmod $module; done; ls /dev/kvm", check=True)
@@ -83,7 +100,8 @@ def outer(tmp_path_factory, baked):
             "KEELVM_CACHE": "/suite/cache",
             "KEELVM_FIRECRACKER": "/suite/firecracker",
             "KEELVM_TEST_GUEST": "1",
-            "KEELVM_TEST_BAKED": "/suite/baked",
+            "KEELVM_TEST_KERNEL": which,
+            "KEELVM_TEST_EMBEDDED": "/suite/embedded",
         }
         box.configure(env=env)
         yield box
@@ -103,16 +121,15 @@ def run_pytest(outer, *args, **env):
 
 
 @pytest.fixture
-def host(request, baked, monkeypatch):
+def host(request, which, embedded, monkeypatch):
     """Where KVM works: here, which is None, or else in the outer guest."""
-    monkeypatch.setenv("KEELVM_TEST_BAKED", str(baked))
+    monkeypatch.setenv("KEELVM_TEST_KERNEL", which)
+    monkeypatch.setenv("KEELVM_TEST_EMBEDDED", str(embedded))
     return request.getfixturevalue("outer") if accel.kvm_problem() else None
 
 
-@pytest.mark.parametrize("which", ["debian", "tuned"])
-def test_the_core_under_firecracker(host, which):
-    settings = {"KEELVM_TEST_VMM": "firecracker", "KEELVM_TEST_KERNEL": which}
-    run_pytest(host, "qemu_tests/test_core.py", **settings)
+def test_the_core_under_firecracker(host):
+    run_pytest(host, "qemu_tests/test_core.py", KEELVM_TEST_VMM="firecracker")
 
 
 def test_what_is_firecrackers_own(host):

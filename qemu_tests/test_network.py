@@ -31,9 +31,9 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def box(server, tuned):
+def box(server):
     options = {"allow": [server.rule()], "secrets": {f"KEY@{API}": KEY}}
-    with Sandbox.start("online", image="default", kernel="tuned", disk_size="1G", **options) as box:
+    with Sandbox.start("online", image="default", disk_size="1G", **options) as box:
         yield box
 
 
@@ -62,19 +62,19 @@ from keelvm import Sandbox
 for step in ("tuntap add tap0 mode tap", "addr add 172.16.0.1/30 dev tap0", "link set tap0 up"):
     subprocess.run(["ip", *step.split()], check=True)
 with socket.create_server(("172.16.0.1", 80)) as server:
-    with Sandbox.start(net="tap:tap0", kernel="tuned") as box:
+    with Sandbox.start(net="tap:tap0") as box:
         box.run("echo over the tap > /dev/tcp/172.16.0.1/80", check=True)
         print(server.accept()[0].recv(99).decode(), end="")
 """
 
 
 @pytest.mark.slow
-def test_a_tap_carries_traffic(tuned):
+def test_a_tap_carries_traffic():
     """In a network namespace that holds nothing else."""
     if subprocess.run(["unshare", "-rn", "sh", "-c", ": <> /dev/net/tun"]).returncode:
         pytest.skip("this machine lets us make no tap")
     with pytest.raises(SandboxError, match="no tap device keelvm-none"):
-        Sandbox.start(net="tap:keelvm-none", kernel="tuned")
+        Sandbox.start(net="tap:keelvm-none")
     env = os.environ | {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
     said = subprocess.check_output(["unshare", "-rn", sys.executable, "-c", TAP], env=env)
     assert said == b"over the tap\n"

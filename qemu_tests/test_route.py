@@ -86,11 +86,11 @@ def test_with_no_rule_a_name_is_logged_once_for_each_job_that_asks(shared):
 
 
 @pytest.mark.slow
-def test_the_first_rule_takes_no_port_and_other_ports_are_carried_or_logged(tuned, server):
+def test_the_first_rule_takes_no_port_and_other_ports_are_carried_or_logged(server):
     with (
         socket.create_server(("127.0.0.1", 0)) as database,
         ThreadPoolExecutor() as pool,
-        Sandbox.start(kernel="tuned", warm=True) as box,
+        Sandbox.start(warm=True) as box,
     ):
         servers = box.spawn(["python3", "-c", SERVERS])
         spy = box.spawn(["python3", "-c", SPY])
@@ -121,9 +121,9 @@ def test_the_first_rule_takes_no_port_and_other_ports_are_carried_or_logged(tune
 
 
 @pytest.mark.slow
-def test_containers_and_copies_reach_it(tuned, server):
+def test_containers_and_copies_reach_it(server):
     rules = [server.rule(), server.rule(WILD)]
-    with Sandbox.start(kernel="tuned", warm=True, privileged=True, allow=rules) as box:
+    with Sandbox.start(warm=True, privileged=True, allow=rules) as box:
         assert "egress" in box.info().timeline  # The warm guest had made the interface.
         with cache.scratch() as root:
             box.files.upload(make_busybox_root(root) / "bin/busybox", "/busybox")
@@ -142,8 +142,8 @@ def test_containers_and_copies_reach_it(tuned, server):
 
 
 @pytest.mark.slow
-def test_without_network_namespaces_the_gateway_is_on_loopback(tuned, server):
-    with Sandbox.start(kernel="tuned", warm=True, privileged=True) as box:
+def test_without_network_namespaces_the_gateway_is_on_loopback(server):
+    with Sandbox.start(warm=True, privileged=True) as box:
         sh(box, "echo 0 > /proc/sys/user/max_net_namespaces")
         box.allow(server.rule(), server.rule(WILD))
         assert f"127.0.0.2\t{API}" in box.files.read_text("/etc/hosts")

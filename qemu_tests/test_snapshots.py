@@ -14,7 +14,7 @@ import pytest
 import vsock_rpc
 from keelvm import CannotRestore, NoSuchSnapshot, NotRunning, Sandbox, SandboxError
 from keelvm.home import snapshots, warm
-from qemu_tests.support import alive, describe, processes_of, sandbox_folders
+from qemu_tests.support import alive, describe, memory_held, processes_of, sandbox_folders
 from tests.support import KEELVM, eventually, keelvm, noise, seq, sh
 
 COUNT = "i=0; while :; do echo $((i += 1)); sleep 0.3; done"
@@ -219,15 +219,13 @@ def test_a_paused_throwaway_sandbox_is_not_swept(busybox_image):
 
 @pytest.mark.slow
 def test_a_warm_guest_is_unconfigured_sparse_bounded_and_made_again_if_damaged(
-    busybox_image, tmp_path, monkeypatch, caplog, tuned
+    busybox_image, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setenv("KEELVM_HOME", str(tmp_path))
-    options = {"image": busybox_image, "memory": "2G", "warm": True, "kernel": "tuned"}
+    options = {"image": busybox_image, "memory": "2G", "warm": True}
     with Sandbox.start("secret-name", **options) as box:
         box.files.write("/file", "secret-content")
-        status = Path(f"/proc/{describe(box.name).vmm_pid}/fd")
-        [ram] = {fd.stat().st_blocks for fd in status.iterdir() if "-ram" in os.readlink(fd)}
-        assert ram * 512 < 300 << 20
+        assert memory_held(box.name) < 300 << 20
         box.remove()
     with Sandbox.start(**options) as box:
         assert not box.files.exists("/file")

@@ -25,8 +25,8 @@ print(flush=True)
 
 
 @pytest.mark.slow
-def test_systemd_runs_and_jobs_files_and_tunnels_work_as_before(tuned, tools_disk):
-    options = {"image": systemd_image_file(), "kernel": "tuned", "harnesses": [tools_disk]}
+def test_systemd_runs_and_jobs_files_and_tunnels_work_as_before(tools_disk):
+    options = {"image": systemd_image_file(), "harnesses": [tools_disk]}
     with Sandbox.start("system", guest_init="systemd", **options) as box:
         box.files.write("/tmp/early", "still here\n")
         box.files.write("/etc/systemd/system/story.service", UNIT)
@@ -61,6 +61,6 @@ def test_systemd_runs_and_jobs_files_and_tunnels_work_as_before(tuned, tools_dis
 
 
 @pytest.mark.slow
-def test_an_image_without_systemd_is_told_so(tuned, busybox_image):
+def test_an_image_without_systemd_is_told_so(busybox_image):
     with pytest.raises(BootError, match="with the package systemd-sysv"):
-        Sandbox.start(guest_init="systemd", image=busybox_image, kernel="tuned")
+        Sandbox.start(guest_init="systemd", image=busybox_image)

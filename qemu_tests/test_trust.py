@@ -42,8 +42,8 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def box(server, tuned):
-    with Sandbox.start(image="default", kernel="tuned", allow=[server.rule()]) as box:
+def box(server):
+    with Sandbox.start(image="default", allow=[server.rule()]) as box:
         yield box
 
 

@@ -1,13 +1,37 @@
 import os
+from pathlib import Path
 
 import pytest
 
 from keelvm_build.host import tools
+from qemu_tests import manual
+
+# What the manual's commands lack for a kernel that needs an initramfs.
+WITH_INITRAMFS = {
+    "-kernel vmlinux": "-kernel vmlinux -initrd initramfs",
+    '"boot_args"': '"initrd_path": "initramfs", "boot_args"',
+    "cp vmlinux": "cp initramfs vmlinux",
+}
 
 
 @pytest.fixture
-def baked(tmp_path):
-    """A folder as the first commands of docs/embedding.md leave it."""
-    for name in ("root.ext4", "vmlinux", "kernel-args"):
-        tools.copy_sparse(f"{os.environ['KEELVM_TEST_BAKED']}/{name}", tmp_path / name)
+def embedded(tmp_path):
+    """A folder as the build commands of docs/embedding.md leave it."""
+    for file in Path(os.environ["KEELVM_TEST_EMBEDDED"]).iterdir():
+        if file.is_file():
+            tools.copy_sparse(file, tmp_path / file.name)
     return tmp_path
+
+
+@pytest.fixture
+def commands(embedded):
+    """Like `manual.block`, for the files in `embedded`."""
+
+    def block(*where):
+        script = manual.block(*where)
+        if (embedded / "initramfs").exists():
+            for old, new in WITH_INITRAMFS.items():
+                script = script.replace(old, new)
+        return script
+
+    return block

@@ -18,7 +18,7 @@ from qemu_tests import manual
 from qemu_tests.support import describe
 from tests.support import eventually, sh
 
-KERNEL = "tuned"
+KERNEL = os.environ["KEELVM_TEST_KERNEL"]
 
 
 def api(name, method, path, body=None):
@@ -27,9 +27,8 @@ def api(name, method, path, body=None):
     return subprocess.check_output(command, cwd=describe(name).folder)
 
 
-@pytest.mark.parametrize("kernel", ["debian", KERNEL])
-def test_auto_takes_it_with_flushes_on_and_ctrl_alt_del_shuts_down_in_order(busybox_image, kernel):
-    with Sandbox.start("cad", image=busybox_image, memory="256M", kernel=kernel) as box:
+def test_auto_takes_it_with_flushes_on_and_ctrl_alt_del_shuts_down_in_order(busybox_image):
+    with Sandbox.start("cad", image=busybox_image, memory="256M", kernel=KERNEL) as box:
         assert describe("cad").vmm == "firecracker"
         drives = json.loads(api("cad", "GET", "/vm/config"))["drives"]
         assert [d["cache_type"] for d in drives if not d["is_read_only"]] == ["Writeback"]
@@ -85,19 +84,19 @@ def on_path(monkeypatch):
     monkeypatch.setenv("PATH", os.pathsep.join([folder, *os.get_exec_path()]))
 
 
-def test_the_manuals_baked_root(baked, on_path):
-    with manual.vmm(manual.block("Firecracker"), baked):
-        manual.drive("firecracker:v.sock", baked)
+def test_the_manuals_own_root(embedded, commands, on_path):
+    with manual.vmm(commands("Firecracker"), embedded):
+        manual.drive("firecracker:v.sock", embedded)
 
 
 @pytest.mark.skipif("KEELVM_TEST_GUEST" not in os.environ, reason="it needs root, and writes /srv")
-def test_the_manuals_jail(baked, on_path):
+def test_the_manuals_jail(embedded, commands, on_path):
     jail = "/srv/jailer/firecracker/vm1/root"
     # The released binaries are static, but one that was built here may need its libraries.
     needed = subprocess.run(["ldd", firecracker.program()], capture_output=True, text=True).stdout
     for library in re.findall(r"/\S+", needed):
         os.makedirs(jail + os.path.dirname(library), exist_ok=True)
         shutil.copy(library, jail + library)
-    manual.run(manual.block("Firecracker").partition("\nfirecracker ")[0], baked)
-    with manual.vmm(manual.block("Under the jailer", "firecracker.md"), baked):
-        manual.drive(f"firecracker:{jail}/v.sock", baked)
+    manual.run(commands("Firecracker").partition("\nfirecracker ")[0], embedded)
+    with manual.vmm(commands("Under the jailer", "firecracker.md"), embedded):
+        manual.drive(f"firecracker:{jail}/v.sock", embedded)

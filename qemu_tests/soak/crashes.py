@@ -26,9 +26,7 @@ ENDINGS = ["VMM", "stop", "VMM", "supervisor", "VMM", "stop", "VMM", "stop"]
 
 
 def start(name, **options):
-    return Sandbox.start(
-        name, kernel="tuned", image=busybox_image_file(), disk_size="1G", **options
-    )
+    return Sandbox.start(name, image=busybox_image_file(), disk_size="1G", **options)
 
 
 class Disk:
@@ -157,7 +155,7 @@ def killed_builds(rng, scratch, rounds):
         else:
             assert output.read_bytes().rstrip(b"\0").endswith(b"TRAILER!!!")
 
-    for command in islice(cycle([["image", root], ["initramfs", "--kernel", "tuned"]]), rounds):
+    for command in islice(cycle([["image", root], ["initramfs"]]), rounds):
         words = ["build", *command, "-o", output := scratch / command[0]]
         took = timed(partial(keelvm, *words, env=env, check=True))
         for entry in [*own.glob("runtime-*"), *own.glob("initramfs-*")]:
