@@ -27,6 +27,13 @@ def find(folders: Mapping[str, str]) -> list[Harness]:
     return found
 
 
+def make_mount_point(path: str) -> str:
+    """Returns its real path. The root outlives boots, and a job may have left a link on the way."""
+    manifest.check_mount_point(target := os.path.realpath(path))
+    os.makedirs(target, exist_ok=True)
+    return target
+
+
 def mount_all(harnesses: list[Harness], mount: Callable[[str, str], None]) -> list[Manifest]:
     """Call `mount(disk, folder)` for each, once the real root is in place.
 
@@ -35,11 +42,7 @@ def mount_all(harnesses: list[Harness], mount: Callable[[str, str], None]) -> li
     mounted = []
     for disk, spec in harnesses:
         try:
-            # The root outlives boots, and a job may have left a link on the way.
-            target = os.path.realpath(spec.mount_point)
-            manifest.check_mount_point(target)
-            os.makedirs(target, exist_ok=True)
-            mount(disk, target)
+            mount(disk, target := make_mount_point(spec.mount_point))
         except (OSError, HarnessError) as error:
             raise HarnessError(f"cannot mount harness {spec.name!r} on {disk}: {error}") from None
         mounted.append(structs.replace(spec, mount=target))

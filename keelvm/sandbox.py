@@ -16,7 +16,7 @@ from keelvm_build.host.tools import BuildError
 from vsock_rpc import AsyncGuest, InvalidArgument, internal
 from vsock_rpc.internal import Opening, helper_tasks, in_thread, uninterrupted
 
-from .config import kinds, secrets
+from .config import kinds, mounts, secrets
 from .config.generated import VmOptions
 from .config.kinds import Duration, File
 from .config.options import check
@@ -204,8 +204,10 @@ class AsyncSandbox(AsyncGuest):
         folder.require()
         if folder.is_throwaway and not self._supervisor:
             raise SandboxError("a throwaway sandbox can be restored only by whoever started it")
+        if (config := client.config_of(folder)).mounts:
+            raise mounts.cannot("go back to a snapshot")
         # Two VMs cannot have one tap open.
-        makes_way = client.config_of(folder).net.startswith("tap:") and folder.is_ready()
+        makes_way = config.net.startswith("tap:") and folder.is_ready()
         if makes_way:
             await self.pause()
         await _import_start()

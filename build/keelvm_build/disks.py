@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO
 
+import msgspec
+
 from harness_loader import image, manifest
 
 from .host import tools
@@ -70,3 +72,21 @@ def read_manifest(disk: Path) -> manifest.Manifest:
     except BuildError as error:
         raise BuildError(f"cannot read {manifest.FILENAME} in {disk}: {error}") from None
     return manifest.parse(data, f"{manifest.FILENAME} in {disk}")
+
+
+def read_user(disk: Path) -> tuple[int, int]:
+    """The uid and the gid that an image's jobs have by default. Root's if it does not say."""
+
+    def read(path: str) -> bytes:
+        return tools.run(
+            ["unsquashfs", "-no-wildcards", "-cat", disk.absolute(), path], fine=(0, 2)
+        )
+
+    defaults = msgspec.json.decode(read(image.PATH) or b"{}", type=image.Defaults)
+    if not (user := (defaults.user or "").partition(":")[0]):
+        return 0, 0
+    for line in read("etc/passwd").decode(errors="replace").splitlines():
+        name, _, uid, gid, *_ = [*line.split(":"), "", "", ""]
+        if user in (name, uid) and uid.isdecimal() and gid.isdecimal():
+            return int(uid), int(gid)
+    return int(user) if user.isdecimal() else 0, 0

@@ -4,7 +4,7 @@ import os
 import re
 import time
 
-from . import cache, debian
+from . import cache, debian, virtiofsd
 from .images import bases, making
 from .kernels import tuned
 
@@ -30,6 +30,8 @@ def refresh() -> None:
     entries = cache.entries()
     if entries.keys() & {debian.BOOT_PACKAGES, tuned.NAME}:
         debian.boot_packages(renew=True)
+    if virtiofsd.PACKAGES in entries:
+        virtiofsd.packages(renew=True)
     for base in bases.BY_NAME.values():
         if base.entry in entries:
             making.base_image(base, renew=True)

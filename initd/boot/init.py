@@ -97,6 +97,9 @@ def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
     jobs_memory = memory_for_jobs(memory()[1])
     mounts.mount_late(jobs_memory, systemd=bool(options.guest_init))
     shared_memory.limit_sysv_ipc(jobs_memory)
+    for number, path in enumerate(filter(None, options.mounts.split(","))):
+        target = harness_disks.make_mount_point(os.fsdecode(bytes.fromhex(path)))
+        syscalls.mount(f"keelvm{number}", target, "virtiofs", syscalls.MS_NODEV)
     machine.harnesses = harness_disks.mount_all(
         layout.harnesses, lambda disk, target: mounts.bind(layout.folders[disk], target)
     )

@@ -21,12 +21,13 @@ class Settings(NamedTuple):
     gateway: str = ""
     dns: str = ""
     guest_init: str = ""
+    mounts: str = ""
 
 
 def parse(arguments: dict[str, str]) -> Settings:
     settings = Settings()
     for key, value in arguments.items():
-        if key in ("root", "hostname", "address", "gateway", "dns", "guest_init"):
+        if key in ("root", "hostname", "address", "gateway", "dns", "guest_init", "mounts"):
             settings = settings._replace(**{key: value})  # type: ignore[arg-type]
         elif key not in Settings._fields:
             raise BootError(f"unknown kernel argument keelvm.{key}")

@@ -33,6 +33,8 @@ class VmOptions(TypedDict, total=False):
     """Hardware virtualization (kvm) or emulation (tcg)."""
     privileged: bool | None
     """Lift the seal, so that root can do anything in the guest."""
+    mounts: Sequence[str] | None
+    """Folders of the host that the guest sees live."""
     net: str | None
     """Give the guest a network card."""
     allow: Sequence[str] | None
@@ -79,6 +81,7 @@ class StoredOptions(Struct, kw_only=True):
     vmm: str = "auto"
     accel: str = "auto"
     privileged: bool = False
+    mounts: list[str] = []
     net: str = "none"
     allow: list[Rule] = []
     host_proxy: bool = False
@@ -103,6 +106,7 @@ class ListedOptions(Struct, kw_only=True, frozen=True):
     memory: int = 1073741824
     disk_size: int = 274877906944
     privileged: bool = False
+    mounts: list[str] = []
     net: str = "none"
     allow: list[str] = []
     host_proxy: bool = False

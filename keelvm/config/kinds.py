@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from vsock_rpc.internal import format_size, parse_duration, parse_size
 
 from ..errors import SandboxError
-from . import labels, nic, ports, rulefiles, rules, secrets
+from . import labels, mounts, nic, ports, rulefiles, rules, secrets
 
 MIB = 1 << 20
 _TEN_YEARS = 3653 * 86400
@@ -192,6 +192,16 @@ RULES = Kind(
     to_stored=lambda texts: rules.merge(rulefiles.parse_all(texts, rules.parse)),
     to_listed=lambda stored: list(map(str, stored)),
     locate=lambda texts, locate: [rulefiles.locate(text, locate) for text in texts],
+)
+MOUNTS = Kind(
+    Sequence[str],
+    in_file=list[str],
+    stored=list[str],
+    metavar="HOST:GUEST[:ro]",
+    repeated=True,
+    check=_check_list,
+    to_stored=mounts.to_stored,
+    locate=lambda texts, locate: [mounts.locate(text, locate) for text in texts],
 )
 PORTS = Kind(
     Sequence[str],

@@ -81,6 +81,15 @@ OPTIONS = (
         "Lift the seal, so that root can do anything in the guest.",
         False,
     ),
+    Option(
+        "mounts",
+        kinds.MOUNTS,
+        "hardware",
+        "Folders of the host that the guest sees live.",
+        [],
+        "mount",
+        short="v",
+    ),
     Option("net", kinds.NIC, "hardware", "Give the guest a network card.", "none"),
     Option("allow", kinds.RULES, "setting", "Names, or NAME:PORT, that the guest may reach.", []),
     Option(

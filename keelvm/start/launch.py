@@ -69,6 +69,7 @@ def launch(folder: Folder, lock: Lock, plan: Plan, request: Request) -> Launched
         purpose=request.purpose,
         harness_env={name: encode_env(values) for name, values in harness_env.items()},
         secrets=plan.secrets,
+        folder_servers=plan.folder_servers,
         lock_fd=lock.fd,
     )
     with ExitStack() as stack:

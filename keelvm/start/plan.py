@@ -29,6 +29,7 @@ from ..home.folders import Folder
 from ..home.records import Config, SavedMachine
 from ..vmm import choice
 from ..vmm.machine import INITRAMFS, KERNEL, Machine
+from . import mounting
 from .request import Request
 from .resolve import UNBUILT, resolve
 
@@ -57,6 +58,7 @@ class Plan(NamedTuple):
     source: Source | None = None
     restores: str | None = None  # Whose memory is loaded, for messages. None for a cold boot.
     secrets: dict[str, str] = {}
+    folder_servers: list[list[str]] = []
 
 
 def make_plan(folder: Folder, request: Request) -> Plan:
@@ -108,7 +110,7 @@ def _existing(folder: Folder, request: Request) -> Plan:
     if request.purpose == "bare" and is_paused:  # It would be shut down afterwards.
         raise folder.not_running()
     if not is_paused or request.options.get("cold"):
-        return _cold(request.options, config)
+        return _cold(request.options, config, is_bare=request.purpose == "bare")
     # With the sandbox's own record, since its rules may have changed during the pause.
     saved = structs.replace(snapshots.read(folder.paused), config=config)
     title = f"sandbox {folder.name!r}"
@@ -125,12 +127,15 @@ def _restore(given: VmOptions, path: Path, saved: SavedMachine, title: str) -> P
     return Plan(config, machine, restores=title)
 
 
-def _cold(given: VmOptions, stored: Config | None) -> Plan:
+def _cold(given: VmOptions, stored: Config | None, *, is_bare: bool = False) -> Plan:
     config = resolve(given, stored)  # First, so that a mistake does not wait for a build.
     network = nic.parse(config.net)
     if config.net == nic.NAT and config.vmm == "firecracker":
         raise SandboxError("Firecracker has no NAT of its own: give it a tap, as in --net tap:tap0")
-    chosen = choice.choose("qemu" if config.net == nic.NAT else config.vmm, config.accel)
+    if has_mounts := bool(config.mounts and not is_bare):
+        mounting.check(config, given)
+    needs_qemu = config.net == nic.NAT or config.mounts
+    chosen = choice.choose("qemu" if needs_qemu else config.vmm, config.accel)
     if config.kernel not in kernel.OURS:
         _check_drivers(str(given.get("kernel") or "this sandbox's kernel"), config, chosen.vmm)
     building = _in_background(lambda: _boot_files(config.kernel))  # Both may take minutes at first.
@@ -141,6 +146,8 @@ def _cold(given: VmOptions, stored: Config | None) -> Plan:
     arguments = [*ARGUMENTS, f"keelvm.disks={len(disks)}"]
     if network:
         arguments += network.arguments
+    if has_mounts:
+        arguments.append(mounting.kernel_argument(config))
     if chosen.accel == "tcg":
         arguments += _EMULATED
     if config.guest_init != "none":
@@ -158,7 +165,8 @@ def _cold(given: VmOptions, stored: Config | None) -> Plan:
         nic=network.device if network else None,
         balloon=chosen.takes_free_pages_back,
     )
-    return Plan(config, machine, building.result() | disks)
+    servers = mounting.servers(config) if has_mounts else []
+    return Plan(config, machine, building.result() | disks, folder_servers=servers)
 
 
 def _in_background(work: Callable[[], dict[str, str]]) -> Future[dict[str, str]]:
@@ -189,6 +197,7 @@ def _boot_files(name: str) -> dict[str, str]:
 def _check_drivers(title: str, config: Config, vmm: str) -> None:
     needed = [*drivers.FOR_INITRAMFS, *drivers.FOR_VMM[vmm]]
     needed += drivers.FOR_IMAGES if config.has_image else ["SQUASHFS"] * bool(config.harnesses)
+    needed += ["VIRTIO_FS"] * bool(config.mounts)
     with suppress(FileNotFoundError):  # The store was emptied, and the sandbox has its own link.
         drivers.require(title, drivers.missing_from(store.path(config.kernel).read_bytes()), needed)
 

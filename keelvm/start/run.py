@@ -147,7 +147,8 @@ def _is_safe_to_warm(plan: Plan) -> bool:
     """Whether a copy of one boot is as good as a boot of its own, and can surely be made."""
     config, machine = plan.config, plan.machine
     return (
-        config.has_image  # A root disk would be copied twice.
+        not config.mounts
+        and config.has_image  # A root disk would be copied twice.
         and config.kernel in kernel.OURS  # Another may lack what a save or a reseed needs.
         and config.guest_init == "none"  # Copies would share systemd's machine id and keys.
         and not (machine.nic or "").startswith("tap:")  # Others see the boot that is thrown away.

@@ -32,6 +32,7 @@ class Launch(Struct, kw_only=True):
     on_hold: bool  # Its time limits and its ports wait for an `Assign`.
     harness_env: dict[str, dict[bytes, bytes]]
     secrets: dict[str, str]
+    folder_servers: list[list[str]]  # The command of a virtiofsd for each mount.
     lock_fd: int
     owner_fd: int | None = None  # A pidfd. A throwaway's VM is killed when that process ends.
 

@@ -55,7 +55,9 @@ def program() -> str | None:
 
 
 class Firecracker(Vmm):
-    def __init__(self, machine: Machine, keep_open: Sequence[int], saved: Path | None) -> None:
+    def __init__(
+        self, machine: Machine, keep_open: Sequence[int], saved: Path | None, folders: Sequence[int]
+    ) -> None:
         self._machine = machine
         self._saved = saved
         Path(_API).unlink(missing_ok=True)

@@ -62,13 +62,16 @@ class Vmm(ABC):
 
     Making one starts the VMM's process, which inherits `keep_open` and has the guest's console on
     its stdout. The guest's vsock is reached at SOCKET, by Firecracker's handshake. `saved` is a
-    folder with MEMORY and STATE to load, or None to boot.
+    folder with MEMORY and STATE to load, or None to boot. `folders` are connections to virtiofsd,
+    which only QEMU takes.
     """
 
     process: subprocess.Popen[bytes]
 
     @abstractmethod
-    def __init__(self, machine: Machine, keep_open: Sequence[int], saved: Path | None) -> None: ...
+    def __init__(
+        self, machine: Machine, keep_open: Sequence[int], saved: Path | None, folders: Sequence[int]
+    ) -> None: ...
 
     @abstractmethod
     async def start(self) -> None:
@@ -135,11 +138,13 @@ def tied_to_parent(command: Sequence[str]) -> list[str]:
     return [tools.find("setpriv"), "--pdeathsig", "KILL", *command]
 
 
-def spawn(command: Sequence[str], keep_open: Sequence[int]) -> subprocess.Popen[bytes]:
+def spawn(
+    command: Sequence[str], keep_open: Sequence[int], stdout: int = subprocess.PIPE
+) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         tied_to_parent(command),
         stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
+        stdout=stdout,
         pass_fds=keep_open,
         # Any other variable may become a secret, when a sandbox is taken from a pool.
         env={name: value for name, value in os.environ.items() if name.startswith(_INHERITED)},

@@ -47,6 +47,7 @@ _EMULATED_CPU = "max,erms=off,fsrm=off,la57=off"
 _PORT = "pcie-root-port,id=pluggable,chassis=1,addr=0x3"
 _VSOCK = {"driver": VSOCK_DRIVER, "id": "vsock", "chardev": "vsock", "bus": "pluggable"}
 _FIRST_DISK_SLOT = 4
+_FIRST_FOLDER_SLOT = 0x16
 _BASE_FILES = 64  # Open files, in QEMU and in the supervisor alike, with room to spare.
 _UNPLUG_TIMEOUT = 15
 _POLL = 0.005
@@ -65,7 +66,9 @@ def is_installed() -> bool:
 
 
 class Qemu(Vmm):
-    def __init__(self, machine: Machine, keep_open: Sequence[int], saved: Path | None) -> None:
+    def __init__(
+        self, machine: Machine, keep_open: Sequence[int], saved: Path | None, folders: Sequence[int]
+    ) -> None:
         self._machine = machine
         self._saved = saved
         self._replugging: Background | None = None
@@ -84,7 +87,9 @@ class Qemu(Vmm):
             fds = ram, their_vhost.fileno(), their_qmp.fileno()
             disk = layers.top(Path())
             words = [program(), *arguments(machine, *fds, restoring=bool(saved), disk=disk)]
-            self.process = spawn(words, (*fds, *keep_open))
+            self.process = spawn(
+                [*words, *_folder_arguments(folders)], (*fds, *folders, *keep_open)
+            )
         self._monitor = Monitor(qmp)
         device = Device(vhost, listener)
         threading.Thread(target=_serve, args=(device, self.process), daemon=True).start()
@@ -255,6 +260,15 @@ def arguments(
         options.append(("-device", "virtio-net-pci,netdev=nic,romfile=,addr=0x2"))
     flags = ["-nodefaults", "-no-user-config", "-no-reboot", *(["-S"] if restoring else [])]
     return [*flags, *(word for option in options for word in option)]
+
+
+def _folder_arguments(connections: Sequence[int]) -> list[str]:
+    words = []
+    for number, fd in enumerate(connections):
+        tag, slot = f"keelvm{number}", _FIRST_FOLDER_SLOT + number
+        words += ["-chardev", f"socket,id={tag},fd={fd}"]
+        words += ["-device", f"vhost-user-fs-pci,chardev={tag},tag={tag},addr={slot:#x}"]
+    return words
 
 
 def _accelerator(machine: Machine) -> str:

@@ -33,7 +33,7 @@ OFFSETS = {
 
 
 class FakeVmm(Vmm):
-    def __init__(self, machine, keep_open, saved):
+    def __init__(self, machine, keep_open, saved, folders):
         steps.report("vmm.spawn")
         for name in machine.read_only_files:
             os.stat(name)

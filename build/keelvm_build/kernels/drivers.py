@@ -22,6 +22,7 @@ _MARKS = {
     "OVERLAY_FS": b"overlayfs: ",
     "VIRTIO_PCI": b"virtio-pci\0",
     "VIRTIO_MMIO": b"virtio-mmio\0",
+    "VIRTIO_FS": b"virtio-fs: ",
     "PVH": b"\x12\0\0\0Xen\0",  # The ELF note with the entry point that QEMU uses.
 }
 

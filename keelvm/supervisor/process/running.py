@@ -6,7 +6,7 @@ import resource
 import signal
 import sys
 from collections.abc import AsyncIterator
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,12 +20,13 @@ import vsock_rpc
 from keelvm_build.host.tools import BuildError
 from vsock_rpc.internal import helper_tasks
 
-from ...config import rules
+from ...config import mounts, rules
 from ...config.rules import Rule
 from ...errors import SandboxError
 from ...home import logfiles, records, snapshots
 from ...home.folders import Folder
 from ...home.records import RunState
+from ...vmm import virtiofs
 from ...vmm.choice import DRIVERS
 from ...vmm.machine import VmmError
 from ..protocol import DONE, READY, Assign, ChangeRules, ControlRequest, Launch, Save, UpdateLog
@@ -76,8 +77,10 @@ class Supervisor:
         self._space = SpaceCheck(folder)
         logfiles.clear(folder.console_file)
         machine = launch.machine
-        # The VMM holds the lock too, so that it is free only once nothing can write the disk.
-        self._vmm = DRIVERS[machine.vmm](machine, [launch.lock_fd], saved)
+        with ExitStack() as ours:
+            served = [ours.enter_context(virtiofs.serve(c)).fileno() for c in launch.folder_servers]
+            # The VMM holds the lock too, so that it is free only once nothing can write the disk.
+            self._vmm = DRIVERS[machine.vmm](machine, [launch.lock_fd], saved, served)
         self._process = self._vmm.process
         self._run = RunState(vmm=machine.vmm, vmm_pid=self._process.pid, accel=machine.accel)
         self._save_run_state()
@@ -259,6 +262,8 @@ class Supervisor:
                     await self._make_egress().join(guest)
 
     async def _save(self, request: Save) -> None:
+        if self._launch.folder_servers:
+            raise mounts.cannot("be saved, for a snapshot, a fork or a pause")
         saver = Saver(self._folder, self._launch, self._vmm, self._set_saving)
         await self._refusals.catch_up()
         if self._egress:

@@ -1,0 +1,91 @@
+"""The `mounts` option: HOST:GUEST[:OPTIONS], a folder of the host that the guest sees live."""
+
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import SandboxError
+
+MAX_MOUNTS = 8
+MAX_GUEST_BYTES = 700  # For all paths together. They go twice into a kernel command line of 2,048.
+
+_FORM = re.compile(r"([^\0]+):(/[^:\0]*)(?::([^:/]*))?")
+_ID = re.compile(r"(uid|gid)=([0-9]{1,9})")
+
+
+class Mount(NamedTuple):
+    host: str
+    guest: str
+    read_only: bool = False
+    uid: int | None = None  # Whose the files are in the guest. None is the image's user.
+    gid: int | None = None
+
+    def __str__(self) -> str:
+        ids = {"uid": self.uid, "gid": self.gid}
+        words = ["ro"] * self.read_only + [f"{k}={v}" for k, v in ids.items() if v is not None]
+        return ":".join([self.host, self.guest, *([",".join(words)] if words else [])])
+
+
+def parse(text: str) -> Mount:
+    if not (isinstance(text, str) and (found := _FORM.fullmatch(text.strip()))):
+        raise SandboxError(f"a mount is HOST:GUEST[:ro], with an absolute GUEST: {text!r}")
+    mount = Mount(found[1], posixpath.normpath("/" + found[2].lstrip("/")))
+    for word in filter(None, (found[3] or "").split(",")):
+        if word in ("ro", "rw"):
+            mount = mount._replace(read_only=mount.read_only or word == "ro")
+        elif owner := _ID.fullmatch(word):
+            mount = mount._replace(**{owner[1]: int(owner[2])})  # type: ignore[arg-type]
+        else:
+            raise SandboxError(f"a mount's options are ro, uid=N and gid=N, and not {word!r}")
+    return mount
+
+
+def to_stored(texts: Iterable[str]) -> list[str]:
+    """With real paths on the host, and each mount before those inside it."""
+    mounts = sorted((_checked(parse(text)) for text in texts), key=lambda mount: mount.guest)
+    targets = [mount.guest for mount in mounts]
+    if len(mounts) > MAX_MOUNTS:
+        raise SandboxError(f"a sandbox takes up to {MAX_MOUNTS} mounts")
+    if twice := next((path for path in targets if targets.count(path) > 1), None):
+        raise SandboxError(f"two folders are mounted at {twice}")
+    if len("".join(targets).encode()) > MAX_GUEST_BYTES:
+        raise SandboxError(f"the mounts' paths in the guest take over {MAX_GUEST_BYTES} bytes")
+    return list(map(str, mounts))
+
+
+def locate(text: str, find: Callable[[str], Path]) -> str:
+    mount = parse(text)
+    return str(mount._replace(host=str(find(mount.host))))
+
+
+def check_unmoved(mount: Mount) -> None:
+    """A guest that can write above the folder could put a link to any other in its place."""
+    if os.path.realpath(mount.host) != mount.host or not os.path.isdir(mount.host):
+        raise SandboxError(
+            f"the mounted folder {mount.host} is gone, or has become a link: "
+            "give the mounts again, or start without them by -v none (mounts=[])"
+        )
+
+
+def cannot(action: str) -> SandboxError:
+    instead = "copy the folder in instead, with `keelvm cp` or `files.upload`"
+    return SandboxError(f"a sandbox with a mounted folder cannot {action}: {instead}")
+
+
+def _checked(mount: Mount) -> Mount:
+    from harness_loader.manifest import HarnessError, check_mount_point  # Slow to import.
+
+    host = os.path.realpath(os.path.expanduser(mount.host))
+    if not os.path.isdir(host):
+        what = "is not a folder" if os.path.exists(host) else "does not exist"
+        raise SandboxError(f"cannot mount {mount.host}: it {what}")
+    if not (host + mount.guest).isprintable():
+        raise SandboxError(f"a mount's paths must be one line of UTF-8: {str(mount)!r}")
+    try:
+        check_mount_point(mount.guest)
+    except HarnessError:
+        raise SandboxError(f"a mount would hide {mount.guest}: use one such as /work") from None
+    return mount._replace(host=host)
