@@ -22,6 +22,9 @@ class Sandbox(Guest):
     calls raise `NoSuchSandbox`, even if another sandbox has the name by then.
 
     Leaving its `with` block stops the VM if this object booted it, and otherwise only disconnects.
+
+    It can be pickled for another process on this host. That copy has no secret's value, and has not
+    booted the VM.
     """
 
     _inner: AsyncSandbox
@@ -29,6 +32,9 @@ class Sandbox(Guest):
     def __init__(self, inner: AsyncSandbox) -> None:
         super().__init__(inner)
         self.name = inner.name
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._inner,)
 
     @classmethod
     def start(

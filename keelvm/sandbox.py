@@ -41,6 +41,9 @@ class AsyncSandbox(AsyncGuest):
     calls raise `NoSuchSandbox`, even if another sandbox has the name by then.
 
     Leaving its `with` block stops the VM if this object booted it, and otherwise only disconnects.
+
+    It can be pickled for another process on this host. That copy has no secret's value, and has not
+    booted the VM.
     """
 
     def __init__(self, folder: Folder, supervisor: int | None = None) -> None:
@@ -56,6 +59,9 @@ class AsyncSandbox(AsyncGuest):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._folder.handle_for_others(),)
 
     @classmethod
     def start(

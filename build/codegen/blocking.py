@@ -62,6 +62,7 @@ _SPECIAL_BODIES = {
     "__aenter__": "return self",
     "__aiter__": "return self",
     "__anext__": "return next_item(self._inner)",
+    "__reduce__": "return type(self), (self._inner,)",
     "__repr__": "return repr(self._inner).replace("
     "type(self._inner).__name__, type(self).__name__, 1)",
 }
@@ -111,7 +112,7 @@ def _class(node: ast.ClassDef) -> str:
     for method in methods:
         # An inherited special method already reaches the inner object's override.
         special = method.name in (*_SPECIAL_BODIES, "__aexit__") and not inherits
-        if special or not method.name.startswith("_"):
+        if special or method.name == "__reduce__" or not method.name.startswith("_"):
             members.append(_function(method, node))
     return _block(_unasync(f"class {node.name}({', '.join(bases)}):"), members)
 

@@ -18,14 +18,23 @@ from ..errors import SandboxError
 _OWN_FAILURE = 125
 _MODULES = {
     "building": "build",
+    "completion": "completion",
     "device": "vsock-device",
     "doctor": "doctor",
     "egress": "egress",
     "jobs": "exec shell ps logs attach kill",
-    "sandboxes": "run start extend stop rm ls inspect console export prune",
+    "listing": "ls stats inspect",
+    "sandboxes": "run start stop restart rm extend console export prune",
     "serve": "serve",
     "snapshots": "snapshot fork pause resume",
     "transfers": "cp forward",
+}
+# The sections of --help, by their modules. All others go into the last.
+_SECTIONS = {
+    "Sandboxes": ("sandboxes", "listing"),
+    "Commands and files": ("jobs", "transfers", "ssh"),
+    "Snapshots": ("snapshots",),
+    "Network and servers": ("egress", "serve"),
 }
 
 
@@ -41,6 +50,14 @@ class _Commands(click.Group):
                 found = vars(import_module(f".commands.{module}", __name__)).values()
                 return next(c for c in found if isinstance(c, click.Command) and c.name == cmd_name)
         return None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rest = [m for m in _MODULES if not any(m in modules for modules in _SECTIONS.values())]
+        for title, modules in {**_SECTIONS, "Building and setting up": rest}.items():
+            names = [name for module in modules for name in _MODULES.get(module, "").split()]
+            found = [c for name in names if (c := self.get_command(ctx, name)) and not c.hidden]
+            with formatter.section(title):
+                formatter.write_dl([(f"{c.name:12}", c.get_short_help_str(80)) for c in found])
 
 
 @click.group(

@@ -9,6 +9,7 @@ import click
 
 from vsock_rpc.internal import parse_duration, parse_size
 
+from ..home import folders, snapshots
 from .envfile import read_env_file
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,6 +24,18 @@ def together(*options: Callable[[F], F]) -> Callable[[F], F]:
         return function
 
     return decorate
+
+
+def sandbox_names(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+    return [folder.name for folder in folders.every() if folder.name.startswith(begun)]
+
+
+def snapshot_names(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+    return [path.name for path in snapshots.every() if path.name.startswith(begun)]
+
+
+def name_argument(function: F) -> F:
+    return click.argument("name", shell_complete=sandbox_names)(function)
 
 
 def size_option(name: str, help: str) -> Callable[[F], F]:

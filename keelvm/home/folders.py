@@ -87,6 +87,12 @@ class Folder:
             raise NoSuchSandbox(f"no sandbox is named {name!r}")
         return folder
 
+    def handle_for_others(self) -> "Folder":
+        """The same sandbox, without the lock by which this process owns a throwaway."""
+        other = Folder(self.path)
+        other.id = self.id
+        return other
+
     def exists(self) -> bool:
         stored = self._stored_id()
         return self.id in (None, stored) and (bool(stored) or self.path.exists())

@@ -4,6 +4,7 @@ This may build parts and add them to the store, but it leaves the sandbox's fold
 mistake in the options costs nothing, and the work can be abandoned at any point.
 """
 
+import logging
 import os
 import socket
 import threading
@@ -21,17 +22,20 @@ from keelvm_build import disks, initramfs
 from keelvm_build.images import bases, making
 from keelvm_build.kernels import drivers, kernel
 
+from .. import home
 from ..config import nic, options, ports, proxy, secrets
 from ..config.generated import VmOptions
 from ..errors import NotRunning, SandboxError, cannot_restore
 from ..home import snapshots, store
 from ..home.folders import Folder
 from ..home.records import Config, SavedMachine
-from ..vmm import choice
+from ..vmm import accel, choice
 from ..vmm.machine import INITRAMFS, KERNEL, Machine
 from . import mounting
 from .request import Request
 from .resolve import UNBUILT, resolve
+
+log = logging.getLogger("keelvm")
 
 ARGUMENTS = ["quiet", "keelvm.init", "keelvm.hold", "keelvm.root=/dev/vda"]
 # The guest gives back free blocks of 32 kB. Of 2 MB, the default, few are ever free as a whole.
@@ -136,6 +140,8 @@ def _cold(given: VmOptions, stored: Config | None, *, is_bare: bool = False) -> 
         mounting.check(config, given)
     needs_qemu = config.net == nic.NAT or config.mounts
     chosen = choice.choose("qemu" if needs_qemu else config.vmm, config.accel)
+    if chosen.accel == "tcg" and config.accel == "auto":
+        _note_emulation()
     if config.kernel not in kernel.OURS:
         _check_drivers(str(given.get("kernel") or "this sandbox's kernel"), config, chosen.vmm)
     building = _in_background(lambda: _boot_files(config.kernel))  # Both may take minutes at first.
@@ -167,6 +173,14 @@ def _cold(given: VmOptions, stored: Config | None, *, is_bare: bool = False) -> 
     )
     servers = mounting.servers(config) if has_mounts else []
     return Plan(config, machine, building.result() | disks, folder_servers=servers)
+
+
+def _note_emulation() -> None:
+    """Once for each KEELVM_HOME, since on such a host it holds for every boot."""
+    with suppress(OSError):
+        (home.root() / ".emulation-noted").touch(exist_ok=False)
+        problem = accel.kvm_problem()
+        log.warning("using emulation, which is slower than KVM: %s (said once)", problem)
 
 
 def _in_background(work: Callable[[], dict[str, str]]) -> Future[dict[str, str]]:

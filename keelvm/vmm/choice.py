@@ -1,6 +1,5 @@
 """Which VMM and accelerator to use, and whether they can take a saved machine."""
 
-import logging
 import re
 import resource
 from pathlib import Path
@@ -16,8 +15,6 @@ from . import accel, firecracker, qemu
 from .firecracker import Firecracker
 from .machine import Accel, Machine, Vmm, VmmName, series
 from .qemu import Qemu
-
-log = logging.getLogger("keelvm")
 
 DRIVERS: dict[str, type[Vmm]] = {"qemu": Qemu, "firecracker": Firecracker}
 
@@ -55,8 +52,6 @@ def choose(vmm: str, asked: str) -> Choice:
         raise SandboxError(f"KVM cannot be used: {problem}")
     if program and not problem:
         return Choice("firecracker", version(program), "kvm", accel.host_cpu())
-    if problem:
-        log.warning("using emulation, which is slower than KVM: %s", problem)
     if problem or asked == "tcg":
         return Choice("qemu", version(qemu.program()), "tcg")
     return Choice("qemu", version(qemu.program()), "kvm", accel.host_cpu())

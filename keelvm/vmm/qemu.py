@@ -39,6 +39,7 @@ from .vhost.device import Device
 
 PROGRAM = "qemu-system-x86_64"
 SECCOMP = "on,obsolete=deny,elevateprivileges=deny,spawn=deny"
+RAM_NAME = "keelvm-ram"
 VSOCK_DRIVER = "vhost-user-vsock-pci"
 
 # Emulated, "fast" string copies go a byte at a time, and a fifth page level slows each miss.
@@ -77,7 +78,7 @@ class Qemu(Vmm):
         listener.bind(SOCKET)
         listener.listen(socket.SOMAXCONN)
         # RAM is a file of ours, not of QEMU's, so that it can be copied without touching each page.
-        ram = linux.memfd_create("keelvm-ram")
+        ram = linux.memfd_create(RAM_NAME)
         os.ftruncate(ram, machine.memory)
         self._ram = _path_of(ram)
         if saved:

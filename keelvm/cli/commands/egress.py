@@ -30,7 +30,7 @@ def egress() -> None:
 
 
 @egress.command()
-@click.argument("name")
+@params.name_argument
 @click.argument("rules", nargs=-1, required=True, metavar="RULE...")
 def allow(name: str, rules: Sequence[str]) -> None:
     """Add rules: NAME, *.NAME, NAME:PORT, http://NAME, or @FILE for a file of them."""
@@ -39,7 +39,7 @@ def allow(name: str, rules: Sequence[str]) -> None:
 
 
 @egress.command()
-@click.argument("name")
+@params.name_argument
 @click.argument("hosts", nargs=-1, required=True, metavar="RULE...")
 def deny(name: str, hosts: Sequence[str]) -> None:
     """Remove rules, and end the connections that they allowed."""
@@ -48,7 +48,7 @@ def deny(name: str, hosts: Sequence[str]) -> None:
 
 
 @egress.command()
-@click.argument("name")
+@params.name_argument
 @click.option("-f", "--follow", is_flag=True, help="Go on until the sandbox stops.")
 @click.option("--rules", "as_rules", is_flag=True, help="Print a file for --allow @FILE.")
 @params.json_option

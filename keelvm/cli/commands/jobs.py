@@ -34,7 +34,7 @@ KEELVM_PATH=$PATH KEELVM_SHELL='
 
 @click.command("exec", cls=params.NameThenCommand)
 @params.exec_options
-@click.argument("name")
+@params.name_argument
 @click.argument("command", nargs=-1, required=True)
 def exec_(name: str, command: Sequence[str], **options: Any) -> int:
     """Run COMMAND in a running sandbox. With -it, Ctrl-P Ctrl-Q detaches."""
@@ -45,7 +45,7 @@ def exec_(name: str, command: Sequence[str], **options: Any) -> int:
 
 @click.command()
 @params.login_options
-@click.argument("name")
+@params.name_argument
 def shell(name: str, **options: Any) -> int:
     """Open a login shell. Ctrl-P Ctrl-Q detaches."""
     with Sandbox.connect(name) as box:
@@ -54,7 +54,7 @@ def shell(name: str, **options: Any) -> int:
 
 
 @click.command()
-@click.argument("name")
+@params.name_argument
 @click.option("-a", "--all", "finished", is_flag=True, help="Also recent jobs that are over.")
 @params.json_option
 def ps(name: str, finished: bool, as_json: bool) -> None:
@@ -84,7 +84,7 @@ def ps(name: str, finished: bool, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("name")
+@params.name_argument
 @click.argument("job")
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
 def logs(name: str, job: str, follow: bool) -> None:
@@ -98,7 +98,7 @@ def logs(name: str, job: str, follow: bool) -> None:
 
 
 @click.command()
-@click.argument("name")
+@params.name_argument
 @click.argument("job")
 @click.option("--no-stdin", is_flag=True, help="Only watch.")
 def attach(name: str, job: str, no_stdin: bool) -> int:
@@ -119,7 +119,7 @@ def attach(name: str, job: str, no_stdin: bool) -> int:
 
 
 @click.command()
-@click.argument("name")
+@params.name_argument
 @click.argument("job")
 @click.option("-s", "--signal", "signal_name", metavar="SIGNAL", help="Only send this signal.")
 @params.duration_option("--grace", "Between TERM and KILL.  [default: 2]")

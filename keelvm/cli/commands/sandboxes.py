@@ -1,4 +1,4 @@
-"""The commands that make, list and remove sandboxes."""
+"""The commands that make, stop and remove sandboxes."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import click
-from msgspec import structs
 
-from vsock_rpc import GuestError
-from vsock_rpc.internal import format_size, printable_lines
+from vsock_rpc.internal import format_size, in_thread, printable_lines
 
 from ...blocking import Sandbox
-from ...errors import NotRunning
+from ...config import secrets
+from ...errors import SandboxError
 from ...home.folders import Folder
-from ...home.listing import describe
 from ...home.prune import refresh_cache, remove_unused
-from .. import params, refusals, vm
-from ..output import say, show_json, show_table, write
+from ...sandbox import AsyncSandbox
+from ...supervisor import client
+from .. import params, refusals, selecting, vm
+from ..output import say, write
 from . import jobs
 
 
@@ -37,7 +37,7 @@ def run(command: Sequence[str], **options: Any) -> int:
 
 
 @click.command()
-@click.argument("name")
+@params.name_argument
 @vm.options
 def start(name: str, **options: Any) -> None:
     """Create a sandbox, or boot its disk again. Options are remembered."""
@@ -46,7 +46,7 @@ def start(name: str, **options: Any) -> None:
 
 
 @click.command()
-@click.argument("name")
+@params.name_argument
 @params.duration_option("--lifetime", "At least this long from now. 0 lifts the limit.")
 @params.duration_option("--idle-timeout", "At least this long. 0 lifts the limit.")
 def extend(name: str, lifetime: float | None, idle_timeout: float | None) -> None:
@@ -58,56 +58,43 @@ def extend(name: str, lifetime: float | None, idle_timeout: float | None) -> Non
 
 
 @click.command()
-@click.argument("names", nargs=-1, required=True, metavar="NAME...")
+@selecting.options
 @click.option("-f", "--force", is_flag=True, help="Pull the plug. Unsynced writes are lost.")
-def stop(names: Sequence[str], force: bool) -> None:
-    """Shut a sandbox down. Its disk stays."""
-    for box in [Sandbox.connect(name, stopped_ok=True) for name in names]:
-        box.stop(force=force)
+def stop(force: bool, **choice: Any) -> int:
+    """Shut sandboxes down. Their disks stay."""
+    chosen = selecting.select(**choice)
+    return selecting.for_each(chosen, lambda folder: AsyncSandbox(folder).stop(force=force))
 
 
 @click.command()
-@click.argument("names", nargs=-1, required=True, metavar="NAME...")
-@click.option("-f", "--force", is_flag=True, help="Even if it is running.")
-def rm(names: Sequence[str], force: bool) -> None:
-    """Delete a sandbox and its disk."""
-    for folder in [Folder.existing(name) for name in names]:
-        if force:
-            Sandbox.connect(folder.name, stopped_ok=True).remove()
-        else:
-            folder.remove()
+@selecting.options
+def restart(**choice: Any) -> int:
+    """Shut sandboxes down, and boot their disks again."""
+
+    async def stop_and_start(folder: Folder) -> None:
+        if folder.is_throwaway:
+            raise SandboxError(f"{folder.name!r} is a throwaway, which a stop would delete")
+        secrets.values(client.config_of(folder).secrets, {})  # Or it would stay stopped.
+        await AsyncSandbox(folder).stop()
+        folder.require()
+        await (await AsyncSandbox.start(folder.name, exist_ok=True)).aclose()
+        say(f"{folder.name} is ready")
+
+    return selecting.for_each(selecting.select(**choice), stop_and_start)
 
 
 @click.command()
-@params.json_option
-def ls(as_json: bool) -> None:
-    """List sandboxes."""
-    boxes = Sandbox.list()
-    if as_json:
-        show_json(boxes)
-        return
-    rows = [(b.name, b.state, b.cpus, format_size(b.memory), ",".join(b.harnesses)) for b in boxes]
-    show_table(("NAME", "STATE", "CPUS", "MEMORY", "HARNESSES"), rows)
+@selecting.options
+@click.option("-f", "--force", is_flag=True, help="Even if they are running.")
+def rm(force: bool, **choice: Any) -> int:
+    """Delete sandboxes and their disks."""
+    return selecting.for_each(
+        selecting.select(**choice), client.remove if force else lambda f: in_thread(f.remove)
+    )
 
 
 @click.command()
-@click.argument("name")
-def inspect(name: str) -> None:
-    """Print a sandbox's settings and, if it runs, the guest's state, as JSON."""
-    if not (info := describe(Folder.existing(name))):
-        raise NotRunning(f"sandbox {name!r} is still being made")
-    guest = services = None
-    if info.state == "running":
-        try:
-            with Sandbox.connect(name) as box:
-                guest, services = box.info(), box.services()
-        except GuestError as error:  # The VMM's pid matters most when the guest is stuck.
-            say(str(error))
-    show_json({**structs.asdict(info), "guest": guest, "services": services})
-
-
-@click.command()
-@click.argument("name")
+@params.name_argument
 def console(name: str) -> None:
     """Print the console's output since the last boot, with escape codes as text."""
     text = Folder.existing(name).console().decode(errors="backslashreplace")
@@ -115,7 +102,7 @@ def console(name: str) -> None:
 
 
 @click.command()
-@click.argument("name")
+@params.name_argument
 @params.output_option
 def export(name: str, output: Path) -> None:
     """Write a sandbox's whole root as a tar, which `keelvm build image` takes."""

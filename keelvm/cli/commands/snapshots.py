@@ -20,8 +20,8 @@ def snapshot() -> None:
 
 
 @snapshot.command()
-@click.argument("name")
-@click.argument("snapshot")
+@params.name_argument
+@click.argument("snapshot", shell_complete=params.snapshot_names)
 def create(name: str, snapshot: str) -> None:
     """Save a sandbox's memory and disk. It goes on running."""
     with Sandbox.connect(name) as box:
@@ -30,8 +30,8 @@ def create(name: str, snapshot: str) -> None:
 
 
 @snapshot.command()
-@click.argument("name")
-@click.argument("snapshot")
+@params.name_argument
+@click.argument("snapshot", shell_complete=params.snapshot_names)
 @click.option("--cold", is_flag=True, help="Boot its disk, without the saved memory.")
 def restore(name: str, snapshot: str, cold: bool) -> None:
     """Take a sandbox back to a snapshot. All that came after it is discarded."""
@@ -56,7 +56,9 @@ def ls(as_json: bool) -> None:
 
 
 @snapshot.command()
-@click.argument("names", nargs=-1, required=True, metavar="SNAPSHOT...")
+@click.argument(
+    "names", nargs=-1, required=True, metavar="SNAPSHOT...", shell_complete=params.snapshot_names
+)
 def rm(names: Sequence[str]) -> None:
     """Delete a snapshot. Its copies are not affected."""
     for path in {snapshots.existing(name) for name in names}:
@@ -64,7 +66,7 @@ def rm(names: Sequence[str]) -> None:
 
 
 @click.command()
-@click.argument("name")
+@params.name_argument
 @click.argument("copies", nargs=-1, required=True, metavar="NEW...")
 def fork(name: str, copies: Sequence[str]) -> None:
     """Start copies of a running sandbox as it is now, with its jobs."""
@@ -78,7 +80,7 @@ def fork(name: str, copies: Sequence[str]) -> None:
 
 
 @click.command()
-@click.argument("name")
+@params.name_argument
 def pause(name: str) -> None:
     """Move a sandbox's memory to disk. Its jobs go on when it is resumed."""
     with Sandbox.connect(name, stopped_ok=True) as box:
@@ -86,7 +88,7 @@ def pause(name: str) -> None:
 
 
 @click.command()
-@click.argument("name")
+@params.name_argument
 @click.option("--cold", is_flag=True, help="Boot the disk, without the saved memory.")
 def resume(name: str, cold: bool) -> None:
     """Go on with a paused sandbox."""

@@ -12,6 +12,7 @@ from vsock_rpc.internal import format_size
 
 from ...blocking import Sandbox
 from ...home.folders import Folder
+from .. import params
 from ..output import say, write
 
 _REMOTE = re.compile(r"([A-Za-z0-9_][^/:]*):(.*)", re.DOTALL)
@@ -57,7 +58,7 @@ def cp(
 
 
 @click.command()
-@click.argument("name")
+@params.name_argument
 @click.option(
     "-L",
     "local",
