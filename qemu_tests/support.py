@@ -3,9 +3,11 @@
 import os
 import shutil
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from keelvm import Sandbox
+from keelvm.vmm import layers
 from keelvm_build import cache, debian, disks, ext4
 from keelvm_build.images import making
 from keelvm_build.images.making import Recipe
@@ -74,9 +76,18 @@ def describe(name):
     return next((info for info in Sandbox.list() if info.name == name), None)
 
 
+@contextmanager
+def raw_disk(folder):
+    """A copy of the disk of a stopped sandbox or of a snapshot, as one file."""
+    with cache.scratch() as scratch:
+        layers.copy(Path(folder), scratch / "disk")
+        yield scratch / "disk"
+
+
 def is_clean(name):
     """Whether its disk was left with no journal to replay."""
-    said = ext4.query(Path(describe(name).folder, "vda.ext4"), "stats -h")
+    with raw_disk(describe(name).folder) as disk:
+        said = ext4.query(disk, "stats -h")
     return b"has_journal" in said and b"needs_recovery" not in said
 
 
@@ -100,7 +111,7 @@ def memory_held(name):
 
 
 def check_freed_memory_goes_back(box):
-    sh(box, ["dd", "if=/dev/zero", "of=/dev/shm/held", "bs=1M", "count=300"])
+    sh(box, "dd if=/dev/zero of=/dev/shm/held bs=1M count=300")
     full = memory_held(box.name)
     box.files.remove("/dev/shm/held")
     eventually(lambda: memory_held(box.name) < full - (250 << 20), 120)
