@@ -7,14 +7,25 @@ import sys
 import tempfile
 from pathlib import Path
 
-from qemu_tests.benchmarks import calls, chart, gateway, growth, native, starts, transfers
+from qemu_tests.benchmarks import (
+    calls,
+    chart,
+    forks,
+    gateway,
+    growth,
+    mounts,
+    native,
+    starts,
+    transfers,
+)
 from qemu_tests.benchmarks.report import Report
 
-PARTS = [starts.starts, calls.calls, calls.small_files, calls.idle]
+PARTS = [starts.starts, forks.forks, calls.calls, calls.small_files, calls.idle]
 PARTS += [
     transfers.files,
     transfers.output,
     transfers.trees,
+    mounts.mounts,
     gateway.gateway,
     gateway.download,
     growth.growth,

@@ -6,45 +6,48 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
-from keelvm import Sandbox
+from keelvm import Pool, Sandbox
+from keelvm.vmm import usage
 from qemu_tests.benchmarks import floors, peers
 from qemu_tests.benchmarks.report import clocked, timed
 from qemu_tests.support import describe, processes_of
 from tests.fakes.host import fake_host, forkserver
+from tests.support import eventually
 
 CROWD = 20
 STORED = 1000
 
 
 def starts(report, scratch):
+    """On the default image and kernel, with no option but the one that is compared."""
     boxes = []
 
-    def start(**options):
-        boxes.append(Sandbox.start(**{"kernel": "tuned", **options}))
+    def first_result(open_box):
+        boxes.append(open_box())
         boxes[-1].run(["true"], check=True)
 
-    def stop_all():
+    def start(**options):
+        first_result(lambda: Sandbox.start(**options))
+
+    def settle():
         while boxes:
             boxes.pop().stop()
+        eventually(lambda: "1 of 1" in repr(pool))  # A refill would slow the next contender.
 
-    for options in ({"kernel": "debian"}, {"warm": True}, {}):  # So that no build is timed.
-        start(**options)
-    report.add(
-        "PID 1's steps, in uptime", "s", {k: [v] for k, v in boxes[-1].info().timeline.items()}
-    )
-    snapshot = boxes[-1].snapshot()
-    contenders = {
-        "Quicksand": peers.quicksand(describe(boxes[-1].name).accel, scratch),
-        "an init that does nothing": clocked(floors.empty_boot(boxes[-1], scratch)),
-        "cold": clocked(start),
-        "cold, on Debian's kernel": clocked(lambda: start(kernel="debian")),
-        "warm": clocked(lambda: start(warm=True)),
-        "from a snapshot": clocked(lambda: start(snapshot=snapshot)),
-    }
-    time = report.race("Launch to first command", contenders, prepare=stop_all)
-    stop_all()
-    Sandbox.remove_snapshot(snapshot)
-    for name, least in {"cold": 7, "from a snapshot": 30}.items():
+    with mock.patch.dict(os.environ, KEELVM_IMAGE="default"), Pool(1) as pool:
+        start(warm=False)
+        steps = {name: [uptime] for name, uptime in boxes[-1].info().timeline.items()}
+        report.add("PID 1's steps, in uptime", "s", steps)
+        contenders = {
+            "Quicksand": peers.quicksand(describe(boxes[-1].name).accel, scratch),
+            "an init that does nothing": clocked(floors.empty_boot(boxes[-1], scratch)),
+            "cold": clocked(lambda: start(warm=False)),
+            "by default": clocked(start),
+            "from a pool": clocked(lambda: first_result(pool.take)),
+        }
+        time = report.race("Launch to first command", contenders, prepare=settle)
+        settle()
+    for name, least in {"by default": 30, "from a pool": 300}.items():
         ratio = time["Quicksand"] / time[name]
         report.target(f"Start {name}, against Quicksand", ratio, least=least, chart=True)
 
@@ -57,19 +60,16 @@ def crowd(report, scratch):
 
     samples = {"the guest's RAM": [], "the VMM": [], "the supervisor": [], "in all": []}
     with ExitStack() as stack:
-        boxes = [
-            stack.enter_context(Sandbox.start(kernel="tuned", warm=True)) for _ in range(CROWD)
-        ]
+        boxes = [stack.enter_context(Sandbox.start()) for _ in range(CROWD)]
         for box in boxes:
             box.run(["true"], check=True)
         for box in boxes:
             supervisor, vmm = processes_of(box.name)
-            fds = Path(f"/proc/{vmm}/fd").iterdir()
-            [ram] = {fd.stat().st_blocks * 512 for fd in fds if "-ram" in str(fd.readlink())}
-            parts = [ram, own_memory(vmm), own_memory(supervisor)]
+            parts = [usage.shared_ram(vmm), own_memory(vmm), own_memory(supervisor)]
             for values, size in zip(samples.values(), [*parts, sum(parts)], strict=True):
                 values.append(size / 1e6)
-    report.add(f"The host's memory for each of {CROWD} sandboxes", "MB", samples)
+    sizes = report.add(f"The host's memory for each of {CROWD} sandboxes", "MB", samples)
+    report.target("A waiting sandbox, in MB", sizes["in all"], most=130)
 
 
 def stored(report, scratch):
@@ -77,10 +77,10 @@ def stored(report, scratch):
 
     def start_in(home):
         with mock.patch.dict(os.environ, KEELVM_HOME=str(scratch / home)):
-            return timed(lambda: Sandbox.start(disk_size="256M").stop())
+            return timed(lambda: Sandbox.start(disk_size="256M", warm=False).stop())
 
     with forkserver() as spawn, fake_host(spawn):
-        with Sandbox.start("model", disk_size="256M"):
+        with Sandbox.start("model", disk_size="256M", warm=False):
             model = describe("model").folder
         ignored = shutil.ignore_patterns("*.sock", "*.ext4")
         for number in range(STORED):
