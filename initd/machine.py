@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from harness_loader.manifest import Manifest
 from vsock_rpc.wire.base import VERSION, Hello
+from vsock_rpc.wire.jobs import Command
 
 from .jobs.groups import Group, ProcessGroup
 from .linux.fds import read_file
@@ -29,7 +30,7 @@ class Machine(Struct):
     expects_egress: bool = False
     runtime: int = -1  # A descriptor of our own folder, on a read-only mount that has no parent.
     resolvers: list[str] = []
-    new_group: Callable[[], Group] = ProcessGroup
+    new_group: Callable[[bool, Command], Group] = ProcessGroup  # The first is `sealed`.
     owner_grace: float = 60.0
     harnesses: list[Manifest] = []
     image_env: dict[str, str] = {}

@@ -2,12 +2,14 @@
 
 import signal
 import socket
+from functools import partial
 
 import trio
 
 from vsock_rpc.wire.system import Idle
 
-from .files.service import FileService
+from . import threads
+from .files import service as files
 from .jobs import launch
 from .jobs.children import Children
 from .jobs.service import JobService
@@ -19,7 +21,7 @@ from .network.tunnels import TunnelService
 from .rpc.activity import Activity
 from .rpc.ledger import Ledger
 from .rpc.owners import Owners
-from .rpc.server import Handlers, Server
+from .rpc.server import Handlers, Server, trim_heap
 from .system.harnesses import HarnessService
 from .system.service import SystemService
 from .tasks import Tasks
@@ -28,19 +30,22 @@ from .tasks import Tasks
 _KILL_WAIT = 5.0
 # Readers get this long to collect the outcomes of the jobs that a shutdown ended.
 _FINAL_REPLIES_WAIT = 0.1
-_SI_KERNEL = 0x80
+_SIGNALS = (signal.SIGCHLD, signal.SIGALRM, signal.SIGTERM, signal.SIGINT)
+_SI_KERNEL = 0x80  # A code that no process can send.
 
 
 async def serve(machine: Machine, listener: socket.socket) -> None:
     """Serve until told to stop, then end all jobs."""
     syscalls.reuse_large_buffers()
-    async with trio.open_nursery() as nursery:
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # Every later thread inherits this.
+    async with threads.taking_turns(), trio.open_nursery() as nursery:
         tasks, ledger, children = Tasks(nursery), Ledger(), Children()
         activity = Activity()
         owners = Owners(tasks, machine.owner_grace)
         folders = [folder for spec in machine.harnesses for folder in spec.search_path]
         env = launch.base_env(machine.image_env, folders)
-        jobs = JobTable(tasks, ledger, children, activity, machine.new_group, env)
+        new_group = partial(machine.new_group, machine.sealed)
+        jobs = JobTable(tasks, ledger, children, activity, new_group, env)
         harnesses = HarnessService(tasks, jobs, machine.harnesses)
         tunnels = TunnelService(owners)
         network = NetworkService(machine, tasks, jobs, tunnels)
@@ -50,16 +55,14 @@ async def serve(machine: Machine, listener: socket.socket) -> None:
             **system.handlers(),
             **harnesses.handlers(),
             **JobService(jobs, owners).handlers(),
-            **FileService(ledger, owners).handlers(),
+            **files.handlers(ledger, owners),
             **tunnels.handlers(),
             **network.handlers(),
         }
         server = Server(tasks, ledger, machine.hello, activity, handlers)
-        # No job may stop a sealed PID 1. The kernel drops a signal that PID 1 has no handler for.
-        stop_signals = () if machine.sealed else (signal.SIGTERM, signal.SIGINT)
-        await nursery.start(_handle_signals, children, stop_signals, system.stopping)
-        if machine.sealed:
-            nursery.start_soon(_await_ctrl_alt_del, system.stopping)
+        # In a thread, so that the end of a short job does not wake the loop.
+        handle_signal = partial(_handle_signal, children, machine.sealed, system.stopping)
+        tasks.repeat_in_thread(lambda: signal.sigwaitinfo(_SIGNALS), handle_signal)
         if machine.guest_init is not None:
             nursery.start_soon(_await_exit, machine.guest_init, system.stopping)
         if machine.expects_egress:
@@ -78,33 +81,19 @@ async def serve(machine: Machine, listener: socket.socket) -> None:
         nursery.cancel_scope.cancel()
 
 
-async def _handle_signals(
-    children: Children,
-    stop_signals: tuple[int, ...],
-    stopping: trio.Event,
-    *,
-    task_status: trio.TaskStatus[None],
+async def _handle_signal(
+    children: Children, sealed: bool, stopping: trio.Event, info: signal.struct_siginfo
 ) -> None:
-    with trio.open_signal_receiver(signal.SIGCHLD, *stop_signals) as signals:
-        task_status.started()
-        async for number in signals:
-            if number == signal.SIGCHLD:
-                children.reap()
-            else:
-                stopping.set()
+    number, from_kernel = info.si_signo, info.si_code == _SI_KERNEL
+    if number == signal.SIGCHLD:
+        children.reap()
+    elif number == signal.SIGALRM and from_kernel:
+        trim_heap()
+    # No job may stop a sealed PID 1. The kernel's own SIGINT is Ctrl-Alt-Del.
+    elif number != signal.SIGALRM and (not sealed or (number == signal.SIGINT and from_kernel)):
+        threads.soon(stopping.set)
 
 
 async def _await_exit(pidfd: int, stopping: trio.Event) -> None:
     await trio.lowlevel.wait_readable(pidfd)
-    stopping.set()
-
-
-async def _await_ctrl_alt_del(stopping: trio.Event) -> None:
-    """The kernel passes it on as a SIGINT, with a code that no process can send."""
-
-    def wait() -> None:
-        while signal.sigwaitinfo([signal.SIGINT]).si_code != _SI_KERNEL:
-            pass
-
-    await trio.to_thread.run_sync(wait, abandon_on_cancel=True)
     stopping.set()

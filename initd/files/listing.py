@@ -13,8 +13,8 @@ from vsock_rpc.wire.files import Glob, List, Listing, Status, Statuses
 from vsock_rpc.wire.frames import Kind
 
 from ..linux.accounts import Account
+from ..threads import check_cancelled
 from .transfers.downloads import Batches
-from .workers import check_cancelled
 
 _BATCH = 400  # Even with the longest paths and link targets, these fit one frame.
 _MAGIC = re.compile(rb"[*?[]")

@@ -9,81 +9,67 @@ import trio
 
 from vsock_rpc.wire import files as wire
 
-from ..linux import fds, syscalls
-from ..linux.accounts import Account
+from ..linux import syscalls
+from ..linux.accounts import Account, run_as
 from ..rpc.connection import Connection
 from ..rpc.ledger import Ledger
 from ..rpc.owners import Owners
 from ..rpc.server import Handler, Handlers
-from . import changes, listing, workers
+from . import changes, listing
 from .transfers import export, trees
 from .transfers.downloads import Batches, send_batches
 from .transfers.reading import read_batches
-from .transfers.uploads import Sink, Uploads
-from .transfers.writing import FileSink
+from .transfers.uploads import Uploads
 from .watching import Watcher
 
 
-class FileService:
-    def __init__(self, ledger: Ledger, owners: Owners) -> None:
-        self._uploads = Uploads(ledger)
-        self._owners = owners
-        owners.cleanups.append(self._uploads.abort_owned)
+def handlers(ledger: Ledger, owners: Owners) -> Handlers:
+    uploads = Uploads(ledger, owners)
+    return {
+        wire.Read: _download(read_batches),
+        wire.Pack: _download(trees.pack_batches),
+        wire.List: _download(listing.list_batches),
+        wire.Glob: _download(listing.glob_batches),
+        wire.Write: uploads.receive,
+        wire.Unpack: uploads.receive,
+        wire.Stat: _short(_stat),
+        wire.GetXattrs: _short(_xattrs),
+        wire.Mkdir: _short(changes.mkdir),
+        wire.Remove: _short(changes.remove),
+        wire.Rename: _short(changes.rename),
+        wire.Copy: _short(changes.copy),
+        wire.Symlink: _short(changes.symlink),
+        wire.SetAttributes: _short(changes.set_attributes),
+        wire.Export: _export,
+        wire.Abort: lambda call, connection: uploads.abort(call.id),
+        wire.Watch: _watch,
+    }
 
-    def handlers(self) -> Handlers:
-        return {
-            wire.Read: self._download(read_batches),
-            wire.Pack: self._download(trees.pack_batches),
-            wire.List: self._download(listing.list_batches),
-            wire.Glob: self._download(listing.glob_batches),
-            wire.Write: self._upload(FileSink),
-            wire.Unpack: self._upload(trees.TreeSink),
-            wire.Stat: self._short(_stat),
-            wire.GetXattrs: self._short(_xattrs),
-            wire.Mkdir: self._short(changes.mkdir),
-            wire.Remove: self._short(changes.remove),
-            wire.Rename: self._short(changes.rename),
-            wire.Copy: self._short(changes.copy),
-            wire.Symlink: self._short(changes.symlink),
-            wire.SetAttributes: self._short(changes.set_attributes),
-            wire.Export: self.export,
-            wire.Abort: lambda call, connection: self._uploads.abort(call.id),
-            wire.Watch: self.watch,
-        }
 
-    async def export(self, call: wire.Export, connection: Connection) -> None:
-        def start(_: Account) -> Batches:
-            return trees.resumable(call, b"/", export.root_tar())
+def _short(work: Callable[[Any, Account], object]) -> Handler:
+    return lambda call, connection: run_as(call.user, partial(work, call))
 
-        await send_batches(connection, "0:0", start)
 
-    async def watch(self, call: wire.Watch, connection: Connection) -> None:
-        fd = syscalls.inotify_init()
-        try:
-            watcher = await workers.run_as(
-                call.user,
-                lambda user: Watcher(fd, user.resolve(call.path), recursive=call.recursive),
-            )
-            await connection.send_event(wire.Events([]))
-            async with connection.cancel_on_disconnect():
-                while not watcher.ended:
-                    await trio.lowlevel.wait_readable(fd)
-                    await send_batches(connection, call.user, lambda _: watcher.batches())
-        finally:
-            fds.close(fd)
+def _download(batches: Callable[[Any, Account], Batches]) -> Handler:
+    return lambda call, connection: send_batches(connection, call.user, partial(batches, call))
 
-    def _short(self, work: Callable[[Any, Account], object]) -> Handler:
-        return lambda call, connection: workers.run_as(call.user, partial(work, call))
 
-    def _download(self, batches: Callable[[Any, Account], Batches]) -> Handler:
-        return lambda call, connection: send_batches(connection, call.user, partial(batches, call))
+async def _export(call: wire.Export, connection: Connection) -> None:
+    await send_batches(connection, "0:0", lambda _: trees.resumable(call, b"/", export.root_tar()))
 
-    def _upload(self, sink: Callable[[Any, Account], Sink]) -> Handler:
-        async def receive(call: wire.Upload, connection: Connection) -> None:
-            self._owners.add_connection(call.owner, connection)
-            await self._uploads.receive(call, connection, partial(sink, call))
 
-        return receive
+async def _watch(call: wire.Watch, connection: Connection) -> None:
+    fd = syscalls.inotify_init()
+    try:
+        watcher = await run_as(call.user, partial(Watcher, fd, call))
+        await connection.send_event(wire.Events([]))
+        async with connection.cancel_on_disconnect():
+            while not watcher.ended:
+                await trio.lowlevel.wait_readable(fd)
+                await send_batches(connection, call.user, lambda _: watcher.batches())
+                await connection.send()
+    finally:
+        os.close(fd)
 
 
 def _stat(call: wire.Stat, account: Account) -> wire.Status:

@@ -14,10 +14,11 @@ from vsock_rpc.disk.staging import TEMPORARY
 from vsock_rpc.disk.walk import walk
 from vsock_rpc.wire import frames
 from vsock_rpc.wire.errors import LimitExceeded
-from vsock_rpc.wire.files import Event, Events
+from vsock_rpc.wire.files import Event, Events, Watch
 from vsock_rpc.wire.frames import Kind
 
 from ..linux import syscalls
+from ..linux.accounts import Account
 from .transfers.downloads import Batches
 
 _MODIFY, _ATTRIB, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
@@ -40,10 +41,11 @@ class _Record(NamedTuple):
 
 
 class Watcher:
-    def __init__(self, fd: int, top: bytes, *, recursive: bool) -> None:
+    def __init__(self, fd: int, call: Watch, account: Account) -> None:
+        top = account.resolve(call.path)
         self._fd = fd
         self._top = top.rstrip(b"/") or b"/"
-        self._recursive = recursive
+        self._recursive = call.recursive
         self._top_watch = syscalls.inotify_add_watch(fd, top, _MASK)
         self._paths = {self._top_watch: self._top}
         # Folders that had moved on by the time we came to watch them. Their move is yet to come.

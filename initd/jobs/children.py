@@ -2,6 +2,7 @@
 
 import os
 import resource
+import select
 import signal
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,9 +10,11 @@ from typing import NamedTuple
 
 import trio
 
+from .. import threads
 from ..linux import pid_namespace
 
 NAME = b"keelvm-init"  # PID 1's, which a child has until its exec.
+_AFTER_OUTPUT_MS = 10
 
 
 class Exit(NamedTuple):
@@ -23,7 +26,22 @@ class Child:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.exit: Exit | None = None
-        self.on_exit: Callable[[], None] | None = None
+        self.ended = threads.Waiters()
+
+    async def wait(self) -> None:
+        while self.exit is None:
+            await self.ended.wait()
+
+    def wait_in_thread(self, output: int, seconds: float) -> None:
+        """Leave it to be reaped. Once `output` is readable, wait only a moment longer."""
+        with suppress(OSError):
+            poll = select.poll()
+            poll.register(process := os.pidfd_open(self.pid), select.POLLIN)
+            poll.register(output, select.POLLIN)
+            if poll.poll(seconds * 1000):
+                poll.unregister(output)
+                poll.poll(_AFTER_OUTPUT_MS)
+            os.close(process)
 
 
 class Children:
@@ -44,7 +62,7 @@ class Children:
             return launch()
 
         try:
-            child = Child(await trio.to_thread.run_sync(claim_and_launch, limiter=self._spawns))
+            child = Child(await threads.run(claim_and_launch, self._spawns))
         finally:
             self._unclaimed.pop(launch, None)
         child.exit = unclaimed.get(child.pid)
@@ -65,10 +83,7 @@ class Children:
                 _continue_if_before_exec(pid)
             elif child := self._waiting.pop(pid, None):
                 child.exit = Exit(status, usage)
-                # Dropped as it is called: a cycle with its job would wait long for the collector.
-                notify, child.on_exit = child.on_exit, None
-                if notify:
-                    notify()
+                child.ended.wake()
             else:
                 for unclaimed in list(self._unclaimed.values()):  # Threads add to it.
                     unclaimed[pid] = Exit(status, usage)

@@ -3,8 +3,7 @@
 import os
 import select
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
 
@@ -20,6 +19,11 @@ _CONTROLLERS = "+cpu +memory +pids"
 _CPU_PERIOD_US = 100_000
 _MEMORY_RESERVE = 96 << 20
 _PID_RESERVE = 256
+_MAX_SPARE = 4
+_MAX_LEFT_OVER = 1 << 20  # Page cache stays charged to a cgroup, and counts in the next job's peak.
+_COUNTERS = ("cgroup.events", "cpu.stat", "memory.events", "memory.peak")
+
+_spare: list["Cgroup"] = []  # Empty ones: making and removing one is a tenth of a short job.
 
 
 class Usage(NamedTuple):
@@ -28,16 +32,21 @@ class Usage(NamedTuple):
     oom_kills: int
 
 
+def _limits(command: Command) -> dict[str, object]:
+    cpu = command.max_cpus and f"{round(command.max_cpus * _CPU_PERIOD_US)} {_CPU_PERIOD_US}"
+    limits = {"memory.max": command.max_memory, "pids.max": command.max_pids, "cpu.max": cpu}
+    return {name: value for name, value in limits.items() if value}
+
+
 class ProcessGroup:
     """For a plain service. A process that starts a group of its own escapes it."""
 
     leader = 0
+    fd = None
 
-    @contextmanager
-    def create(self, command: Command) -> Iterator[None]:
-        if command.max_memory or command.max_pids or command.max_cpus:
+    def __init__(self, sealed: bool, command: Command) -> None:
+        if _limits(command):
             raise Unsupported("limits need cgroups, which this guest does not have")
-        yield
 
     def pids(self) -> list[int]:
         members = []
@@ -102,32 +111,34 @@ class Cgroups:
         os.mkdir("init", dir_fd=self._fd)
         return os.open("init", os.O_RDONLY, dir_fd=self._fd)
 
-    def new(self) -> "Cgroup":
-        return Cgroup(self._fd, str(next(self._numbers)))
+    def new(self, sealed: bool, command: Command) -> "Cgroup":
+        """Only under the seal is a cgroup used again, since there no job can have changed it."""
+        reusable = sealed and not _limits(command)
+        if reusable and _spare:
+            return _spare.pop()
+        return Cgroup(self._fd, str(next(self._numbers)), _limits(command), reusable)
 
 
 class Cgroup:
     leader = 0
 
-    def __init__(self, parent: int, name: str) -> None:
+    def __init__(self, parent: int, name: str, limits: dict[str, object], reusable: bool) -> None:
         self._parent = parent
         self._name = name
-
-    @contextmanager
-    def create(self, command: Command) -> Iterator[int]:
-        """Apply the command's limits, and yield the descriptor to spawn into."""
-        os.mkdir(self._name, dir_fd=self._parent)
-        if command.max_memory:
-            self._write("memory.max", command.max_memory)
-        if command.max_pids:
-            self._write("pids.max", command.max_pids)
-        if command.max_cpus:
-            self._write("cpu.max", f"{round(command.max_cpus * _CPU_PERIOD_US)} {_CPU_PERIOD_US}")
-        fd = os.open(self._name, os.O_RDONLY, dir_fd=self._parent)
+        self._reusable = False
+        self._earlier_cpu_time = 0.0
+        self._files: dict[str, int] = {}
+        os.mkdir(name, dir_fd=parent)
         try:
-            yield fd
-        finally:
-            os.close(fd)
+            self.fd = self._files["."] = os.open(name, os.O_RDONLY, dir_fd=parent)
+            for file in _COUNTERS:
+                self._files[file] = os.open(file, os.O_RDWR, dir_fd=self.fd)
+            for file, value in limits.items():
+                write_setting(file, value, dir_fd=self.fd)
+        except OSError:
+            self.remove()
+            raise
+        self._reusable = reusable
 
     def pids(self) -> list[int]:
         pids: list[int] = []
@@ -140,20 +151,15 @@ class Cgroup:
         return b"populated 0" in self._read("cgroup.events")
 
     async def wait_empty(self) -> None:
-        fd = os.open(f"{self._name}/cgroup.events", os.O_RDONLY, dir_fd=self._parent)
         # A change is signalled as priority data, which trio cannot wait for by itself.
         with select.epoll() as changed:
-            try:
-                changed.register(fd, select.EPOLLPRI)
-                while b"populated 0" not in os.pread(fd, 256, 0):
-                    await trio.lowlevel.wait_readable(changed)
-            finally:
-                trio.lowlevel.notify_closing(changed)
-                os.close(fd)
+            changed.register(self._files["cgroup.events"], select.EPOLLPRI)
+            while not self.is_empty():
+                await trio.lowlevel.wait_readable(changed)
 
-    def usage(self, leader: Exit) -> Usage:
+    def usage(self, leader: Exit | None = None) -> Usage:
         return Usage(
-            self._counter("cpu.stat", b"usage_usec") / 1e6,
+            self._counter("cpu.stat", b"usage_usec") / 1e6 - self._earlier_cpu_time,
             int(self._read("memory.peak")),
             self._counter("memory.events", b"oom_kill"),
         )
@@ -164,22 +170,27 @@ class Cgroup:
                 os.kill(pid, number)
 
     def kill(self) -> None:
-        self._write("cgroup.kill", 1)
+        self._reusable = False  # Some kernels then kill whatever is spawned into it.
+        write_setting("cgroup.kill", 1, dir_fd=self.fd)
 
     def remove(self) -> None:
+        if self._reusable and len(_spare) < _MAX_SPARE:
+            with suppress(OSError):  # Before Linux 6.12, the peak cannot be reset.
+                os.write(self._files["memory.peak"], b"reset")
+                if (left := self.usage()).peak_memory <= _MAX_LEFT_OVER and not left.oom_kills:
+                    self._earlier_cpu_time += left.cpu_time
+                    _spare.append(self)
+                    return
+        while self._files:
+            os.close(self._files.popitem()[1])
         try:
             os.rmdir(self._name, dir_fd=self._parent)
-        except FileNotFoundError:
-            pass  # The start failed before it was made.
         except OSError:  # The job made cgroups of its own.
             for path, *_ in os.fwalk(self._name, topdown=False, dir_fd=self._parent):
                 os.rmdir(path, dir_fd=self._parent)
 
     def _read(self, name: str) -> bytes:
-        return read_file(f"{self._name}/{name}", dir_fd=self._parent)
-
-    def _write(self, name: str, value: object) -> None:
-        write_setting(f"{self._name}/{name}", value, dir_fd=self._parent)
+        return os.pread(self._files[name], 4096, 0)
 
     def _counter(self, name: str, key: bytes) -> int:
         words = self._read(name).split()

@@ -3,19 +3,19 @@
 import os
 import signal
 import time
-from collections import OrderedDict
 from contextlib import suppress
 
 import trio
 
 from vsock_rpc.wire import jobs as wire
-from vsock_rpc.wire.jobs import Command, JobInfo, Outcome
+from vsock_rpc.wire.jobs import JobInfo, Outcome, Start
 
+from .. import threads
 from ..linux import pid_namespace
 from ..rpc.resumable import ResumableInput
-from ..tasks import Tasks
+from ..tasks import helper_tasks
 from . import launch
-from .children import Child, Children, Exit
+from .children import Child, Children
 from .groups import Group
 from .output import Log
 from .stdio import Stdio
@@ -24,79 +24,69 @@ KILL_GRACE = 2.0
 _MAX_WRITERS = 64
 _SMALL_OUTPUT = 4000
 _BATCHING_DELAY = 0.01
+_BRIEF_SECONDS = 0.1
 
 
 class Job:
-    """After `start` has succeeded, `run` must follow."""
+    """After `start` has succeeded, `run` must follow, before any task can wait for the job."""
 
     pid: int
-    stdio: Stdio
     _child: Child
 
     def __init__(
-        self, name: str, fingerprint: int, owner: str | None, log: Log, group: Group
+        self, call: Start, fingerprint: int, log: Log, group: Group, children: Children
     ) -> None:
-        self.id = name
+        self.id = call.id
         self.fingerprint = fingerprint
-        self.owner = owner
+        self.owner = call.owner
         self.service: str | None = None
         self.log = log
+        self.stdio = Stdio(call.command)
         self.outcome: Outcome | None = None
         self.gone = trio.Event()  # No process is left.
         self.input_lock = trio.StrictFIFOLock()
         self._group = group
-        self._inputs: OrderedDict[str, ResumableInput] = OrderedDict()
-        self._phase = trio.CancelScope()
+        self._children = children
+        self._timeout = float("inf") if call.command.timeout is None else call.command.timeout
+        self._title = (call.command.shell or b" ".join(call.command.argv))[:1024]
+        self._inputs: dict[str, ResumableInput] = {}  # Least recently used first.
         self._ending = False
         self._timed_out = False
 
-    async def start(self, command: Command, env: launch.Env, children: Children) -> None:
-        self._children = children
-        self._timeout = command.timeout
-        self._tty = command.tty is not None
-        self._title = (command.shell or b" ".join(command.argv))[:1024]
-
+    async def start(self, call: Start, env: launch.Env) -> None:
         def spawn() -> int:
-            self.stdio = Stdio(command)
-            pid, account = launch.launch(command, env, self.stdio, self._group)
+            pid, account = launch.launch(call.command, env, self.stdio, self._group.fd)
             self.pid = pid_namespace.to_job_pid(pid)
             self._user = account.name.decode(errors="replace")
             return pid
 
         try:
-            self._child = await children.spawn(spawn)
+            self._child = await self._children.spawn(spawn)
         except BaseException:
-            if hasattr(self, "stdio"):
-                self.stdio.close()
+            self.stdio.close()
             self._group.remove()
             raise
         self._group.leader = self._child.pid
-        self._started = time.time()
-        self._started_at = trio.current_time()
+        self._started, self._started_at = time.time(), time.monotonic()
+        if call.follow and threads.may_block() and not self.stdio.takes_input:
+            # If the command ends by then, this thread can do all of `run`.
+            output, seconds = self.stdio.ready.fileno(), min(_BRIEF_SECONDS, self._timeout)
+            await threads.run(lambda: self._child.wait_in_thread(output, seconds))
+            self._children.reap()
 
-    async def run(self, tasks: Tasks) -> None:
+    async def run(self) -> None:
         try:
-            ended = await self._pump_until_exit(tasks)
-            if self._ending:
+            if self._child.exit is None or not self._group.is_empty():
                 await self._pump_until_empty()
-            self.outcome = self._outcome(ended)
-            if self._group.is_empty():
-                self._set_gone()
-                await self._drain()
-            else:
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self._wait_for_leftovers)
-                    await self._drain()
-                    self.log.finish()
-                    with trio.CancelScope() as self._phase:
-                        if not self.gone.is_set():
-                            await self._pump()
-                await self._drain()
+                self._children.reap()  # A cgroup reads as empty while it still has zombies.
+            self.stdio.command_ended()
+            self._note_outcome()
+            self.gone.set()
+            await self._drain()
         finally:
             self.log.finish()
             self.gone.set()
             self.stdio.close()
-            await trio.lowlevel.cancel_shielded_checkpoint()  # The reply goes out first.
             self._group.remove()
 
     async def kill(self, grace: float = KILL_GRACE) -> None:
@@ -106,7 +96,7 @@ class Job:
         self._ending = True
         if grace:
             self._group.signal(signal.SIGTERM)
-            if self._tty:
+            if self.stdio.tty:
                 self._group.signal(signal.SIGHUP)  # An interactive shell ignores TERM.
             self._group.signal(signal.SIGCONT)
             with trio.move_on_after(grace):
@@ -124,10 +114,9 @@ class Job:
 
     def input_from(self, writer: str) -> ResumableInput:
         """Each writer counts its own offsets, so that several clients can type into one job."""
-        incoming = self._inputs.setdefault(writer, ResumableInput())
-        self._inputs.move_to_end(writer)
+        incoming = self._inputs[writer] = self._inputs.pop(writer, ResumableInput())
         if len(self._inputs) > _MAX_WRITERS:
-            self._inputs.popitem(last=False)
+            del self._inputs[next(iter(self._inputs))]
         return incoming
 
     def describe(self) -> JobInfo:
@@ -139,7 +128,7 @@ class Job:
             self._user,
             self._started,
             detached=self.owner is None,
-            tty=self._tty,
+            tty=bool(self.stdio.tty),
             stdin=self.stdio.takes_input,
             output=self.log.end,
             pids=list(map(pid_namespace.to_job_pid, pids)),
@@ -147,34 +136,22 @@ class Job:
             service=self.service,
         )
 
-    async def _pump_until_exit(self, tasks: Tasks) -> Exit:
-        if self._child.exit is None:
-            self._child.on_exit = lambda: self._phase.cancel()
-        deadline = self._started_at + (float("inf") if self._timeout is None else self._timeout)
-        while self._child.exit is None:
-            with trio.CancelScope(deadline=deadline) as self._phase:
-                await self._pump()
-            if self._child.exit is None:
-                self._timed_out = not self._ending
-                self._ending, deadline = True, float("inf")
-                tasks.start(self.kill)
-        self.stdio.command_ended()
-        return self._child.exit
-
     async def _pump_until_empty(self) -> None:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._pump)
+        await threads.to_loop()
+        async with helper_tasks() as helpers:
+            helpers.start_soon(self._pump)
+            with trio.move_on_after(max(0, self._started_at + self._timeout - time.monotonic())):
+                await self._child.wait()
+            if self._child.exit is None:
+                self._timed_out, self._ending = not self._ending, True
+                helpers.start_soon(self.kill)
+                await self._child.wait()
+            self.stdio.command_ended()
+            # The result does not wait for what the command left running.
+            if not self._ending and not self._group.is_empty():
+                self._note_outcome()
+                helpers.start_soon(self._drain)
             await self._group.wait_empty()
-            nursery.cancel_scope.cancel()
-
-    async def _wait_for_leftovers(self) -> None:
-        await self._group.wait_empty()
-        self._set_gone()
-        self._phase.cancel()
-
-    def _set_gone(self) -> None:
-        self._children.reap()  # A cgroup reads as empty while its last zombies are still listed.
-        self.gone.set()
 
     async def _pump(self) -> None:
         """Move output to the log until cancelled."""
@@ -190,28 +167,30 @@ class Job:
 
     async def _drain(self) -> None:
         """Take what is buffered now, without waiting for the end: a daemon may hold the pipe."""
-        for fd in list(self.stdio.outputs):
-            left = self.stdio.capacity(fd)
+        for fd, left in self.stdio.capacities().items():
             while left > 0:
                 await self.log.wait_for_room()
                 if not (count := self._move(fd)):
                     break
                 left -= count
+        self.log.finish()
 
     def _move(self, fd: int) -> int:
-        kind, room = self.stdio.outputs[fd], self.log.room()
-        data = self.stdio.read(fd, room) if room else b""
-        if data:
-            self.log.append(kind, data)
+        kind, room = self.stdio.outputs.get(fd), self.log.room()
+        if not (kind and room and (data := self.stdio.read(fd, room))):
+            return 0
+        self.log.append(kind, data)
         return len(data)
 
-    def _outcome(self, ended: Exit) -> Outcome:
-        usage = self._group.usage(ended)
-        code = os.waitstatus_to_exitcode(ended.status)
+    def _note_outcome(self) -> None:
+        if self.outcome or not self._child.exit:
+            return
+        usage = self._group.usage(self._child.exit)
+        code = os.waitstatus_to_exitcode(self._child.exit.status)
         kind, number = (wire.SIGNALLED, -code) if code < 0 else (wire.EXITED, None)
         code = code if number is None else 128 + number
         if self._timed_out:
             kind, code = wire.TIMED_OUT, 124
         elif usage.oom_kills and code == 128 + signal.SIGKILL:  # Also as a shell passes it on.
             kind = wire.OUT_OF_MEMORY
-        return Outcome(kind, code, trio.current_time() - self._started_at, number, *usage)
+        self.outcome = Outcome(kind, code, time.monotonic() - self._started_at, number, *usage)

@@ -10,7 +10,6 @@ from vsock_rpc.wire.jobs import Command
 
 from ..linux import accounts, mount_views, pid_namespace, syscalls
 from ..linux.accounts import Account
-from .groups import Group
 from .stdio import Stdio
 
 # The kernel's limits: for one string, and for all with the usual 8 MiB stack.
@@ -49,24 +48,24 @@ def base_env(image: Mapping[str, str], folders: Sequence[str]) -> Env:
     return {**env, b"PATH": b":".join(path)}
 
 
-def launch(command: Command, shared_env: Env, stdio: Stdio, group: Group) -> tuple[int, Account]:
+def launch(
+    command: Command, shared_env: Env, stdio: Stdio, cgroup: int | None
+) -> tuple[int, Account]:
     account = accounts.lookup(command.user)
     env = {**_login_env(account, command), **shared_env, **command.env}
     with (
         mount_views.as_jobs_see_it(),
         pid_namespace.for_children(),
         stdio.open(account) as streams,
-        group.create(command) as cgroup,
-    ):
         # Only the real ids change here: entering the cgroup takes root's effective ones.
         # The child then makes its real ids effective, before it does anything else.
-        with account.acting(real=True):
-            workdir = _workdir(account, command.workdir)
-            search = env[b"PATH"].split(b":")
-            argv = command.argv or [_shell(search, workdir), b"-c", command.shell or b""]
-            program = _find(argv[0], search, workdir)
-            pid = syscalls.posix_spawn(program, argv, _pairs(env), workdir, streams, cgroup)
-        return pid, account
+        account.acting(real=True),
+    ):
+        workdir = _workdir(account, command.workdir)
+        search = env[b"PATH"].split(b":")
+        argv = command.argv or [_shell(search, workdir), b"-c", command.shell or b""]
+        program = _find(argv[0], search, workdir)
+        return syscalls.posix_spawn(program, argv, _pairs(env), workdir, streams, cgroup), account
 
 
 def _pairs(env: Env) -> list[bytes]:

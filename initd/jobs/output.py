@@ -18,6 +18,8 @@ import trio
 
 from vsock_rpc.wire.frames import Frame, Kind
 
+from ..threads import Waiters
+
 MAX_LOG = 1 << 20
 MAX_HELD = 3 << 20  # For an owner: room for one batch while the two before it are on their way.
 MIN_LOG = 16 << 10  # What a job can count on when others have used up the shared memory.
@@ -53,8 +55,8 @@ class Log:
         self._cost = 0
         self._acked = 0 if held else None  # Nothing past this may be dropped.
         self._unacked_chunks = 0
-        self._changed = trio.lowlevel.ParkingLot()
-        self._room_freed = trio.lowlevel.ParkingLot()
+        self.changed = Waiters()
+        self._room_freed = Waiters()
         self.start = 0
         self.end = 0
         self.finished = trio.Event()  # All that the command wrote before it ended is in.
@@ -72,10 +74,7 @@ class Log:
 
     async def wait_for_room(self) -> None:
         while not self.room():
-            await self._room_freed.park()
-
-    async def wait_for_change(self) -> None:
-        await self._changed.park()
+            await self._room_freed.wait()
 
     def append(self, kind: Kind, data: bytes) -> None:
         chunks, cost = self._chunks, len(data)
@@ -89,11 +88,11 @@ class Log:
         self.end += len(data)
         self._charge(cost)
         self._shrink(capacity)
-        self._changed.unpark_all()
+        self.changed.wake()
 
     def finish(self) -> None:
         self.finished.set()
-        self._changed.unpark_all()
+        self.changed.wake()
 
     def read(self, offset: int, stop: int) -> list[Frame]:
         """A batch of what lies between two offsets, the first no earlier than `start`."""
@@ -111,13 +110,13 @@ class Log:
             self._acked = offset
             self._unacked_chunks = len(self._from(offset))
             self._shrink(MAX_LOG)
-            self._room_freed.unpark_all()
+            self._room_freed.wake()
 
     def release(self) -> None:
         """Stop holding output back for the owner."""
         self._acked = None
         self._shrink(MAX_LOG)
-        self._room_freed.unpark_all()
+        self._room_freed.wake()
 
     def retire(self, *, was_read: bool) -> None:
         """Nothing more will be written, so the memory may be taken when a live job needs it."""

@@ -1,6 +1,8 @@
 """The calls about jobs."""
 
 import re
+from collections.abc import Callable
+from typing import Any
 
 import trio
 
@@ -8,17 +10,16 @@ from vsock_rpc.wire import frames
 from vsock_rpc.wire import jobs as wire
 from vsock_rpc.wire.base import Offset
 from vsock_rpc.wire.errors import InvalidArgument
-from vsock_rpc.wire.jobs import Finished, JobInfo, JobList, Progress
+from vsock_rpc.wire.frames import Kind
+from vsock_rpc.wire.jobs import Finished, JobList, Progress
 
-from ..rpc.connection import Connection, stream_data
+from ..rpc.connection import SMALL_SEND, Connection, stream_data
 from ..rpc.owners import Owners
-from ..rpc.server import Handlers
+from ..rpc.server import Handler, Handlers
 from .job import Job
 from .output import Log
 from .table import JobTable
 
-# Watching for a disconnect makes a short job a tenth slower, so it begins only after this long.
-_SHORT_JOB_SECONDS = 0.1
 _RANDOM_ID = re.compile("[0-9a-f]{12}")  # For clients that do not say which ids are chosen.
 
 
@@ -33,13 +34,19 @@ class JobService:
             wire.Start: self.start,
             wire.Output: self.output,
             wire.Stdin: self.stdin,
-            wire.Signal: self.signal,
+            wire.Signal: self._on_job(lambda job, call: job.signal(call.signal)),
             wire.Kill: self.kill,
-            wire.Resize: self.resize,
-            wire.Detach: self.detach,
-            wire.GetJob: self.describe,
+            wire.Resize: self._on_job(lambda job, call: job.stdio.resize(call.rows, call.columns)),
+            wire.Detach: self._on_job(lambda job, call: self._table.detach(job)),
+            wire.GetJob: self._on_job(lambda job, call: job.describe()),
             wire.ListJobs: self.list,
         }
+
+    def _on_job(self, work: Callable[[Job, Any], object]) -> Handler:
+        async def handler(call: Any, connection: Connection) -> object:
+            return work(await self._table.get(call.job), call)
+
+        return handler
 
     async def start(self, call: wire.Start, connection: Connection) -> Progress | Finished:
         self._owners.add_connection(call.owner, connection)
@@ -48,7 +55,7 @@ class JobService:
         job = await self._table.start(call)
         if not call.follow:
             return Progress(pid=job.pid)
-        await connection.send_event(Progress(pid=job.pid))
+        connection.unsent.append(frames.encode(Kind.EVENT, Progress(pid=job.pid)))
         return await _stream(job, connection, 0, call.owner, follow=True)
 
     async def output(self, call: wire.Output, connection: Connection) -> Finished:
@@ -68,35 +75,26 @@ class JobService:
                     return await job.stdio.write(data)
                 connection.check_alive()
 
-        async with incoming.attempt(), job.input_lock:
-            incoming.resume_at(call.offset)
-            while (data := stream_data(await connection.receive())) is not None:
-                left = memoryview(incoming.skip_repeated(data))
-                while left:
-                    count = await write(left)
-                    left = left[count:]
-                    incoming.position += count
-            if call.close and not incoming.ended:
-                await job.stdio.end_input()
-                incoming.ended = True
-        return Offset(incoming.position)
+        async def receive() -> None:
+            async with job.input_lock:
+                incoming.resume_at(call.offset)
+                while (data := stream_data(await connection.receive())) is not None:
+                    left = memoryview(incoming.skip_repeated(data))
+                    while left:
+                        count = await write(left)
+                        left = left[count:]
+                        incoming.position += count
+                if call.close and not incoming.ended:
+                    await job.stdio.end_input()
+                    incoming.ended = True
 
-    async def signal(self, call: wire.Signal, connection: Connection) -> None:
-        (await self._table.get(call.job)).signal(call.signal)
+        await incoming.attempt(connection, receive)
+        return Offset(incoming.position)
 
     async def kill(self, call: wire.Kill, connection: Connection) -> Finished:
         job = await self._table.get(call.job)
         await job.kill(call.grace)
         return Finished(job.outcome)
-
-    async def resize(self, call: wire.Resize, connection: Connection) -> None:
-        (await self._table.get(call.job)).stdio.resize(call.rows, call.columns)
-
-    async def detach(self, call: wire.Detach, connection: Connection) -> None:
-        self._table.detach(await self._table.get(call.job))
-
-    async def describe(self, call: wire.GetJob, connection: Connection) -> JobInfo:
-        return (await self._table.get(call.job)).describe()
 
     async def list(self, call: wire.ListJobs, connection: Connection) -> JobList:
         jobs = []
@@ -110,37 +108,37 @@ class JobService:
 async def _stream(
     job: Job, connection: Connection, offset: int, owner: str | None, *, follow: bool
 ) -> Finished:
+    log = job.log
+
     def acknowledge(offset: int) -> None:
         if owner is not None and owner == job.owner:
-            job.log.acknowledge(offset)
+            log.acknowledge(offset)
 
     acknowledge(offset)
-    if follow and offset == job.log.end and not job.log.finished.is_set():
-        with trio.move_on_after(_SHORT_JOB_SECONDS):
-            await job.log.wait_for_change()
-    if job.log.finished.is_set() and offset == job.log.end:
+    if log.finished.is_set() and log.end - offset < SMALL_SEND:
+        _queue(log, connection, offset, log.end)
         return Finished(job.outcome)
+    await connection.send()
     async with connection.cancel_on_disconnect(acknowledge):
-        while follow and not job.log.finished.is_set():
-            if offset == job.log.end:
-                await job.log.wait_for_change()
-            else:
-                offset = await _send(job.log, connection, offset, job.log.end)
-        complete = job.log.finished.is_set()
+        while follow and not log.finished.is_set():
+            if offset == log.end:
+                await log.changed.wait()
+            offset = _queue(log, connection, offset, log.end)
+            await connection.send()
         # Up to the end as it is now: a daemon that the command left could write for ever.
-        await _send(job.log, connection, offset, job.log.end)
+        complete, stop = log.finished.is_set(), log.end
+        while offset < stop:
+            offset = _queue(log, connection, offset, stop)
+            await connection.send()
     return Finished(job.outcome if complete else None)
 
 
-async def _send(log: Log, connection: Connection, offset: int, stop: int) -> int:
-    while offset < stop:
-        if offset < log.start:
-            offset = log.start
-            await connection.send_event(Progress(offset=offset))
-            continue
-        parts: list[bytes] = []
-        for kind, data in log.read(offset, stop):
-            parts += frames.header(kind, len(data)), data
-            offset += len(data)
-        await connection.send(*parts)
+def _queue(log: Log, connection: Connection, offset: int, stop: int) -> int:
+    """Have the next send take one batch, and return the offset after it."""
+    if offset < log.start:
+        offset = log.start
+        connection.unsent.append(frames.encode(Kind.EVENT, Progress(offset=offset)))
+    for kind, data in log.read(offset, stop):
+        connection.unsent += frames.header(kind, len(data)), data
+        offset += len(data)
     return offset

@@ -15,7 +15,7 @@ from vsock_rpc.wire.errors import InvalidArgument, os_error
 from vsock_rpc.wire.frames import Kind
 from vsock_rpc.wire.jobs import Command
 
-from ..linux import fds
+from .. import threads
 from ..linux.accounts import Account
 
 _IUTF8 = 0o40000
@@ -27,7 +27,7 @@ _TERMINAL_CAPACITY = 1 << 20
 
 class Stdio:
     def __init__(self, command: Command) -> None:
-        self._size = command.tty
+        self.tty = command.tty  # Its first size.
         self._piped_input = command.stdin
         self._input: int | None = None
         self._slave: int | None = None
@@ -40,8 +40,8 @@ class Stdio:
     def open(self, account: Account) -> Iterator[list[int] | bytes]:
         """Yield the child's ends, in the form that `posix_spawn` takes."""
         with ExitStack() as theirs:
-            if self._size:
-                yield self._open_terminal(account, *self._size)
+            if self.tty:
+                yield self._open_terminal(account, *self.tty)
                 return
             if self._piped_input:
                 stdin, self._input = os.pipe()
@@ -82,8 +82,12 @@ class Stdio:
     def takes_input(self) -> bool:
         return self._input is not None
 
-    def capacity(self, fd: int) -> int:
-        return _TERMINAL_CAPACITY if self._size else fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)
+    def capacities(self) -> dict[int, int]:
+        """For each output that may have data, the most that it can hold."""
+        if self.tty:
+            return dict.fromkeys(self.outputs, _TERMINAL_CAPACITY)
+        ready = [fd for fd, events in self.ready.poll(0, 2) if events & select.EPOLLIN]
+        return {fd: fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ) for fd in ready}
 
     def read(self, fd: int, size: int) -> bytes:
         """What is there now. At its end, the stream leaves `outputs`."""
@@ -95,11 +99,11 @@ class Stdio:
             if error.errno != errno.EIO:  # How a terminal says that its last user has left.
                 raise
             data = b""
-        if self._size and data:
+        if self.tty and data:
             with suppress(OSError):  # A terminal gives only 4 KiB to a read.
                 while len(data) < min(size, _PIPE_SIZE) and (more := os.read(fd, size - len(data))):
                     data += more
-        if len(data) == _PIPE_SIZE and not self._size:
+        if len(data) == _PIPE_SIZE and not self.tty:
             with suppress(OSError):  # The job filled its pipe, so take more in each read.
                 fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _BUSY_PIPE_SIZE)
         if not data:
@@ -125,7 +129,7 @@ class Stdio:
         raise os_error(errno.EPIPE, "stdin", None, "the job's stdin is closed")
 
     async def end_input(self) -> None:
-        if not self._size:
+        if not self.tty:
             self._close_input()
         elif self._input is not None:
             key = termios.tcgetattr(self._input)[6][termios.VEOF]
@@ -135,7 +139,7 @@ class Stdio:
             self._mid_line = False
 
     def resize(self, rows: int, columns: int) -> None:
-        if not self._size:
+        if not self.tty:
             raise InvalidArgument("the job has no terminal")
         if self._input is not None:
             fcntl.ioctl(self._input, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
@@ -150,10 +154,11 @@ class Stdio:
         self.command_ended()
         while self.outputs:
             os.close(self.outputs.popitem()[0])
-        trio.lowlevel.notify_closing(self.ready)
         self.ready.close()
 
     def _close_input(self) -> None:
         if self._input is not None:
-            fds.close(self._input)
+            if threads.on_loop():  # A call thread closes only what no task has seen.
+                trio.lowlevel.notify_closing(self._input)
+            os.close(self._input)
             self._input = None

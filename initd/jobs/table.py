@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 import trio
 
 from vsock_rpc.wire.errors import GuestError, LimitExceeded, NoSuchJob
-from vsock_rpc.wire.jobs import Start
+from vsock_rpc.wire.jobs import Command, Start
 
 from ..rpc.activity import Activity
 from ..rpc.ledger import InFlight, Ledger, check_same_arguments, fingerprint_of
@@ -45,7 +45,7 @@ class JobTable:
         ledger: Ledger,
         children: Children,
         activity: Activity,
-        new_group: Callable[[], Group],
+        new_group: Callable[[Command], Group],
         base_env: launch.Env,
     ) -> None:
         # Jobs' environment, by the source of each part. Later parts override earlier ones.
@@ -65,8 +65,7 @@ class JobTable:
         self._jobs: dict[str, Job] = {}  # In the order of their starts.
         self._running: set[Job] = set()
         self._open: set[Job] = set()  # Running, or holding output for an owner.
-        self._detached_history: list[Job] = []
-        self._foreground_history: list[Job] = []
+        self._history: dict[bool, list[Job]] = {False: [], True: []}  # By whether it is detached.
         self._chosen_ids = _IdSet()
         self._closed = False
         self.before_start: list[Callable[[], Awaitable[None]]] = []
@@ -75,7 +74,8 @@ class JobTable:
         return list(self._jobs.values())
 
     async def get(self, name: str) -> Job:
-        if job := await self._find(name):
+        await self._starting.wait(name)
+        if job := self._jobs.get(name):
             return job
         raise NoSuchJob(f"no job {name!r}")
 
@@ -87,25 +87,28 @@ class JobTable:
         """
         call.command.env = dict(sorted(call.command.env.items()))  # For the fingerprint.
         fingerprint = fingerprint_of((call.command, call.owner is None))
-        if job := await self._find(call.id):
+        await self._starting.wait(call.id)
+        if job := self._jobs.get(call.id):
             check_same_arguments(job.fingerprint, fingerprint, f"job {call.id!r} was started")
             job.owner = job.owner and call.owner  # One that was detached since stays so.
             return job
         self._check_can_start(call, fingerprint)
-        log = Log(self._pool, held=call.owner is not None)
-        job = Job(call.id, fingerprint, call.owner, log, self._new_group())
-        with self._starting.track(job.id):
+        with self._starting.track(call.id):
             for prepare in self.before_start:
                 await prepare()
+            log, group = Log(self._pool, held=call.owner is not None), self._new_group(call.command)
+            job = Job(call, fingerprint, log, group, self.children)
             env = {name: value for part in self.env.values() for name, value in part.items()}
-            await job.start(call.command, env, self.children)
+            await job.start(call, env)
         self._ledger.record(job.id, fingerprint)
         if call.chosen:
             self._chosen_ids.add(job.id)
         self._jobs[job.id] = job
         self._running.add(job)
         self._open.add(job)
-        self._tasks.start(self._run, job, keeps_awake)
+        if keeps_awake:
+            self._activity.busy.add(job)
+        self._tasks.start(self._run, job)
         return job
 
     def release(self, owner: str | None, names: Iterable[str]) -> None:
@@ -122,20 +125,20 @@ class JobTable:
             self.release(None, [job.id])
 
     async def detach_all(self) -> None:
-        await self._starting.wait_all()
+        await self._starting.wait(*self._starting)
         for job in list(self._open):
             self.detach(job)
 
     async def kill_owned(self, owner: str) -> None:
         """Kill the owner's unfinished jobs. What a finished one left running stays."""
-        await self._starting.wait_all()
+        await self._starting.wait(*self._starting)
         jobs = [job for job in self._open if job.owner == owner]
         self.release(owner, [job.id for job in jobs])
         await _kill([job for job in jobs if job.outcome is None], KILL_GRACE)
 
     async def close(self, grace: float) -> None:
         self._closed = True
-        await self._starting.wait_all()
+        await self._starting.wait(*self._starting)
         await _kill(list(self._running), grace)
 
     def _check_can_start(self, call: Start, fingerprint: int) -> None:
@@ -149,15 +152,11 @@ class JobTable:
         if len(self._open) + len(self._starting) >= MAX_OPEN_JOBS:
             raise LimitExceeded(f"{MAX_OPEN_JOBS} jobs are running or have not been waited for")
 
-    async def _find(self, name: str) -> Job | None:
-        await self._starting.wait(name)
-        return self._jobs.get(name)
-
-    async def _run(self, job: Job, keeps_awake: bool) -> None:
+    async def _run(self, job: Job) -> None:
         try:
-            with self._activity.busy(keeps_awake):
-                await job.run(self._tasks)
+            await job.run()
         finally:
+            self._activity.end(job)
             self._running.remove(job)
             self._retire(job)
 
@@ -167,7 +166,7 @@ class JobTable:
             return
         self._open.remove(job)
         job.log.retire(was_read=job.owner is not None)
-        history = self._detached_history if job.owner is None else self._foreground_history
+        history = self._history[job.owner is None]
         history.append(job)
         if len(history) > HISTORY:
             self._jobs.pop(history.pop(0).id).log.clear()

@@ -2,14 +2,18 @@
 
 import errno
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from vsock_rpc.wire.errors import UnknownUser, os_error
 
+from .. import threads
 from . import syscalls
 from .fds import read_file
+
+T = TypeVar("T")
 
 _MAX_ID = (1 << 32) - 2
 
@@ -53,6 +57,8 @@ class _Defaults:
 
 def set_defaults(user: str | None, workdir: str | None) -> None:
     _Defaults.user, _Defaults.workdir = user, (workdir or "").encode()
+    with suppress(OSError):  # Then a call as root has no ids to change.
+        os.setgroups(lookup("0").groups)
     with suppress(UnknownUser):
         _Defaults.account = lookup(user)
 
@@ -66,6 +72,17 @@ def lookup(spec: str | None) -> Account:
         if spec is None and _Defaults.account:  # A job has removed /etc/passwd.
             return _Defaults.account
         raise
+
+
+async def run_as(user: str | None, work: Callable[[Account], T]) -> T:
+    """Do blocking work, for all of which the kernel checks that user's permissions."""
+
+    def acting() -> T:
+        account = lookup(user)
+        with account.acting(real=False):
+            return work(account)
+
+    return await threads.run(acting)
 
 
 def parse_owner(spec: str) -> tuple[int, int]:

@@ -3,8 +3,6 @@
 import errno
 import os
 
-import trio
-
 from vsock_rpc.wire.errors import os_error
 
 
@@ -28,9 +26,3 @@ def write_setting(path: str, value: object, *, dir_fd: int | None = None) -> Non
         os.write(fd, str(value).encode())
     finally:
         os.close(fd)
-
-
-def close(fd: int) -> None:
-    """Close a descriptor that trio may have waited on, waking whoever still does."""
-    trio.lowlevel.notify_closing(fd)
-    os.close(fd)

@@ -1,24 +1,18 @@
 """When the image's own init runs, jobs start in its PID namespace, and go by their ids there."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
 
 from . import syscalls
 from .fds import read_file
 
-
-class _Descriptors(NamedTuple):
-    theirs: int
-    ours: int
-    proc: int  # Ours. /proc itself shows their namespace.
-
-
-_open: list[_Descriptors] = []
+_open: dict[str, int] = {}
 
 
 def enter(theirs: int, ours: int, proc: int) -> None:
-    _open.append(_Descriptors(theirs, ours, proc))
+    """The two namespaces, and a /proc of ours: the one at that path shows theirs."""
+    _open.update(theirs=theirs, ours=ours, proc=proc)
 
 
 @contextmanager
@@ -27,24 +21,22 @@ def for_children() -> Iterator[None]:
     if not _open:
         yield
         return
-    syscalls.set_pid_namespace(_open[0].theirs)
+    syscalls.set_pid_namespace(_open["theirs"])
     try:
         yield
     finally:
-        syscalls.set_pid_namespace(_open[0].ours)
+        syscalls.set_pid_namespace(_open["ours"])
 
 
 def read_proc_file(pid: int, name: str) -> bytes:
     if _open:
-        return read_file(f"{pid}/{name}", dir_fd=_open[0].proc)
+        return read_file(f"{pid}/{name}", dir_fd=_open["proc"])
     return read_file(f"/proc/{pid}/{name}")
 
 
 def to_job_pid(pid: int) -> int:
     """The pid as jobs see it. For a process that has gone, it is returned unchanged."""
-    if _open:
-        with suppress(OSError, IndexError):
-            return int(
-                read_proc_file(pid, "status").partition(b"\nNSpid:")[2].split(b"\n")[0].split()[1]
-            )
+    with suppress(OSError):
+        if _open and (ids := re.search(rb"\nNSpid:\s\d+\t(\d+)", read_proc_file(pid, "status"))):
+            return int(ids[1])
     return pid

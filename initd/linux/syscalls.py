@@ -35,7 +35,6 @@ RB_DISABLE_CAD = 0
 _SYS_SETGROUPS = 116
 _SYS_SETRESUID = 117
 _SYS_SETRESGID = 119
-_SYS_CAPSET = 126
 _SYS_FINIT_MODULE = 313
 _SYS_FSOPEN = 430
 _SYS_FSCONFIG = 431
@@ -59,53 +58,26 @@ _POSIX_SPAWN_SETSIGMASK = 0x08
 _POSIX_SPAWN_SETSID = 0x80
 _POSIX_SPAWN_SETCGROUP = 0x100
 
-_PROTOTYPES = {
-    "mount": "int(*)(char*, char*, char*, unsigned long, char*)",
-    "umount2": "int(*)(char*, int)",
-    "unshare": "int(*)(int)",
-    "setns": "int(*)(int, int)",
-    "reboot": "int(*)(int)",
-    "fstatfs": "int(*)(int, long*)",
-    "inotify_init1": "int(*)(int)",
-    "inotify_add_watch": "int(*)(int, char*, unsigned)",
-    "inotify_rm_watch": "int(*)(int, int)",
-    "malloc_trim": "int(*)(size_t)",
-    "mallopt": "int(*)(int, int)",
-    "prctl": "int(*)(int, long, long, long, long)",
-    "syncfs": "int(*)(int)",
-    "syscall": "long(*)(long, long, long, long, long, long)",
-    "posix_spawn": "int(*)(int*, char*, void*, void*, char**, char**)",
-    "posix_spawnattr_init": "int(*)(void*)",
-    "posix_spawnattr_setflags": "int(*)(void*, short)",
-    "posix_spawnattr_setsigdefault": "int(*)(void*, char*)",
-    "posix_spawnattr_setcgroup_np": "int(*)(void*, int)",
-    "posix_spawn_file_actions_init": "int(*)(void*)",
-    "posix_spawn_file_actions_destroy": "int(*)(void*)",
-    "posix_spawn_file_actions_adddup2": "int(*)(void*, int, int)",
-    "posix_spawn_file_actions_addopen": "int(*)(void*, int, char*, int, unsigned)",
-    "posix_spawn_file_actions_addclosefrom_np": "int(*)(void*, int)",
-    "posix_spawn_file_actions_addchdir_np": "int(*)(void*, char*)",
-}
-
 _ffi: Any = _cffi_backend.FFI()
 _libc: Any = _cffi_backend.load_library(None, 0)
 
 
 @cache
-def _function(name: str) -> Any:
-    return _libc.load_function(_ffi.typeof(_PROTOTYPES[name]), name)
+def _function(name: str, *kinds: type) -> Any:
+    """Each argument is an integer or a pointer, and takes one register whatever its C type."""
+    words = ",".join("long" if issubclass(kind, int) else "void*" for kind in kinds)
+    return _libc.load_function(_ffi.typeof(f"int(*)({words})"), name)
 
 
 def _call(name: str, *args: object, path: str | bytes | None = None) -> int:
-    result: int = _function(name)(*args)
+    result: int = _function(name, *map(type, args))(*args)
     if result == -1:
         raise OSError(_ffi.errno, os.strerror(_ffi.errno), path)
     return result
 
 
-def _syscall(number: int, *args: Any) -> int:
-    words = [arg if isinstance(arg, int) else _ffi.cast("long", arg) for arg in args]
-    return _call("syscall", number, *words, *[0] * (5 - len(words)))
+def _syscall(number: int, *args: object) -> int:
+    return _call("syscall", number, *args, *[0] * (5 - len(args)))
 
 
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
@@ -159,12 +131,12 @@ def keep_capabilities(numbers: Iterable[int]) -> None:
     """Give up all others, as permitted and as effective ones."""
     high, low = divmod(sum(1 << number for number in numbers), 1 << 32)
     header = _ffi.new("unsigned[]", [_CAPABILITY_VERSION_3, 0])
-    _syscall(_SYS_CAPSET, header, _ffi.new("unsigned[]", [low, low, 0, high, high, 0]))
+    _call("capset", header, _ffi.new("unsigned[]", [low, low, 0, high, high, 0]))
 
 
 def open_detached(kind: str) -> int:
     """A descriptor on a new filesystem that is attached nowhere, so no one else sees it."""
-    context = _syscall(_SYS_FSOPEN, _ffi.new("char[]", kind.encode()), 1)
+    context = _syscall(_SYS_FSOPEN, kind.encode(), 1)
     try:
         _syscall(_SYS_FSCONFIG, context, _FSCONFIG_CMD_CREATE)
         return _syscall(_SYS_FSMOUNT, context, 1)
@@ -173,7 +145,7 @@ def open_detached(kind: str) -> int:
 
 
 def load_module(fd: int) -> None:
-    _syscall(_SYS_FINIT_MODULE, fd, _ffi.new("char[]", b""))
+    _syscall(_SYS_FINIT_MODULE, fd, b"")
 
 
 def reboot(command: int) -> None:
@@ -255,7 +227,7 @@ def own_ids() -> Iterator[None]:
 
 def check_writable(fd: int) -> None:
     """Unlike an open for writing, this does not make an overlay copy the file up."""
-    _syscall(_SYS_FACCESSAT2, fd, _ffi.new("char[]", b""), os.W_OK, _AT_EMPTY_PATH_EACCESS)
+    _syscall(_SYS_FACCESSAT2, fd, b"", os.W_OK, _AT_EMPTY_PATH_EACCESS)
 
 
 def posix_spawn(
@@ -270,35 +242,34 @@ def posix_spawn(
 
     `stdio` is three descriptors, or the path of a terminal, which becomes the controlling one.
     """
-    attributes, actions = _ffi.new("long[64]"), _ffi.new("long[16]")
-    flags = _POSIX_SPAWN_RESETIDS | _POSIX_SPAWN_SETSID
-    flags |= _POSIX_SPAWN_SETSIGDEF | _POSIX_SPAWN_SETSIGMASK
-    _function("posix_spawnattr_init")(attributes)
-    _function("posix_spawnattr_setsigdefault")(attributes, b"\xff" * 128)
-    if cgroup is not None:
-        flags |= _POSIX_SPAWN_SETCGROUP
-        _function("posix_spawnattr_setcgroup_np")(attributes, cgroup)
-    _function("posix_spawnattr_setflags")(attributes, flags)
 
-    def check(errno: int) -> None:
-        if errno:
+    def step(name: str, *args: object) -> None:
+        if errno := _call(name, *args):
             raise os_error(errno, "exec", program)
 
-    _function("posix_spawn_file_actions_init")(actions)
+    attributes, actions, pid = _ffi.new("long[64]"), _ffi.new("long[16]"), _ffi.new("int*")
+    flags = _POSIX_SPAWN_RESETIDS | _POSIX_SPAWN_SETSID
+    flags |= _POSIX_SPAWN_SETSIGDEF | _POSIX_SPAWN_SETSIGMASK
+    step("posix_spawnattr_init", attributes)
+    step("posix_spawnattr_setsigdefault", attributes, b"\xff" * 128)
+    if cgroup is not None:
+        flags |= _POSIX_SPAWN_SETCGROUP
+        step("posix_spawnattr_setcgroup_np", attributes, cgroup)
+    step("posix_spawnattr_setflags", attributes, flags)
+    step("posix_spawn_file_actions_init", actions)
     try:
         if isinstance(stdio, bytes):
-            check(_function("posix_spawn_file_actions_addopen")(actions, 0, stdio, os.O_RDWR, 0))
+            step("posix_spawn_file_actions_addopen", actions, 0, stdio, os.O_RDWR, 0)
             stdio = (0, 0, 0)
         for target, source in enumerate(stdio):
-            check(_function("posix_spawn_file_actions_adddup2")(actions, source, target))
+            step("posix_spawn_file_actions_adddup2", actions, source, target)
         # Now and not at exec, or /proc/self/fd/N as a workdir would be a folder of ours.
-        check(_function("posix_spawn_file_actions_addclosefrom_np")(actions, 3))
-        check(_function("posix_spawn_file_actions_addchdir_np")(actions, workdir))
+        step("posix_spawn_file_actions_addclosefrom_np", actions, 3)
+        step("posix_spawn_file_actions_addchdir_np", actions, workdir)
         # The arrays hold bare pointers, so the lists must stay alive through the call.
         strings = [[_ffi.new("char[]", item) for item in items] for items in (argv, env)]
         arrays = [_ffi.new("char*[]", [*items, _ffi.NULL]) for items in strings]
-        pid = _ffi.new("int*")
-        check(_function("posix_spawn")(pid, program, actions, attributes, *arrays))
+        step("posix_spawn", pid, program, actions, attributes, *arrays)
         return int(pid[0])
     finally:
-        _function("posix_spawn_file_actions_destroy")(actions)
+        step("posix_spawn_file_actions_destroy", actions)

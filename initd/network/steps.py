@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import trio
 
-from .. import console
+from .. import console, threads
 from ..tasks import Tasks
 
 _RETRY_SECONDS = 2.0  # The kernel has no event for a disk that has room, or a port that is free.
@@ -41,6 +41,7 @@ class Steps:
 
     async def retry(self) -> None:
         for subject in list(self._unfinished):
+            await threads.to_loop()
             async with self._lock:
                 if step := self._unfinished.get(subject):
                     with suppress(OSError):

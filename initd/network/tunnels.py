@@ -153,15 +153,10 @@ def _set_ports(listener: _Listener, host: str, ports: Set[int]) -> None:
 
 def _bind(listener: _Listener, family: int, host: str, port: int) -> int:
     """Returns the port, which the kernel picks in place of 0."""
-    with ExitStack() as failed:
-        sock = failed.enter_context(socket.socket(family))
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        sock.bind((host, port))
-        sock.listen(socket.SOMAXCONN)
-        sock.setblocking(False)
-        listener.sockets[sock.fileno()] = sock
-        listener.ready.register(sock, select.EPOLLIN)
-        failed.pop_all()
+    sock = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+    sock.setblocking(False)
+    listener.sockets[sock.fileno()] = sock
+    listener.ready.register(sock, select.EPOLLIN)
     return int(sock.getsockname()[1])
 
 

@@ -2,8 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import trio
 
@@ -32,40 +31,29 @@ def make_awake_file() -> None:
 class Activity:
     def __init__(self) -> None:
         self._last = time.monotonic()
-        self._busy = 0
+        self.busy: set[object] = set()  # The calls and jobs that keep it in use until they `end`.
 
     def touch(self) -> None:
         """Note that the guest is in use now. Safe to call from any thread."""
         self._last = time.monotonic()
 
-    @contextmanager
-    def busy(self, is_busy: bool = True) -> Iterator[None]:
-        self._busy += is_busy
-        try:
-            yield
-        finally:
-            self._busy -= is_busy
-            if is_busy:
-                self.touch()
-
-    @contextmanager
-    def during(self, call: Call, connection: Connection) -> Iterator[None]:
+    def begin_call(self, call: Call, connection: Connection) -> None:
         """Count a call as activity: for as long as it runs or, if passive, only its traffic."""
-        if isinstance(call, Idle | Refusals) or (isinstance(call, Ping) and call.owner):
-            yield
-            return
-        self.touch()
-        connection.on_traffic = self.touch
-        try:
-            with self.busy(not isinstance(call, _PASSIVE)):
-                yield
-        finally:
-            connection.on_traffic = None
+        if isinstance(call, _PASSIVE):
+            self.touch()
+            connection.on_traffic = self.touch
+        elif not isinstance(call, (Idle, Refusals)) and not (isinstance(call, Ping) and call.owner):
+            self.busy.add(connection)
+
+    def end(self, work: object) -> None:
+        if work in self.busy:
+            self.busy.remove(work)
+            self.touch()
 
     async def wait_idle(self, call: Idle, connection: Connection) -> None:
         async with connection.cancel_on_disconnect():
-            while (left := call.seconds - self._idle_seconds()) > 0 or self._busy:
-                pause = max(call.seconds, _LEAST_PAUSE) if self._busy else left
+            while (left := call.seconds - self._idle_seconds()) > 0 or self.busy:
+                pause = max(call.seconds, _LEAST_PAUSE) if self.busy else left
                 await trio.sleep(pause)
 
     def _idle_seconds(self) -> float:

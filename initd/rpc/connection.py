@@ -3,7 +3,7 @@
 import select
 import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 
 import trio
 
@@ -12,17 +12,17 @@ from vsock_rpc.wire.base import Offset
 from vsock_rpc.wire.errors import ProtocolError
 from vsock_rpc.wire.frames import Frame, FrameReader, Kind
 
+from .. import threads
 from ..tasks import helper_tasks
 
 # A receive asks for no more than it is likely to get. A large buffer that is cut down to size
 # afterwards leaves holes in the heap, and PID 1 would grow.
 _SMALL_RECEIVE = 4 << 10
 _LARGE_RECEIVE = 256 << 10
-# A worker thread moves bulk data itself, which saves a trip through the loop for each piece.
+# A thread moves bulk data itself, which saves a trip through the loop for each piece.
 # It waits only this long for the host, so that a slow one cannot tie the thread up.
 _THREAD_TIMEOUT_MS = 50
-
-Parts = list[bytes | memoryview]
+SMALL_SEND = 16 << 10  # Less than this waits for the reply, since each packet has its cost.
 
 
 class Disconnected(Exception):
@@ -43,15 +43,21 @@ class Connection:
         self._socket = sock
         self._reader = FrameReader()
         self._low_water = 1
-        self._mid_frame = False
-        self.owners: set[str] = set()  # Those that count as present while this is open.
+        self.unsent: list[bytes | memoryview] = []  # It goes out first at the next send.
         self.on_close = ExitStack()
         self.on_traffic: Callable[[], None] | None = None
 
     def close(self) -> None:
         self.on_close.close()
-        trio.lowlevel.notify_closing(self._socket)
         self._socket.close()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def cut(self) -> None:
+        """Have the call on this connection get `Disconnected`, in whichever thread it is."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def check_alive(self) -> None:
         """Raise `Disconnected` if the host has hung up, even with input still unread."""
@@ -59,34 +65,35 @@ class Connection:
             raise Disconnected
 
     async def receive(self) -> Frame:
-        while (frame := self._next()) is None:
+        while (frame := self.next_frame()) is None:
             # Always waiting first lets other connections run during a bulk transfer.
             await self.wait_readable()
-            self._receive_some()
+            self.receive_some()
         return frame
 
     def receive_in_thread(self) -> Frame | None:
-        """None if the host is slow. Then call `wait_readable`, from the loop."""
-        while (frame := self._next()) is None and self._poll(select.POLLIN, _THREAD_TIMEOUT_MS):
-            self._receive_some()
+        """None if the host is slow. Then call `wait_readable`."""
+        while (frame := self.next_frame()) is None and self._poll(select.POLLIN):
+            self.receive_some()
         return frame
 
     async def wait_readable(self) -> None:
+        await threads.to_loop()
         await trio.lowlevel.wait_readable(self._socket)
 
     async def send(self, *parts: bytes | memoryview) -> None:
-        if self._mid_frame:  # A send was cancelled, so anything more would be misread.
-            raise Disconnected
-        pending = list(parts)
-        while not self._send_some(pending):
-            self._mid_frame = True
+        self.unsent += parts
+        while not self._send_some():
+            await threads.to_loop()
             await trio.lowlevel.wait_writable(self._socket)
-            self._mid_frame = False
 
-    def send_in_thread(self, pending: Parts) -> None:
-        """If the host is slow, some of `pending` is left. Then `send` that, from the loop."""
-        while not self._send_some(pending) and self._poll(select.POLLOUT, _THREAD_TIMEOUT_MS):
-            pass
+    def send_in_thread(self, parts: list[bytes]) -> bool:
+        """False if the host is slow. In any case, a `send` must follow."""
+        self.unsent += parts
+        while sum(map(len, self.unsent)) >= SMALL_SEND and not self._send_some():
+            if not self._poll(select.POLLOUT):
+                return False
+        return True
 
     async def send_event(self, event: object) -> None:
         await self.send(frames.encode(Kind.EVENT, event))
@@ -105,11 +112,13 @@ class Connection:
                 if on_ack:
                     on_ack(frames.decode(body, Offset).offset)
 
+        await threads.to_loop()
         async with helper_tasks() as nursery:
             nursery.start_soon(read)
             yield
 
-    def _next(self) -> Frame | None:
+    def next_frame(self) -> Frame | None:
+        """The next of those that have been received."""
         if (frame := self._reader.next()) is None:
             # Or vsock would wake us for each packet of 4 KiB.
             low_water = min(self._reader.promised, _LARGE_RECEIVE) or 1
@@ -118,7 +127,7 @@ class Connection:
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, low_water)
         return frame
 
-    def _receive_some(self) -> None:
+    def receive_some(self) -> None:
         try:
             data = self._socket.recv(max(self._low_water, _SMALL_RECEIVE))
         except BlockingIOError:
@@ -131,20 +140,20 @@ class Connection:
         if self.on_traffic:
             self.on_traffic()
 
-    def _send_some(self, pending: Parts) -> bool:
-        """Send what the socket takes now. Returns whether that was all of `pending`."""
+    def _send_some(self) -> bool:
+        """Send what the socket takes now. Returns whether that was all of `unsent`."""
         if self.on_traffic:
             self.on_traffic()
         try:
-            while pending:
-                frames.consume(pending, self._socket.sendmsg(pending[:512]))
+            while self.unsent:
+                frames.consume(self.unsent, self._socket.sendmsg(self.unsent[:512]))
         except BlockingIOError:
             return False
         except OSError as error:
             raise Disconnected from error
         return True
 
-    def _poll(self, events: int, milliseconds: int) -> bool:
+    def _poll(self, events: int, milliseconds: int = _THREAD_TIMEOUT_MS) -> bool:
         poll = select.poll()
         poll.register(self._socket, events)
         return bool(poll.poll(milliseconds))

@@ -25,6 +25,8 @@ from msgspec import msgpack, structs
 from vsock_rpc.wire.base import Change
 from vsock_rpc.wire.errors import Conflict
 
+from ..threads import Waiters
+
 # A result is kept this long, unless that would mean more than MAX_RESULTS of them.
 KEEP_SECONDS = 60.0
 MAX_RESULTS = 16384
@@ -40,35 +42,29 @@ def check_same_arguments(first: int, retry: int, subject: str) -> None:
         raise Conflict(f"{subject} with other arguments")
 
 
-class InFlight:
+class InFlight(set[str]):
     """The ids whose first attempt is running.
 
     To claim an id, `wait` for it and then `track` it, with no `await` in between.
     """
 
     def __init__(self) -> None:
-        self._done: dict[str, trio.Event] = {}
-
-    def __len__(self) -> int:
-        return len(self._done)
+        self._ended = Waiters()
 
     @contextmanager
     def track(self, call_id: str) -> Iterator[None]:
-        self._done[call_id] = trio.Event()
+        self.add(call_id)
         try:
             yield
         finally:
-            self._done.pop(call_id).set()
+            self.remove(call_id)
+            self._ended.wake()
 
-    async def wait(self, call_id: str) -> None:
-        """Return once the id is not in flight. If it is not now, no other task runs meanwhile."""
-        while call_id in self._done:
-            await self._done[call_id].wait()
-
-    async def wait_all(self) -> None:
-        """Wait for the attempts that are running now."""
-        for done in list(self._done.values()):
-            await done.wait()
+    async def wait(self, *ids: str) -> None:
+        """Wait for each in turn. If none is in flight now, no other task runs meanwhile."""
+        for call_id in ids:
+            while call_id in self:
+                await self._ended.wait()
 
 
 class Record(NamedTuple):
@@ -79,6 +75,7 @@ class Record(NamedTuple):
 
 class Ledger:
     def __init__(self) -> None:
+        self._now = trio.lowlevel.current_clock().current_time  # Call threads read it too.
         self._in_flight = InFlight()
         self._records: OrderedDict[str, Record] = OrderedDict()
         self._forgotten_until = float("-inf")
@@ -99,12 +96,12 @@ class Ledger:
         record = self._records.get(call_id)
         if record:
             check_same_arguments(record.fingerprint, fingerprint, f"id {call_id!r} was used")
-        elif age and trio.current_time() - age - 1 <= self._forgotten_until:
+        elif age and self._now() - age - 1 <= self._forgotten_until:
             raise Conflict(f"call {call_id!r} is too old to repeat safely; it may have run")
         return record
 
     def record(self, call_id: str, fingerprint: int, result: bytes = b"") -> None:
-        now = trio.current_time()
+        now = self._now()
         self._records[call_id] = Record(fingerprint, result, now)
         while True:
             oldest = next(iter(self._records.values()))

@@ -3,21 +3,18 @@
 Each call that carries a part of the stream is an attempt, and names the offset it starts at.
 
 Invariants:
-- One attempt runs at a time, and the newest wins: it cancels the one before and waits for it.
-- `position` counts the bytes delivered. The caller adds to it as it delivers them, and must not
-  let a cancellation come between the two.
+- One attempt runs at a time, and the newest wins: it cuts off the one before and waits for it.
+- `position` counts the bytes delivered. The caller adds to it as it delivers them.
 - An attempt may start before `position`, and then its repeated bytes are skipped. One that
   starts past it would leave a gap, and is a `Conflict`.
 """
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-
-import trio
+from collections.abc import Awaitable, Callable
 
 from vsock_rpc.wire.errors import Conflict
 
-from .connection import Disconnected
+from ..threads import Waiters
+from .connection import Connection, Disconnected
 
 
 class ResumableInput:
@@ -25,19 +22,29 @@ class ResumableInput:
         self.position = 0
         self.ended = False
         self._repeated = 0
-        self._lock = trio.Lock()
-        self._latest = trio.CancelScope()
+        self._running = False
+        self._changed = Waiters()
+        self._latest: Connection | None = None
 
-    @asynccontextmanager
-    async def attempt(self) -> AsyncIterator[None]:
+    async def attempt(
+        self, connection: Connection | None, work: Callable[[], Awaitable[None]]
+    ) -> None:
         """Take over from an earlier call, whose connection may not yet look dead from here."""
-        self._latest.cancel()
-        self._latest = scope = trio.CancelScope()
-        with scope:
-            async with self._lock:
-                yield
-        if scope.cancelled_caught:
+        if self._latest:
+            self._latest.cut()
+        self._latest = connection
+        self._changed.wake()
+        while (is_newest := connection in (None, self._latest)) and self._running:
+            await self._changed.wait()
+        if not is_newest:
             raise Disconnected
+        self._running = True
+        try:
+            await work()
+        finally:
+            self._running = False
+            self._latest = None if self._latest is connection else self._latest
+            self._changed.wake()
 
     def resume_at(self, offset: int) -> None:
         if offset > self.position:
@@ -49,10 +56,3 @@ class ResumableInput:
         skip = min(len(data), self._repeated)
         self._repeated -= skip
         return data[skip:]
-
-    async def stop(self) -> None:
-        """Cancel the current attempt, and return once none is running."""
-        while True:
-            with suppress(Disconnected):
-                async with self.attempt():
-                    return

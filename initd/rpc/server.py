@@ -1,30 +1,27 @@
 """Accepting connections and dispatching their calls."""
 
+import gc
+import select
+import signal
 import socket
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import msgspec
 import trio
 
-from vsock_rpc.wire import frames
+from vsock_rpc.wire import errors, files, frames
 from vsock_rpc.wire.base import Call, Change, Empty, Hello
-from vsock_rpc.wire.errors import (
-    GuestError,
-    InvalidArgument,
-    LimitExceeded,
-    ProtocolError,
-    Unsupported,
-    to_failure,
-)
+from vsock_rpc.wire.errors import Conflict, GuestError, ProtocolError, Unsupported
 from vsock_rpc.wire.frames import Kind
 from vsock_rpc.wire.jobs import Start
 from vsock_rpc.wire.system import Ping
 
-from .. import console
+from .. import console, threads
+from ..linux import syscalls
 from ..tasks import Tasks
-from . import heap
 from .activity import Activity
 from .connection import Connection, Disconnected
 from .ledger import Ledger
@@ -32,6 +29,14 @@ from .ledger import Ledger
 # Just under Firecracker's 1,023, past which a connection is dropped with no reason given.
 MAX_CONNECTIONS = 1000
 
+# These are written so that a call thread may run them. All others move to the loop first.
+_SHORT = {Ping, Start, files.Read, files.Write, files.List, files.Stat, files.GetXattrs}
+_SHORT |= {files.Mkdir, files.Remove, files.Symlink, files.SetAttributes}
+_QUIET_SECONDS = 1
+_EMPTY_REPLY = frames.encode(Kind.REPLY, Empty())
+_NEXT_CALL = select.EPOLLIN | select.EPOLLONESHOT
+
+# A handler returns its reply, or None for an empty one, or a whole last frame as bytes.
 Handler = Callable[[Any, Connection], Awaitable[object]]
 Handlers = Mapping[type[Call], Handler]
 
@@ -56,10 +61,12 @@ class Server:
         self._hello = hello
         self._handlers = handlers
         self._calls = {call.__struct_config__.tag: call for call in handlers}
-        self._open = 0
-        self._trimmer = heap.Trimmer(tasks)
+        self._open: dict[int, Connection] = {}
+        self._between_calls = select.epoll()
 
     async def accept_forever(self, listener: socket.socket) -> None:
+        for _ in range(threads.COUNT):
+            self._tasks.repeat_in_thread(lambda: self._between_calls.poll(-1, 1), self._serve)
         listener.setblocking(False)
         while True:
             await trio.lowlevel.wait_readable(listener)
@@ -72,29 +79,39 @@ class Server:
             if listener.family == socket.AF_VSOCK and peer[0] != socket.VMADDR_CID_HOST:
                 sock.close()
             else:
-                self._tasks.start(self._serve, Connection(sock))
+                self._greet(sock)
 
-    async def _serve(self, connection: Connection) -> None:
-        self._open += 1
-        try:
-            if self._open > MAX_CONNECTIONS:
-                refusal = LimitExceeded(f"the guest has {MAX_CONNECTIONS} connections open")
-                await connection.send(_error_frame(refusal))
+    def _greet(self, sock: socket.socket) -> None:
+        """A new socket has room for the first frame."""
+        with suppress(OSError):
+            if len(self._open) < MAX_CONNECTIONS:
+                sock.send(frames.encode(Kind.HELLO, self._hello()))
+                self._between_calls.register(sock, _NEXT_CALL)
+                self._open[sock.fileno()] = Connection(sock)
                 return
-            await connection.send(frames.encode(Kind.HELLO, self._hello()))
-            while True:
-                kind, body = await connection.receive()
+            refusal = errors.LimitExceeded(f"the guest has {MAX_CONNECTIONS} connections open")
+            sock.send(error_frame(refusal))
+        sock.close()
+
+    async def _serve(self, events: list[tuple[int, int]]) -> None:
+        """Answer what has arrived on one connection, and give that back to the call threads."""
+        connection = self._open[events[0][0]]
+        try:
+            connection.receive_some()
+            while frame := connection.next_frame():
+                kind, body = frame
                 if kind is Kind.CALL:
                     await connection.send(await self._answer(body, connection))
                 elif kind not in (Kind.ACK, Kind.DATA, Kind.END):  # These may trail their call.
                     raise ProtocolError(f"{kind.name} frame from the host")
-        except (Disconnected, ProtocolError):
-            pass
-        finally:
-            self._open -= 1
+            self._between_calls.modify(connection, _NEXT_CALL)
+        except Exception as error:
+            del self._open[connection.fileno()]
             connection.close()
             if not self._open:
-                heap.trim()
+                trim_heap()
+            if not isinstance(error, Disconnected | ProtocolError):
+                raise
 
     async def _answer(self, body: bytes, connection: Connection) -> bytes:
         method = frames.decode(body, _Envelope).method
@@ -102,36 +119,40 @@ class Server:
             if method not in self._calls:
                 raise Unsupported(f"the guest has no method {method[:64]!r}")
             call = msgspec.msgpack.decode(body, type=self._calls[method])
-            work = partial(self._run, call, connection)
+            if type(call) not in _SHORT:
+                await threads.to_loop()
             # A repeated start must go on to stream output, so the job table deduplicates it.
             if isinstance(call, Change) and not isinstance(call, Start):
-                return await self._ledger.once(call, work)
-            return await work()
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            return _error_frame(InvalidArgument(f"{method}: {error}"))
-        except ProtocolError:
-            raise
-        except GuestError as error:
-            return _error_frame(error)
+                return await self._ledger.once(call, partial(self._run, call, connection))
+        except (UnicodeDecodeError, msgspec.DecodeError, Unsupported, Conflict) as error:
+            return error_frame(error, method)
+        return await self._run(call, connection)
 
     async def _run(self, call: Call, connection: Connection) -> bytes:
+        self._activity.begin_call(call, connection)
         try:
-            with self._activity.during(call, connection):
-                result = await self._handlers[type(call)](call, connection)
-            return frames.encode(Kind.REPLY, Empty() if result is None else result)
+            result = await self._handlers[type(call)](call, connection) or _EMPTY_REPLY
+            return result if isinstance(result, bytes) else frames.encode(Kind.REPLY, result)
         except (Disconnected, ProtocolError):
             raise
-        except (OSError, GuestError) as error:
-            return _error_frame(error, call.method)
-        except (ValueError, OverflowError) as error:  # How `os` refuses a NUL or a huge number.
-            return _error_frame(InvalidArgument(f"{call.method}: {error}"))
         except Exception as error:
-            console.log_bug(error)
-            return _error_frame(GuestError(f"internal error in {call.method}: {error!r}"))
+            return error_frame(error, call.method)
         finally:
+            connection.on_traffic = None
+            self._activity.end(connection)
             if not isinstance(call, Ping) or call.release:  # A keep-alive frees nothing.
-                self._trimmer.trim_when_quiet()
+                signal.alarm(_QUIET_SECONDS)  # Its handler trims the heap.
 
 
-def _error_frame(error: OSError | GuestError, operation: str = "") -> bytes:
-    return frames.encode(Kind.ERROR, to_failure(error, operation))
+def trim_heap() -> None:
+    gc.collect()  # A failed call leaves cycles, which hold its buffers.
+    syscalls.return_free_memory()
+
+
+def error_frame(error: Exception, method: str = "") -> bytes:
+    if isinstance(error, OSError | GuestError):
+        return frames.encode(Kind.ERROR, errors.to_failure(error, method))
+    if isinstance(error, ValueError | OverflowError | msgspec.DecodeError):  # As for a NUL byte.
+        return error_frame(errors.InvalidArgument(f"{method}: {error}"))
+    console.log_bug(error)
+    return error_frame(GuestError(f"internal error in {method}: {error!r}"))

@@ -9,6 +9,7 @@ import sys
 from contextlib import closing, suppress
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import atheris
 import trio
@@ -61,11 +62,18 @@ def guest_frames(data):
     sock.recv = lambda size: next(waiting, b"")
     sock.sendmsg = lambda parts: sum(map(check_reply, parts))
     (connection := Connection(sock)).close = nothing
-    tasks = SimpleNamespace(start=nothing)
-    server = Server(
-        tasks, Ledger(), Machine().hello, Activity(), dict.fromkeys(leaves(base.Call), handler)
-    )
-    trio.run(server._serve, connection)
+    connection.fileno = nothing
+
+    async def serve():
+        handlers = dict.fromkeys(leaves(base.Call), handler)
+        server = Server(None, Ledger(), Machine().hello, Activity(), handlers)
+        server._between_calls = SimpleNamespace(modify=nothing)
+        server._open[0] = connection
+        while server._open:
+            await server._serve([(0, 0)])
+
+    with mock.patch("signal.alarm"):
+        trio.run(serve)
 
 
 def check_reply(frame):

@@ -3,9 +3,8 @@
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Callable
+from contextlib import suppress
 
 TEMPORARY = b".keelvm-"
 
@@ -32,12 +31,20 @@ class StagedFile:
             self.fd = os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode, dir_fd=dir_fd)
             self._temporary = name
 
-    def publish(self, name: bytes) -> bool:
-        """Give the file its name. Return whether that replaced another."""
+    def publish(self, name: bytes, *, is_there: bool = False) -> bool:
+        """Give the file its name. Return whether that replaced another.
+
+        `is_there` says that it is likely to, which saves a step.
+        """
         folder = self._dir_fd
         if self._temporary is None:
             source, proc = in_own_process(f"fd/{self.fd}")
-            return place(partial(os.link, source, src_dir_fd=proc, dst_dir_fd=folder), name, folder)
+            if not is_there:
+                with suppress(FileExistsError):
+                    os.link(source, name, src_dir_fd=proc, dst_dir_fd=folder)
+                    return False
+            os.link(source, temporary := temporary_name(), src_dir_fd=proc, dst_dir_fd=folder)
+            self._temporary = temporary
         replaced = _replace(self._temporary, name, folder)
         self._temporary = None
         return replaced
@@ -104,11 +111,15 @@ def make_parents(path: bytes) -> list[bytes]:
     return missing
 
 
-@contextmanager
-def naming(path: bytes) -> Iterator[None]:
+class naming:
     """Calls on descriptors and temporary names fail without the path that the caller knows."""
-    try:
-        yield
-    except OSError as error:
-        error.filename, error.filename2 = path, None
-        raise
+
+    def __init__(self, path: bytes) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, OSError):
+            error.filename, error.filename2 = self._path, None

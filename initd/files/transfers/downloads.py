@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Generator
 
-import trio
-
-from ...linux.accounts import Account
-from ...rpc.connection import Connection, Parts
-from .. import workers
+from ... import threads
+from ...linux.accounts import Account, run_as
+from ...rpc.connection import Connection
 
 Batches = Generator[list[bytes], None, None]
 
@@ -16,28 +14,21 @@ _BATCHES_PER_THREAD_RUN = 32  # Then the thread goes to whoever has been waiting
 async def send_batches(
     connection: Connection, user: str | None, start: Callable[[Account], Batches]
 ) -> None:
+    """A small remainder is left for the next `send`."""
     batches: Batches | None = None
-    unsent: Parts = []
 
     def send_some(account: Account) -> bool:
         nonlocal batches
         batches = batches or start(account)
-        for _ in range(_BATCHES_PER_THREAD_RUN):
-            if (batch := next(batches, None)) is None:
-                return False
-            unsent.extend(batch)
-            connection.send_in_thread(unsent)
-            if unsent:
-                break
-        return True
+        for count, batch in enumerate(batches, 1):
+            if not connection.send_in_thread(batch) or count == _BATCHES_PER_THREAD_RUN:
+                return True
+        return False
 
-    more = True
     try:
-        while more:
-            more = await workers.run_as(user, send_some)
-            await connection.send(*unsent)
-            unsent.clear()
-    finally:
-        if batches and more:
-            with trio.CancelScope(shield=True):
-                await workers.run(batches.close)
+        while await run_as(user, send_some):
+            await connection.send()
+    except Exception:
+        if batches:
+            await threads.run(batches.close)
+        raise

@@ -15,7 +15,7 @@ from vsock_rpc.wire.frames import Kind
 
 from ...linux import syscalls
 from ...linux.accounts import Account
-from ..workers import check_cancelled
+from ...threads import check_cancelled
 from .downloads import Batches
 
 _BATCH = 1 << 20

@@ -1,148 +1,107 @@
 """Uploads from the host. Each comes in parts, survives lost connections, and commits once."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Protocol
 
-import trio
-from msgspec import msgpack, structs
+from msgspec import structs
 
-from vsock_rpc.wire.errors import (
-    Conflict,
-    Failure,
-    GuestError,
-    InvalidArgument,
-    LimitExceeded,
-    ProtocolError,
-    from_failure,
-    to_failure,
-)
-from vsock_rpc.wire.files import Upload
+from vsock_rpc.wire.errors import Conflict, InvalidArgument, LimitExceeded, ProtocolError
+from vsock_rpc.wire.files import Unpack, Write
 
-from ...linux.accounts import Account
-from ...rpc.connection import Connection, stream_data
+from ... import threads
+from ...linux.accounts import Account, run_as
+from ...rpc.connection import Connection, Disconnected, stream_data
 from ...rpc.ledger import Ledger, check_same_arguments, fingerprint_of
+from ...rpc.owners import Owners
 from ...rpc.resumable import ResumableInput
-from .. import workers
+from ...rpc.server import error_frame
+from .trees import TreeSink
+from .writing import FileSink
 
 MAX_UPLOADS = 512
 
-
-class Sink(Protocol):
-    """Where a stream goes. All of it runs in a worker thread."""
-
-    def write(self, data: bytes) -> None: ...
-
-    def commit(self) -> None: ...
-
-    def close(self) -> None:
-        """Free everything. What was not committed leaves no trace."""
+Upload = Write | Unpack
 
 
-class _Transfer:
-    def __init__(
-        self, call: Upload, fingerprint: int, open_sink: Callable[[Account], Sink]
-    ) -> None:
+class _Transfer(ResumableInput):
+    def __init__(self, call: Upload, fingerprint: int) -> None:
+        super().__init__()
         self.call = call
         self.fingerprint = fingerprint
-        self.incoming = ResumableInput()
-        self._open_sink = open_sink
-        self._sink: Sink | None = None
+        self.sink: FileSink | TreeSink | None = None
 
-    async def receive_part(self, part: Upload, connection: Connection) -> None:
-        def receive_some(account: Account) -> bool:
-            """Returns whether the part has ended. If not, the host is slow."""
-            sink = self._sink = self._sink or self._open_sink(account)
-            while frame := connection.receive_in_thread():
-                workers.check_cancelled()
-                if (data := stream_data(frame)) is None:
+    def receive_some(self, part: Upload, connection: Connection, account: Account) -> bool:
+        """In a thread. Returns whether the part has ended. If not, the host is slow."""
+        if not self.sink:
+            self.sink = (
+                FileSink(part, account) if isinstance(part, Write) else TreeSink(part, account)
+            )
+        while frame := connection.receive_in_thread():
+            threads.check_cancelled()
+            data = stream_data(frame)
+            try:
+                if data is None:
                     if not part.more:
-                        _run_sink_step(sink.commit)
-                        self._sink = None
-                        sink.close()
+                        self.sink.commit()
+                        self.sink.close()
                     return True
-                data = self.incoming.skip_repeated(data)
-                _run_sink_step(partial(sink.write, data))
-                self.incoming.position += len(data)
-            return False
-
-        self.incoming.resume_at(part.offset)
-        while not await workers.run_as(self.call.user, receive_some):
-            await connection.wait_readable()
-
-    def close(self) -> None:
-        if self._sink:
-            with suppress(OSError):
-                self._sink.close()
+                self.sink.write(data := self.skip_repeated(data))
+                self.position += len(data)
+            except ProtocolError as error:  # The content's fault, so sending it again cannot help.
+                raise InvalidArgument(str(error)) from None
+        return False
 
 
 class Uploads:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, owners: Owners) -> None:
         self._ledger = ledger
+        self._owners = owners
         self._transfers: dict[str, _Transfer] = {}
+        owners.cleanups.append(self._abort_owned)
 
-    async def receive(
-        self, call: Upload, connection: Connection, open_sink: Callable[[Account], Sink]
-    ) -> None:
+    async def receive(self, call: Upload, connection: Connection) -> bytes | None:
+        self._owners.add_connection(call.owner, connection)
         fingerprint = fingerprint_of(structs.replace(call, age=0.0, offset=0, more=False))
-        if transfer := self._find(call, fingerprint, open_sink):
-            async with transfer.incoming.attempt():
-                if call.id in self._transfers:  # Or the earlier attempt has just finished it.
-                    await self._receive_part(transfer, call, connection)
-        record = self._ledger.find(call.id, fingerprint, 0)
-        if record and record.result:
-            raise from_failure(msgpack.decode(record.result, type=Failure))
-
-    async def abort(self, upload_id: str) -> None:
-        if transfer := self._transfers.get(upload_id):
-            await transfer.incoming.stop()
-            if upload_id in self._transfers:
-                await self._finish(transfer, Conflict("the upload was abandoned"))
-
-    async def abort_owned(self, owner: str) -> None:
-        for transfer in list(self._transfers.values()):
-            if transfer.call.owner == owner:
-                await self.abort(transfer.call.id)
-
-    def _find(
-        self, call: Upload, fingerprint: int, open_sink: Callable[[Account], Sink]
-    ) -> _Transfer | None:
         if transfer := self._transfers.get(call.id):
             check_same_arguments(transfer.fingerprint, fingerprint, f"id {call.id!r} was used")
         elif not self._ledger.find(call.id, fingerprint, call.age):
             if len(self._transfers) >= MAX_UPLOADS:
                 raise LimitExceeded(f"{MAX_UPLOADS} uploads are under way")
-            transfer = self._transfers[call.id] = _Transfer(call, fingerprint, open_sink)
-        return transfer
+            transfer = self._transfers[call.id] = _Transfer(call, fingerprint)
+        if transfer:
+            await transfer.attempt(connection, partial(self._receive_part, call, connection))
+        record = self._ledger.find(call.id, fingerprint, 0)
+        return record.result if record else None
 
-    async def _receive_part(
-        self, transfer: _Transfer, call: Upload, connection: Connection
-    ) -> None:
+    async def abort(self, upload_id: str) -> None:
+        if transfer := self._transfers.get(upload_id):
+            abandoned = Conflict("the upload was abandoned")
+            await transfer.attempt(None, partial(self._finish, upload_id, abandoned))
+
+    async def _abort_owned(self, owner: str) -> None:
+        for transfer in list(self._transfers.values()):
+            if transfer.call.owner == owner:
+                await self.abort(transfer.call.id)
+
+    async def _receive_part(self, call: Upload, connection: Connection) -> None:
+        if not (transfer := self._transfers.get(call.id)):
+            return  # The earlier attempt has just finished it.
         try:
-            await transfer.receive_part(call, connection)
-        except ProtocolError:
+            transfer.resume_at(call.offset)
+            while not await run_as(call.user, partial(transfer.receive_some, call, connection)):
+                await connection.wait_readable()
+        except (Disconnected, ProtocolError):
             raise
-        except (OSError, GuestError) as error:
-            await self._finish(transfer, error)
-        except (ValueError, OverflowError) as error:
-            await self._finish(transfer, InvalidArgument(f"{call.method}: {error}"))
+        except Exception as error:
+            await self._finish(call.id, error)
         else:
             if not call.more:
-                await self._finish(transfer, None)
+                await self._finish(call.id, None)
 
-    async def _finish(self, transfer: _Transfer, error: OSError | GuestError | None) -> None:
-        call = transfer.call
-        del self._transfers[call.id]
-        result = msgpack.encode(to_failure(error, call.method)) if error else b""
-        self._ledger.record(call.id, transfer.fingerprint, result)
-        if error:
-            with trio.CancelScope(shield=True):
-                await workers.run(transfer.close)
-
-
-def _run_sink_step(step: Callable[[], None]) -> None:
-    try:
-        step()
-    except ProtocolError as error:  # The content's fault, so sending it again cannot help.
-        raise InvalidArgument(str(error)) from None
+    async def _finish(self, upload_id: str, error: Exception | None) -> None:
+        if transfer := self._transfers.pop(upload_id, None):
+            result = error_frame(error, transfer.call.method) if error else b""
+            self._ledger.record(upload_id, transfer.fingerprint, result)
+            if error and transfer.sink:
+                with suppress(OSError):
+                    await threads.run(transfer.sink.close)

@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import nullcontext, suppress
 
 from vsock_rpc.disk.staging import (
     StagedFile,
@@ -32,9 +32,13 @@ class FileSink:
         self._old: os.stat_result | None = None
         self._stored = True
         self._new_folders: list[bytes] = []
-        with naming(self._path), ExitStack() as self._cleanup:
-            self._fd = self._open()
-            self._cleanup = self._cleanup.pop_all()
+        self._fds: list[int] = []
+        try:
+            with naming(self._path):
+                self._fd = self._open()
+        except BaseException:
+            self.close()
+            raise
 
     def write(self, data: bytes) -> None:
         with naming(self._path):
@@ -53,14 +57,21 @@ class FileSink:
                 os.fsync(self._fd)
             if self._staged:
                 with syscalls.own_ids() if self._old else nullcontext():
-                    self._staged.publish(self._name)
+                    self._staged.publish(self._name, is_there=bool(self._old))
             if durable:
                 with syscalls.own_ids():
                     self._sync_names()
 
     def close(self) -> None:
-        with syscalls.own_ids():
-            self._cleanup.close()
+        """What was not committed leaves no trace."""
+        staged, self._staged = self._staged, None
+        try:
+            if staged:
+                with syscalls.own_ids():
+                    staged.close()
+        finally:
+            while self._fds:
+                os.close(self._fds.pop())
 
     def _open(self) -> int:
         if self._path.endswith(b"/"):
@@ -89,7 +100,6 @@ class FileSink:
                 self._staged = StagedFile(self._folder, 0o600)
         else:
             self._staged = StagedFile(self._folder, 0o666 if self._call.mode is None else 0o600)
-        self._cleanup.callback(self._staged.close)
         return self._staged.fd
 
     def _inherit(self, old: os.stat_result) -> None:
@@ -111,7 +121,7 @@ class FileSink:
             sync_folder(self._keep(os.open(folder + b"/..", os.O_PATH)))
 
     def _keep(self, fd: int) -> int:
-        self._cleanup.callback(os.close, fd)
+        self._fds.append(fd)
         return fd
 
 

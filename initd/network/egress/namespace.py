@@ -25,9 +25,8 @@ async def make(runtime: int, children: Children) -> int:
         made = syscalls.open_network_namespace()
     try:
         child = await children.spawn(partial(_spawn, runtime, made))
-        child.on_exit = (ended := trio.Event()).set
-        with trio.move_on_after(0 if child.exit else _TIMEOUT):
-            await ended.wait()
+        with trio.move_on_after(_TIMEOUT):
+            await child.wait()
         if child.exit is None:
             os.kill(child.pid, signal.SIGKILL)
         if child.exit is None or os.WIFSIGNALED(child.exit.status):
