@@ -15,6 +15,7 @@ from ..streams import AsyncStream
 T = TypeVar("T")
 
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # By pid: a fork does not inherit the thread.
+_tasks: set[asyncio.Task[Any] | None] = set()  # The loop itself holds them only weakly.
 _lock = threading.Lock()
 
 
@@ -31,29 +32,40 @@ def _loop() -> asyncio.AbstractEventLoop:
 def run_blocking(function: Callable[[], Awaitable[T]]) -> T:
     """Block until `function` is done. Ctrl-C cancels it, and waits for it to clean up."""
     inbox: Inbox = SimpleQueue()
+    results: list[T] = []
+    errors: list[BaseException] = []
     scope: anyio.CancelScope | None = None
-    interrupted = False
+    interrupted = ended = False
 
-    async def run() -> Any:
-        nonlocal scope
+    # Not `run_coroutine_threadsafe`, whose two futures take longer than a short call's own work.
+    async def run() -> None:
+        nonlocal scope, ended
         caller.set(inbox)
-        with anyio.CancelScope() as scope:
-            if not interrupted:
-                return await function()
-        return None
+        _tasks.add(task := asyncio.current_task())
+        try:
+            with anyio.CancelScope() as scope:
+                if not interrupted:
+                    results.append(await function())
+        except BaseException as error:
+            errors.append(error)
+        _tasks.remove(task)
+        ended = True
+        inbox.put(None)
 
-    future = asyncio.run_coroutine_threadsafe(run(), _loop())
+    loop = _loop()
+    loop.call_soon_threadsafe(loop.create_task, run())
     try:
-        future.add_done_callback(lambda _: inbox.put(None))
         while callback := inbox.get():
             callback()
     except BaseException:
         interrupted = True
-        _loop().call_soon_threadsafe(lambda: scope.cancel() if scope else None)
-        future.exception()
+        loop.call_soon_threadsafe(lambda: scope.cancel() if scope else None)
+        while not ended:
+            inbox.get()
         raise
-    result: T = future.result()
-    return result
+    if errors:
+        raise errors.pop()  # Or its traceback would lead back to it.
+    return results.pop()
 
 
 def run_on_loop(function: Callable[[], T]) -> T:
