@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         Forward,
         Guest,
         Job,
+        Shell,
         Stdin,
         Stream,
         Tunnel,
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from .client.jobs.commands import JobOptions
     from .client.jobs.handle import AsyncJob, AsyncStdin
     from .client.jobs.results import Chunk, CommandFailed, Result, ServiceFailed
+    from .client.shell.handle import AsyncShell, ShellResult
     from .client.streams import AsyncStream
     from .client.tasks import Opening
     from .client.tunnels.forwards import AsyncForward
@@ -51,6 +53,7 @@ else:
             "Forward",
             "Guest",
             "Job",
+            "Shell",
             "Stdin",
             "Stream",
             "Tunnel",
@@ -63,6 +66,7 @@ else:
         "jobs.commands": ["JobOptions"],
         "jobs.handle": ["AsyncJob", "AsyncStdin"],
         "jobs.results": ["Chunk", "CommandFailed", "Result", "ServiceFailed"],
+        "shell.handle": ["AsyncShell", "ShellResult"],
         "streams": ["AsyncStream"],
         "tasks": ["Opening"],
         "tunnels.forwards": ["AsyncForward"],
@@ -84,6 +88,7 @@ __all__ = [
     "AsyncForward",
     "AsyncGuest",
     "AsyncJob",
+    "AsyncShell",
     "AsyncStdin",
     "AsyncStream",
     "AsyncTunnel",
@@ -113,6 +118,8 @@ __all__ = [
     "Result",
     "ServiceFailed",
     "ServiceInfo",
+    "Shell",
+    "ShellResult",
     "Stdin",
     "Stream",
     "Tunnel",

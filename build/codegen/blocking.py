@@ -35,6 +35,7 @@ TARGETS = [
             ("vsock_rpc/client/tunnels/forwards.py", "AsyncForward"),
             ("vsock_rpc/client/jobs/handle.py", "AsyncStdin"),
             ("vsock_rpc/client/jobs/handle.py", "AsyncJob"),
+            ("vsock_rpc/client/shell/handle.py", "AsyncShell"),
             ("vsock_rpc/client/guest.py", "AsyncGuest"),
             ("vsock_rpc/client/guest.py", "connect_async"),
         ],

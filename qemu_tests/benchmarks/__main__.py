@@ -15,6 +15,7 @@ from qemu_tests.benchmarks import (
     growth,
     mounts,
     native,
+    shell,
     starts,
     transfers,
 )
@@ -22,6 +23,7 @@ from qemu_tests.benchmarks.report import Report
 
 PARTS = [starts.starts, forks.forks, calls.calls, calls.small_files, calls.idle]
 PARTS += [
+    shell.shell,
     transfers.files,
     transfers.output,
     transfers.trees,

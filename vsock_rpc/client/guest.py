@@ -13,13 +13,14 @@ from ..wire.frames import Kind
 from ..wire.harnesses import ListServices, ServiceInfo
 from ..wire.jobs import JobInfo
 from ..wire.system import Info
-from .arguments import Text
+from .arguments import Text, User
 from .files.calls import AsyncFiles
 from .jobs import commands
 from .jobs.commands import Callback, JobOptions
 from .jobs.handle import AsyncJob
 from .jobs.output import Chunks
 from .jobs.results import MAX_OUTPUT, Chunk, CommandFailed, Result, ServiceFailed
+from .shell.handle import AsyncShell
 from .sources import Content, Source
 from .streams import AsyncStream
 from .tasks import Opening
@@ -269,6 +270,35 @@ class AsyncGuest:
         call = wire.Output(job, 0 if replay else info.output)
         output = Chunks(self._link, call, max_output=max_output, boot=exchange.boot)
         return AsyncJob(self._link, output, info.pid, text=text)
+
+    def shell(
+        self,
+        id: str | None = None,
+        *,
+        env: Mapping[str, str] | Mapping[bytes, bytes] | None = None,
+        workdir: Text | None = None,
+        user: User = None,
+        max_memory: int | str | None = None,
+        max_pids: int | None = None,
+        max_cpus: float | None = None,
+    ) -> Opening[AsyncShell]:
+        """Open a bash whose folder, variables and functions last between commands.
+
+        Without an `id`, it ends when it is closed, or with this client. With one, it goes on, and
+        any client joins it by that id. The other arguments are as for `run`, and hold for the
+        shell as a whole. To join, pass none of them or the same ones, or this raises `Conflict`.
+
+        Raises `Unsupported` if the guest has no bash.
+        """
+        options = JobOptions(
+            env=env,
+            workdir=workdir,
+            user=user,
+            max_memory=max_memory,
+            max_pids=max_pids,
+            max_cpus=max_cpus,
+        )
+        return Opening(AsyncShell(self._link, id, options)._open())
 
     def logs(self, job: str) -> AsyncStream[Chunk]:
         """Iterate over the output that the guest has kept of a job, without waiting for more.

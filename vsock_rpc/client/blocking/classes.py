@@ -16,6 +16,7 @@ from ..guest import PATIENCE, AsyncGuest, connect_async
 from ..jobs.commands import Callback, JobOptions
 from ..jobs.handle import AsyncJob, AsyncStdin
 from ..jobs.results import MAX_OUTPUT, Chunk, Data_co, Result
+from ..shell.handle import AsyncShell, ShellResult
 from ..sources import Content
 from ..streams import AsyncStream, T
 from ..tunnels.forwards import AsyncForward
@@ -479,6 +480,101 @@ class Job(Generic[Data_co]):
         run_blocking(lambda: self._inner.resize(rows, columns))
 
 
+class Shell:
+    """A bash whose folder, variables and functions last between commands, made by `shell`.
+
+    It runs one command at a time, and others wait for their turn. It has the `id` that it was
+    opened with, or None.
+    """
+
+    _inner: AsyncShell
+
+    def __init__(self, inner: AsyncShell) -> None:
+        self._inner = inner
+        self.id = inner.id
+
+    def __repr__(self) -> str:
+        return repr(self._inner).replace(type(self._inner).__name__, type(self).__name__, 1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        run_blocking(lambda: self._inner.__aexit__(*exc_info))
+
+    @overload
+    def run(
+        self,
+        command: str | bytes,
+        *,
+        timeout: float | None = None,
+        check: bool = False,
+        text: Literal[False] = False,
+        on_stdout: Callable[[bytes], object] | None = None,
+        on_stderr: Callable[[bytes], object] | None = None,
+        max_output: int | None = MAX_OUTPUT,
+    ) -> ShellResult[bytes]: ...
+    @overload
+    def run(
+        self,
+        command: str | bytes,
+        *,
+        timeout: float | None = None,
+        check: bool = False,
+        text: Literal[True],
+        on_stdout: Callable[[str], object] | None = None,
+        on_stderr: Callable[[str], object] | None = None,
+        max_output: int | None = MAX_OUTPUT,
+    ) -> ShellResult[str]: ...
+    @overload
+    def run(
+        self,
+        command: str | bytes,
+        *,
+        timeout: float | None = None,
+        check: bool = False,
+        text: bool,
+        on_stdout: Callback | None = None,
+        on_stderr: Callback | None = None,
+        max_output: int | None = MAX_OUTPUT,
+    ) -> ShellResult: ...
+    def run(
+        self,
+        command: str | bytes,
+        *,
+        timeout: float | None = None,
+        check: bool = False,
+        text: bool = False,
+        on_stdout: Callback | None = None,
+        on_stderr: Callback | None = None,
+        max_output: int | None = MAX_OUTPUT,
+    ) -> ShellResult:
+        """Run a command in the shell, with /dev/null as its stdin, and return its result.
+
+        The arguments are as for a guest's `run`. A `timeout`, a cancel, Ctrl-C or an exception in
+        a callback ends the command and the processes that it started, and the shell goes on.
+        """
+        return run_blocking(
+            lambda: self._inner.run(
+                command,
+                timeout=timeout,
+                check=check,
+                text=text,
+                on_stdout=on_stdout,
+                on_stderr=on_stderr,
+                max_output=max_output,
+            )
+        )
+
+    def kill(self) -> None:
+        """End the shell and all that it has started. The next command gets a new shell."""
+        run_blocking(self._inner.kill)
+
+    def close(self) -> None:
+        """Leave a shell that has an id. One that has none is ended, with all that it started."""
+        run_blocking(self._inner.aclose)
+
+
 class Guest:
     """A client of one guest, made by `connect`. It has an `address`, and `files`.
 
@@ -700,6 +796,39 @@ class Guest:
         return Job(
             run_blocking(
                 lambda: self._inner.attach(job, replay=replay, text=text, max_output=max_output)
+            )
+        )
+
+    def shell(
+        self,
+        id: str | None = None,
+        *,
+        env: Mapping[str, str] | Mapping[bytes, bytes] | None = None,
+        workdir: Text | None = None,
+        user: User = None,
+        max_memory: int | str | None = None,
+        max_pids: int | None = None,
+        max_cpus: float | None = None,
+    ) -> Shell:
+        """Open a bash whose folder, variables and functions last between commands.
+
+        Without an `id`, it ends when it is closed, or with this client. With one, it goes on, and
+        any client joins it by that id. The other arguments are as for `run`, and hold for the
+        shell as a whole. To join, pass none of them or the same ones, or this raises `Conflict`.
+
+        Raises `Unsupported` if the guest has no bash.
+        """
+        return Shell(
+            run_blocking(
+                lambda: self._inner.shell(
+                    id,
+                    env=env,
+                    workdir=workdir,
+                    user=user,
+                    max_memory=max_memory,
+                    max_pids=max_pids,
+                    max_cpus=max_cpus,
+                )
             )
         )
 
