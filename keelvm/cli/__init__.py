@@ -27,6 +27,7 @@ _MODULES = {
     "sandboxes": "run start stop restart rm extend console export prune",
     "serve": "serve",
     "snapshots": "snapshot fork pause resume",
+    "ssh": "ssh-config ssh-proxy",
     "transfers": "cp forward",
 }
 # The sections of --help, by their modules. All others go into the last.

@@ -15,21 +15,9 @@ from msgspec import structs
 from vsock_rpc import Job, JobInfo, NoSuchJob
 
 from ...blocking import Sandbox
+from ...server.login import LOGIN_SHELL
 from .. import params, refusals, terminal
 from ..output import moment, say, show, show_json, show_table
-
-# /etc/profile sets PATH anew. What the image and the harnesses had in it is put back.
-_LOGIN = r"""
-KEELVM_PATH=$PATH KEELVM_SHELL='
-    IFS=:
-    for folder in $KEELVM_PATH; do
-        case :$PATH: in *:"$folder":*) ;; *) lost=$lost$folder: ;; esac
-    done
-    PATH=$lost$PATH
-    unset KEELVM_PATH KEELVM_SHELL
-    exec "$SHELL"
-' exec "$SHELL" -l -c 'exec sh -c "$KEELVM_SHELL"'
-"""
 
 
 @click.command("exec", cls=params.NameThenCommand)
@@ -50,7 +38,7 @@ def shell(name: str, **options: Any) -> int:
     """Open a login shell. Ctrl-P Ctrl-Q detaches."""
     with Sandbox.connect(name) as box:
         options = with_environment(**options)
-        return execute(box, _LOGIN, interactive=True, tty=os.isatty(0), **options)
+        return execute(box, LOGIN_SHELL, interactive=True, tty=os.isatty(0), **options)
 
 
 @click.command()

@@ -1,0 +1,1 @@
+"""An SSH server for one connection on stdin and stdout, which serves it by calls on a guest."""
