@@ -3,22 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .errors import (
-    AlreadyRunning,
-    BootError,
-    CannotRestore,
-    NoSuchSandbox,
-    NoSuchSnapshot,
-    NotRunning,
-    SandboxError,
-)
-
 if TYPE_CHECKING:
     from vsock_rpc import __version__  # noqa: F401
 
     from .blocking import Sandbox
     from .config.generated import VmOptions
     from .egress.log import EgressRecord
+    from .errors import (
+        AlreadyRunning,
+        BootError,
+        CannotRestore,
+        NoSuchSandbox,
+        NoSuchSnapshot,
+        NotRunning,
+        SandboxError,
+    )
     from .home.listing import SandboxInfo, SnapshotInfo
     from .pool import AsyncPool, Pool
     from .sandbox import AsyncSandbox
@@ -27,8 +26,10 @@ else:
     def __getattr__(name):
         if name == "__version__":
             return import_module("vsock_rpc").__version__
-        # A supervisor has no use for these, and each start waits for its imports.
+        # Each start waits for a supervisor's imports, and each pytest run for our plugin's.
         if name in __all__:
+            if error := getattr(import_module(".errors", __name__), name, None):
+                return error
             module = {"Sandbox": ".blocking", "Pool": ".pool", "AsyncPool": ".pool"}.get(name)
             return getattr(import_module(module or ".sandbox", __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""keelvm in other tools. Each module stands on the public API alone."""
