@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import trio
 
 import vsock_rpc
 from tests.support import Raw, eventually, noise, seq, sh
@@ -228,6 +229,16 @@ def test_an_exception_in_a_callback_ends_the_command(guest, shell):
         shell.run("kept=yes; sleep 600 & echo $!; wait; kept=no", on_stdout=fail)
     assert not is_running(guest, raised.value.args[0])
     assert said(shell, "echo $kept") == ("yes\n", "", 0)
+
+
+async def test_a_cancel_ends_the_command_and_tasks_take_turns(address, work):
+    async with vsock_rpc.connect_async(address) as guest, guest.shell(workdir=work) as shell:
+        with trio.CancelScope() as scope:
+            await shell.run("n=1; echo a; sleep 600; n=9", on_stdout=lambda _: scope.cancel())
+        async with trio.open_nursery() as nursery:
+            for _ in range(3):
+                nursery.start_soon(shell.run, "((n++))")
+        assert (await shell.run("echo $n")).stdout == b"4\n"
 
 
 def test_clients_join_by_id_and_take_turns(address, guest, work, name):

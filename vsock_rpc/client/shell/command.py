@@ -59,7 +59,7 @@ class Command:
                 group.start_soon(self._clear_the_way)
             with reading:
                 end = await self.relay.read(streams, deliver)
-            await self._interrupting.acquire()  # Some of its processes may outlast the command.
+            await self._interrupting.acquire()  # Processes may outlast an interrupted command.
         self._interrupting.release()
         if end is None:
             end = await self._end_of_job()
@@ -113,7 +113,8 @@ class Command:
                 if self._name in entries:
                     return
                 if entries and not (last := next(reversed(entries.values()))).ended:
-                    await interrupting.interrupt_if_lost(self.shell, last)
+                    async with self._interrupting:
+                        await interrupting.interrupt_if_lost(self.shell, last)
 
     async def _end_of_job(self) -> End:
         """The relay has ended in the middle of the command, as it does with the shell's job."""

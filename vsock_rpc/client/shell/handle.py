@@ -139,12 +139,11 @@ class AsyncShell:
 
     async def kill(self) -> None:
         """End the shell and all that it has started. The next command gets a new shell."""
-        with suppress(GuestRebooted):
-            if self._shell and not await self._shell.has_ended():
-                await self._shell.kill()
-                return
-        if self.id is not None and (shell := await jobs.find(self._link, self.id)):
-            await shell.kill()
+        # Another handle may have started a newer job for the id.
+        newest = None if self.id is None else await jobs.find(self._link, self.id)
+        for shell in filter(None, (self._shell, newest)):
+            with suppress(GuestRebooted):
+                await shell.kill()
 
     async def aclose(self) -> None:
         """Leave a shell that has an id. One that has none is ended, with all that it started."""
