@@ -13,13 +13,13 @@ from vsock_rpc.wire.frames import FrameReader, Kind
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 
 
-def read_all(data, step):
+def read_all(data, step, take=FrameReader.next):
     """Raw frames come in pieces, so neighbours of one kind are joined."""
     reader, found = FrameReader(), []
     for start in range(0, len(data), step):
         reader.feed(data[start : start + step])
-        while frame := reader.next():
-            add(found, *frame)
+        while frame := take(reader):
+            add(found, frame[0], bytes(frame[1]))
     return found, reader.at_boundary
 
 
@@ -36,7 +36,7 @@ def test_frames_survive_any_splitting(sent, step):
     for frame in sent:
         add(expected, *frame)
     data = b"".join(frames.header(kind, len(body)) + body for kind, body in sent)
-    assert read_all(data, step) == (expected, True)
+    assert read_all(data, step) == read_all(data, step, FrameReader.next_view) == (expected, True)
     if data:
         assert not read_all(data[:-1], step)[1]
 

@@ -98,8 +98,8 @@ class Log:
         """A batch of what lies between two offsets, the first no earlier than `start`."""
         found = self._from(offset)
         batch = []
-        stop = min(stop, offset + _BATCH)
-        while found and offset < stop:
+        limit = offset + _BATCH  # It falls between chunks, since cutting one copies it.
+        while found and offset < stop and offset + len(found[-1][1]) <= limit:
             kind, data = found.pop()
             batch.append((kind, data[: stop - offset]))
             offset += len(data)

@@ -211,18 +211,17 @@ def thread_ids(uid: int, gid: int, groups: Sequence[int], *, real: bool) -> Iter
             switch(*before)
 
 
-@contextmanager
-def own_ids() -> Iterator[None]:
+class own_ids:
     """Inside `thread_ids(real=False)`, take our own effective user back for a moment."""
-    theirs, ours = os.geteuid(), os.getuid()
-    if theirs == ours:
-        yield
-        return
-    _syscall(_SYS_SETRESUID, -1, ours, -1)
-    try:
-        yield
-    finally:
-        _syscall(_SYS_SETRESUID, -1, theirs, -1)
+
+    def __enter__(self) -> None:
+        self._theirs, self._ours = os.geteuid(), os.getuid()
+        if self._theirs != self._ours:
+            _syscall(_SYS_SETRESUID, -1, self._ours, -1)
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._theirs != self._ours:
+            _syscall(_SYS_SETRESUID, -1, self._theirs, -1)
 
 
 def check_writable(fd: int) -> None:

@@ -18,7 +18,7 @@ from ..tasks import helper_tasks
 # A receive asks for no more than it is likely to get. A large buffer that is cut down to size
 # afterwards leaves holes in the heap, and PID 1 would grow.
 _SMALL_RECEIVE = 4 << 10
-_LARGE_RECEIVE = 256 << 10
+_LARGE_RECEIVE = 1 << 20  # The socket's whole buffer. A receive waits for half of that.
 # A thread moves bulk data itself, which saves a trip through the loop for each piece.
 # It waits only this long for the host, so that a slow one cannot tie the thread up.
 _THREAD_TIMEOUT_MS = 50
@@ -121,7 +121,7 @@ class Connection:
         """The next of those that have been received."""
         if (frame := self._reader.next()) is None:
             # Or vsock would wake us for each packet of 4 KiB.
-            low_water = min(self._reader.promised, _LARGE_RECEIVE) or 1
+            low_water = min(self._reader.promised, _LARGE_RECEIVE // 2) or 1
             if low_water != self._low_water:
                 self._low_water = low_water
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, low_water)
@@ -129,7 +129,7 @@ class Connection:
 
     def receive_some(self) -> None:
         try:
-            data = self._socket.recv(max(self._low_water, _SMALL_RECEIVE))
+            data = self._socket.recv(min(self._reader.promised + _SMALL_RECEIVE, _LARGE_RECEIVE))
         except BlockingIOError:
             return
         except OSError as error:

@@ -30,8 +30,8 @@ from .ledger import Ledger
 MAX_CONNECTIONS = 1000
 
 # These are written so that a call thread may run them. All others move to the loop first.
-_SHORT = {Ping, Start, files.Read, files.Write, files.List, files.Stat, files.GetXattrs}
-_SHORT |= {files.Mkdir, files.Remove, files.Symlink, files.SetAttributes}
+_THREADED = {Ping, Start, files.Read, files.Write, files.Pack, files.Unpack, files.List, files.Stat}
+_THREADED |= {files.GetXattrs, files.Mkdir, files.Remove, files.Symlink, files.SetAttributes}
 _QUIET_SECONDS = 1
 _EMPTY_REPLY = frames.encode(Kind.REPLY, Empty())
 _NEXT_CALL = select.EPOLLIN | select.EPOLLONESHOT
@@ -119,7 +119,7 @@ class Server:
             if method not in self._calls:
                 raise Unsupported(f"the guest has no method {method[:64]!r}")
             call = msgspec.msgpack.decode(body, type=self._calls[method])
-            if type(call) not in _SHORT:
+            if type(call) not in _THREADED:
                 await threads.to_loop()
             # A repeated start must go on to stream output, so the job table deduplicates it.
             if isinstance(call, Change) and not isinstance(call, Start):

@@ -32,6 +32,18 @@ def test_sizes_at_the_edges_of_batches(guest, work, size):
     assert guest.files.read(f"{work}/f") == noise(size)
 
 
+def test_a_source_that_fails_after_whole_parts_leaves_the_old_content(guest, work):
+    def pieces():
+        yield from [bytes(3 << 20)] * 3
+        raise ZeroDivisionError
+
+    guest.files.write(path := f"{work}/file", "old")
+    with pytest.raises(ZeroDivisionError):
+        guest.files.write(path, pieces())
+    assert guest.files.read(path) == b"old"
+    assert [entry.path for entry in guest.files.list(work)] == [path]
+
+
 def test_a_range_can_be_read(guest, work):
     guest.files.write(f"{work}/f", "0123456789")
     read = guest.files.read

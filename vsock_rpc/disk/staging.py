@@ -34,7 +34,7 @@ class StagedFile:
     def publish(self, name: bytes, *, is_there: bool = False) -> bool:
         """Give the file its name. Return whether that replaced another.
 
-        `is_there` says that it is likely to, which saves a step.
+        `is_there` says that the caller has seen a regular file of that name, which saves two steps.
         """
         folder = self._dir_fd
         if self._temporary is None:
@@ -45,7 +45,9 @@ class StagedFile:
                     return False
             os.link(source, temporary := temporary_name(), src_dir_fd=proc, dst_dir_fd=folder)
             self._temporary = temporary
-        replaced = _replace(self._temporary, name, folder)
+        if is_there:
+            os.rename(self._temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
+        replaced = is_there or _replace(self._temporary, name, folder)
         self._temporary = None
         return replaced
 

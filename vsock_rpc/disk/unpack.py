@@ -73,7 +73,7 @@ class Unpacker:
     def write(self, data: bytes) -> None:
         self._reader.feed(data)
         try:
-            while frame := self._reader.next():
+            while frame := self._reader.next_view():
                 kind, body = frame
                 if kind is Kind.DATA and self._file:
                     self._charge(len(body) or _ENTRY_COST)

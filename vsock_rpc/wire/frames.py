@@ -47,7 +47,7 @@ def encode(kind: Kind, message: object) -> bytes:
     return header(kind, len(body)) + body
 
 
-def decode(body: bytes, expected: type[T]) -> T:
+def decode(body: bytes | memoryview, expected: type[T]) -> T:
     try:
         return msgspec.msgpack.decode(body, type=expected)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -92,6 +92,21 @@ class FrameReader:
 
     def next(self) -> Frame | None:
         """The next frame, or None until more is fed. A bad header raises `ProtocolError`."""
+        if not (ready := self._advance()):
+            return None
+        return ready[0], self._take(ready[1])
+
+    def next_view(self) -> tuple[Kind, bytes | memoryview] | None:
+        """The same, but a raw body is not copied out of what was fed."""
+        if not (ready := self._advance()):
+            return None
+        kind, count = ready
+        if kind in RAW and count:
+            return kind, memoryview(self._pieces[0])[self._step(count)]
+        return kind, self._take(count)
+
+    def _advance(self) -> tuple[Kind, int] | None:
+        """The kind and size of a body that is here. The caller must take it."""
         if self._kind is None:
             if self._size < _HEADER.size:
                 return None
@@ -104,21 +119,24 @@ class FrameReader:
         self._left -= count
         if not self._left:
             self._kind = None
-        return kind, self._take(count)
+        return kind, count
 
     def _take(self, count: int) -> bytes:
-        self._size -= count
         parts = []
         while count:
-            piece = self._pieces[0]
-            part = piece[self._skip : self._skip + count]
-            parts.append(part)
-            count -= len(part)
-            self._skip += len(part)
-            if self._skip == len(piece):
-                self._pieces.popleft()
-                self._skip = 0
+            parts.append(self._pieces[0][self._step(count)])
+            count -= len(parts[-1])
         return b"".join(parts)
+
+    def _step(self, most: int) -> slice:
+        """Pass over some of the first piece, and return where in it that was."""
+        start, length = self._skip, len(self._pieces[0])
+        self._skip = stop = min(start + most, length)
+        self._size -= stop - start
+        if stop == length:
+            self._pieces.popleft()
+            self._skip = 0
+        return slice(start, stop)
 
 
 def _parse_header(data: bytes) -> tuple[Kind, int]:

@@ -21,7 +21,9 @@ _KERNEL_FILESYSTEMS = {0x9FA0, 0x62656572, 0x63677270, 0x64626720, 0x74726163}
 
 def is_stored(fd: int, status: os.stat_result) -> bool:
     """Whether this is ordinary content, and not a device or a kernel setting."""
-    return stat.S_ISREG(status.st_mode) and syscalls.filesystem_magic(fd) not in _KERNEL_FILESYSTEMS
+    if status.st_blocks or not stat.S_ISREG(status.st_mode):  # The kernel's files have no blocks.
+        return stat.S_ISREG(status.st_mode)
+    return syscalls.filesystem_magic(fd) not in _KERNEL_FILESYSTEMS
 
 
 def refuse_fifo(status: os.stat_result, path: bytes) -> None:

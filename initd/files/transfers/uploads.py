@@ -37,7 +37,6 @@ class _Transfer(ResumableInput):
                 FileSink(part, account) if isinstance(part, Write) else TreeSink(part, account)
             )
         while frame := connection.receive_in_thread():
-            threads.check_cancelled()
             data = stream_data(frame)
             try:
                 if data is None:

@@ -3,8 +3,15 @@
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import (
+    ExitStack,
+    asynccontextmanager,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from functools import partial
 from typing import TypeVar
 
@@ -19,9 +26,9 @@ from ...wire.files import Abort, Export, Opened, Pack, Read, Unpack, Upload
 from ...wire.frames import Frame, Kind
 from ...wire.units import format_size
 from ..callbacks import call_back
-from ..sources import Source, data_frames
+from ..sources import Source
 from ..streams import AsyncStream
-from ..tasks import in_thread
+from ..tasks import helper_tasks, in_thread
 from ..transport.link import Link
 from ..transport.retries import Exchange, Request
 from .expecting import Expect, Expectation
@@ -30,28 +37,29 @@ T = TypeVar("T")
 Progress = Callable[[int], object]
 
 _ABORT_TIMEOUT = 5.0
+_PART = frames.MAX_BODY
 _WRITE_BATCH = 4 << 20
 _MAX_EMPTY = 1000
 
 
 async def upload(link: Link, call: Upload, source: Source, progress: Progress | None) -> None:
     """Each part is kept until the guest has it, so that even an iterator can be resumed."""
-    boot, offset = None, 0
+    boot, offset, more = None, 0, True
     link.leases.add(call.id)
     try:
-        while True:
-            data = await source.read(frames.MAX_BODY)
-            part = structs.replace(call, offset=offset, more=not source.ended)
-            exchange = Exchange(link, part, boot, request=_part_request(part, data))
+        pieces = await _read_part(source)
+        while more:
+            more = not source.ended
+            part = structs.replace(call, offset=offset, more=more)
+            exchange = Exchange(link, part, boot, request=_part_request(part, pieces))
+            offset += sum(map(len, pieces))
             try:
-                await exchange.result()
+                async with _reading_ahead(source) if more else nullcontext(pieces) as pieces:
+                    await exchange.result()
+                    if progress:
+                        await call_back(progress, offset)
             finally:
                 boot = exchange.boot
-            offset += len(data)
-            if progress:
-                await call_back(progress, offset)
-            if source.ended:
-                return
     except BaseException as error:
         if boot and not isinstance(error, GuestLost):
             with anyio.move_on_after(_ABORT_TIMEOUT, shield=True), suppress(GuestError):
@@ -61,8 +69,40 @@ async def upload(link: Link, call: Upload, source: Source, progress: Progress | 
         link.leases.discard(call.id)
 
 
-def _part_request(part: Upload, data: memoryview) -> Request:
-    return lambda age: data_frames(frames.encode(Kind.CALL, structs.replace(part, age=age)), data)
+async def _read_part(source: Source) -> list[memoryview]:
+    """A whole part: what an earlier read left over would otherwise take a round trip by itself."""
+    pieces, left = [], _PART
+    while left and not source.ended:
+        pieces.append(await source.read(left))
+        left -= len(pieces[-1])
+    return pieces
+
+
+@asynccontextmanager
+async def _reading_ahead(source: Source) -> AsyncIterator[list[memoryview]]:
+    """Fill the list with the next part while the body runs, so that the guest need not wait."""
+    pieces: list[memoryview] = []
+    sent, done = anyio.Event(), anyio.Event()
+
+    async def read() -> None:
+        try:
+            pieces.extend(await _read_part(source))
+        except Exception:
+            await sent.wait()  # Or the abort could overtake the part that is on its way.
+            raise
+        done.set()
+
+    async with helper_tasks() as group:
+        group.start_soon(read)
+        yield pieces
+        sent.set()
+        await done.wait()
+
+
+def _part_request(part: Upload, pieces: list[memoryview]) -> Request:
+    size = sum(map(len, pieces))
+    data: list[bytes | memoryview] = [frames.header(Kind.DATA, size), *pieces] if size else []
+    return lambda age: [frames.encode(Kind.CALL, structs.replace(part, age=age)), *data, frames.END]
 
 
 class Download(AsyncStream[T]):
