@@ -15,6 +15,8 @@ from tests.support import KEELVM, noise, sh
 
 SIZE = 256 << 20
 AGENT, FLOOR = "qemu-guest-agent", "bare vsock"
+ROUNDS = 9
+AGENT_SHARE = 32  # It would take minutes for the whole size, so its time for a part is scaled up.
 
 
 def make_file(path, size):
@@ -35,6 +37,8 @@ def files(report, scratch):
     with calls.start() as box:
         box.files.upload(source, "/big")
         agent, floor = peers.GuestAgent(box), floors.Copier(box, SIZE)
+        part = make_file(scratch / "part", SIZE // AGENT_SHARE)
+        box.files.upload(part, "/part")
         agent.tune(make_file(scratch / "trial", 4 << 20))
 
         def prepare():
@@ -48,16 +52,16 @@ def files(report, scratch):
         outward = {
             FLOOR: clocked(lambda: floor.receive(copy)),
             "keelvm": clocked(lambda: box.files.download("/big", copy)),
-            AGENT: clocked(lambda: agent.download("/big", copy)),
+            AGENT: lambda: AGENT_SHARE * timed(lambda: agent.download("/part", part)),
         }
         inward = {
             FLOOR: clocked(lambda: floor.send(source)),
             "keelvm": clocked(lambda: box.files.upload(source, "/copy")),
-            AGENT: clocked(lambda: agent.upload(source, "/copy")),
+            AGENT: lambda: AGENT_SHARE * timed(lambda: agent.upload(part, "/part")),
         }
         for way, contenders, least in (("out", outward, 10), ("in", inward, 5)):
             title = f"256 MiB file {way}"
-            seconds = report.race(title, contenders, 5, prepare, slow=[AGENT])
+            seconds = report.race(title, contenders, ROUNDS, prepare, slow=[AGENT])
             for peer, bound in {AGENT: least, FLOOR: 0.8}.items():
                 ratio = seconds[peer] / seconds["keelvm"]
                 report.target(f"{title}, against {peer}", ratio, least=bound, chart=True)
@@ -77,7 +81,7 @@ def output(report, scratch):
             "keelvm": clocked(cat),
             openssh: clocked(lambda: ssh.run("cat /big")),
         }
-        seconds = report.race("256 MiB of a job's stdout", contenders, 5, slow=[openssh])
+        seconds = report.race("256 MiB of a job's stdout", contenders, ROUNDS, slow=[openssh])
         for name, peer, least in (("ssh", openssh, 1), (FLOOR, FLOOR, 0.8)):
             ratio = seconds[peer] / seconds["keelvm"]
             report.target(f"256 MiB of stdout, against {name}", ratio, least=least, chart=True)
