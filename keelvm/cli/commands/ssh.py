@@ -1,9 +1,12 @@
 """The commands through which OpenSSH reaches a sandbox."""
 
 import os
+import signal
 
 import anyio
 import click
+
+from vsock_rpc.internal import helper_tasks
 
 from ...errors import require_extra
 from ...sandbox import AsyncSandbox
@@ -26,8 +29,19 @@ def ssh_proxy(host: str) -> None:
     require_extra("ssh", "ssh", ["asyncssh"])
     from ...server.ssh import config, server
 
+    heeded = [n for n in (signal.SIGHUP, signal.SIGINT) if signal.getsignal(n) != signal.SIG_IGN]
+
     async def serve() -> None:
-        async with AsyncSandbox.connect(host.removesuffix(config.SUFFIX)) as box:
-            await server.serve(box)
+        # ssh sends HUP as it leaves. As an exception, that could land anywhere in the event loop.
+        with anyio.open_signal_receiver(signal.SIGTERM, *heeded) as signals:
+            async with helper_tasks() as group:
+
+                async def end_at_signal() -> None:
+                    await anext(signals)
+                    group.cancel_scope.cancel()
+
+                group.start_soon(end_at_signal)
+                async with AsyncSandbox.connect(host.removesuffix(config.SUFFIX)) as box:
+                    await server.serve(box)
 
     anyio.run(serve, backend="asyncio")

@@ -66,7 +66,8 @@ async def serve(guest: AsyncGuest) -> None:
             # A client prefers ChaCha20, for which asyncssh sets up three ciphers for each packet.
             encryption_algs=["aes128-gcm@openssh.com", "aes256-gcm@openssh.com"],
         )
-        await connection.wait_closed()
+        async with connection:
+            await connection.wait_closed()
     await asyncio.to_thread(copying_out.join, 1)
 
 
