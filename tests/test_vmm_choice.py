@@ -143,3 +143,12 @@ def test_doctor_names_what_a_qemu_lacks(install_qemu, version, without, status, 
     install_qemu(version, without)
     finding = json.loads(keelvm("doctor", "--json").stdout)["QEMU"]
     assert (finding["status"], words in finding["detail"]) == (status, True)
+
+
+def test_a_large_guest_reports_no_more_blocks_than_firecracker_can_map():
+    def blocks_in_kb(vmm):
+        chosen = choice.Choice(vmm, "1.15.1", "kvm")
+        return [4 << chosen.reporting_order(mb << 20) for mb in (256, 1024, 1025, 8192, 1 << 20)]
+
+    assert blocks_in_kb("qemu") == [32] * 5
+    assert blocks_in_kb("firecracker") == [32, 32, 64, 256, 4096]

@@ -38,8 +38,6 @@ from .resolve import UNBUILT, resolve
 log = logging.getLogger("keelvm")
 
 ARGUMENTS = ["quiet", "keelvm.init", "keelvm.hold", "keelvm.root=/dev/vda"]
-# The guest gives back free blocks of 32 kB. Of 2 MB, the default, few are ever free as a whole.
-ARGUMENTS += ["page_reporting.page_reporting_order=3"]
 # At random addresses, an emulator has to translate each program anew for each run.
 # docs/security.md says what these give up.
 _EMULATED = ["norandmaps", "mitigations=off", "init_on_alloc=0", "noreplace-smp", "no_timer_check"]
@@ -149,7 +147,8 @@ def _cold(given: VmOptions, stored: Config | None, *, is_bare: bool = False) -> 
         config.image = store.add(making.base_image(bases.BY_NAME[config.source or ""]))
     disks = {"image.sqfs": config.image} if config.image else {}
     disks |= {_harness_file(name): digest for name, digest in config.harnesses.items()}
-    arguments = [*ARGUMENTS, f"keelvm.disks={len(disks)}"]
+    reporting = f"page_reporting.page_reporting_order={chosen.reporting_order(config.memory)}"
+    arguments = [*ARGUMENTS, reporting, f"keelvm.disks={len(disks)}"]
     if network:
         arguments += network.arguments
     if has_mounts:

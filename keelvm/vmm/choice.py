@@ -23,6 +23,9 @@ DRIVERS: dict[str, type[Vmm]] = {"qemu": Qemu, "firecracker": Firecracker}
 # Debian's 10.0 gives its own guests larger virtio queues than 11.1 loads.
 _UPGRADES = {"pc-q35-7.2": {(7, 2), (10, 0), (11, 1)}}
 
+_SMALLEST_REPORT = 3  # 32 kB. Of 2 MB, the kernel's default, few blocks are ever free as a whole.
+_LARGEST_REPORT = 10  # The kernel has no larger free blocks.
+
 _versions: dict[str, str] = {}
 
 
@@ -35,6 +38,16 @@ class Choice(NamedTuple):
     @property
     def takes_free_pages_back(self) -> bool:
         return self.vmm == "qemu" or series(self.version) >= firecracker.REPORTS_FREE_PAGES_SINCE
+
+    def reporting_order(self, memory: int) -> int:
+        """The guest is to report free blocks of at least 2 to this power of pages."""
+        order = _SMALLEST_REPORT
+        if self.vmm == "firecracker":
+            while (
+                order < _LARGEST_REPORT and memory >> (12 + order) > firecracker.MAX_REPORTED_BLOCKS
+            ):
+                order += 1
+        return order
 
     def __str__(self) -> str:
         cpu = f" on CPU {self.host_cpu}" if self.host_cpu else ""

@@ -37,6 +37,10 @@ VSOCK_FAULTS = {
 
 REPORTS_FREE_PAGES_SINCE = (1, 14)
 
+# After a restore, each block that the guest reports becomes a mapping of its own in Firecracker.
+# Linux lets a process have 65,530 by default, and past that even its own allocations fail.
+MAX_REPORTED_BLOCKS = 32768
+
 _API = "api.sock"
 # It ends on the keyboard controller's reset line, and has only that much of the controller.
 ARGUMENTS = [
