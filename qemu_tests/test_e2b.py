@@ -15,6 +15,7 @@ import pytest
 from e2b import AsyncSandbox, FileType, PtySize, Sandbox, SandboxQuery, SandboxState
 from e2b.exceptions import RateLimitException, SandboxNotRunningException
 
+from keelvm import Sandbox as KeelSandbox
 from qemu_tests.support import describe
 from tests.support import KEELVM, eventually, keelvm, noise, seq
 
@@ -416,3 +417,27 @@ def test_sandboxes_outlive_the_server_and_expire_without_it(box, server, how):
     again.send_stdin("still here")
     again.close_stdin()
     assert again.wait().stdout == "still here"
+
+
+def test_a_pools_sandbox_outlives_the_server_and_those_that_wait_do_not(
+    tmp_path, monkeypatch, busybox_image
+):
+    monkeypatch.setenv("KEELVM_HOME", str(tmp_path))
+    pooling = Server(monkeypatch, "--pool=1", f"--image={busybox_image}")
+    pooling.start()
+    try:
+        [waiting] = eventually(lambda: [i for i in KeelSandbox.list() if i.state == "running"])
+        sandbox = Sandbox.create(timeout=600, **WAIT)
+        name = f"e2b-{sandbox.sandbox_id}"
+        assert describe(name).vmm_pid == waiting.vmm_pid
+        sandbox.files.write("/run/mark", "kept")
+        eventually(lambda: len(KeelSandbox.list()) == 2)
+        pooling.stop("kill")
+        eventually(lambda: [info.name for info in KeelSandbox.list()] == [name])
+        pooling.start()
+        assert sandbox.files.read("/run/mark") == "kept"
+        assert sandbox.files.read("/etc/hostname") == f"{name}\n"
+    finally:
+        pooling.stop()
+        for info in KeelSandbox.list():
+            KeelSandbox.connect(info.name, stopped_ok=True).remove()

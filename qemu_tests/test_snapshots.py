@@ -222,6 +222,7 @@ def test_a_warm_guest_is_unconfigured_sparse_bounded_and_made_again_if_damaged(
     busybox_image, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setenv("KEELVM_HOME", str(tmp_path))
+    caplog.set_level("INFO", "keelvm")
     options = {"image": busybox_image, "memory": "2G", "warm": True}
     with Sandbox.start("secret-name", **options) as box:
         box.files.write("/file", "secret-content")

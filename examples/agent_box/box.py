@@ -53,6 +53,7 @@ def main() -> None:
         host, name = given.api or (model.HOST, "stand-in")
         options = {
             "kernel": given.kernel,
+            "warm": False,  # So that the first start, too, has a boot to time.
             "harnesses": [disk],
             "harness_env": {"agent": {"API_HOST": host, "MODEL": name}},
             "allow": [host if given.api else stack.enter_context(model.serve(scratch))],

@@ -4,6 +4,7 @@ This is one module so that its tests go to one worker, and share `stored`. Each 
 a sandbox of its own.
 """
 
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -88,6 +89,33 @@ def test_a_snapshot_starts(stored, server, caplog):
     assert caplog.text.count(f"{OTHER}:22 needs a cold boot") == 2
 
 
+def test_a_released_guest_forks_and_goes_back_under_todays_supervisor(stored, server):
+    with Sandbox.start(snapshot="saved") as box:
+        box.files.write("/later", "")
+        later = box.snapshot()
+        with box.fork()[0] as copy:
+            assert_job_goes_on(copy, "forked")
+        for snapshot in ("saved", later):
+            box.restore(snapshot)
+            assert box.files.exists("/later") == (snapshot == later)
+            assert_job_goes_on(box, "restored")
+            assert_whole(box, server, "running")
+    Sandbox.remove_snapshot(later)
+
+
+def test_the_release_refuses_what_is_stored_now_and_leaves_it_whole(release, stored):
+    with Sandbox.start("newer", snapshot="saved") as box:
+        box.files.write("/later", "kept")
+        box.snapshot("newer")
+    for words in (["start", "newer"], ["start", "its-copy", "--from", "newer"]):
+        done = subprocess.run(release.keelvm_command(*words), env=release.env, capture_output=True)
+        assert (done.returncode, b"has format 2, from a newer" in done.stderr) == (1, True)
+    Sandbox.remove_snapshot("newer")
+    with Sandbox.start("newer") as box:
+        assert box.files.read("/later") == b"kept"
+        box.remove()
+
+
 def test_a_sandbox_under_the_releases_supervisor_can_be_managed(release, stored, server):
     assert_listed_as_before(stored, "running")
     before = describe("running")
@@ -130,6 +158,17 @@ def test_a_sandbox_under_the_releases_supervisor_stops_in_order(release, stored)
     assert describe("to-stop").state == "stopped"
     assert not alive(vmm)
     assert is_clean("to-stop")
+
+
+def test_a_sandbox_under_the_releases_supervisor_goes_back(release, stored):
+    release.run(release.keelvm_command("start", "to-restore", "--from", "saved"))
+    vmm = describe("to-restore").vmm_pid
+    with Sandbox.connect("to-restore") as box:
+        box.files.write("/later", "")
+        box.restore("saved")
+        assert (box.files.exists("/later"), alive(vmm)) == (False, False)
+        assert_job_goes_on(box, "restored")
+        box.remove()
 
 
 def test_e2b_sandboxes_and_snapshots_are_served(stored):
