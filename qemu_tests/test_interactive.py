@@ -10,7 +10,7 @@ from keelvm import Sandbox
 from qemu_tests.support import sandbox_folders
 from tests.services import test_shell
 from tests.services.test_shell import is_running, run_until_timed_out, said
-from tests.support import eventually, keelvm, noise, sh
+from tests.support import eventually, keelvm, sh
 from tests.test_pytest_plugin import run_pytest
 from tests.test_ssh import client, make_tree, tree
 
@@ -79,7 +79,7 @@ def test_ssh_runs_jobs_as_any_user(box, options):
 
 
 def test_scp_sftp_and_rsync_copy_files(box, options, tmp_path):
-    source = make_tree(tmp_path / "source")
+    source = make_tree(tmp_path / "source", 1 << 20)
     client(options, "scp", "-rp", source, f"user@{HOST}:~/tree", check=True)
     assert sh(box, "stat -c %U /home/user/tree/big") == "user\n"
     rsync = ["rsync", "-a", "-e", f"ssh -F {options}", f"user@{HOST}:tree/", tmp_path / "back"]
@@ -89,7 +89,7 @@ def test_scp_sftp_and_rsync_copy_files(box, options, tmp_path):
     done = client(options, "sftp", "-b-", f"user@{HOST}", input=batch, text=True, cwd=tmp_path)
     assert "Remote working directory: /home/user\n" in done.stdout
     assert done.stderr.count("Permission denied") == 2
-    assert (tmp_path / "big").read_bytes() == noise(3 << 20)
+    assert (tmp_path / "big").read_bytes() == (source / "big").read_bytes()
 
 
 def test_git_clones(box, options, tmp_path):

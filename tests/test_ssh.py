@@ -22,6 +22,7 @@ from tests.support import eventually, keelvm, noise, read_until
 from vsock_rpc import connect_async
 
 HOST = "Box.keelvm"
+BIG = 15 << 20  # Past the first read-ahead that is not a whole number of requests.
 PROXY = """
 import anyio, sys, vsock_rpc
 from keelvm.server.ssh import server
@@ -134,9 +135,9 @@ def tree(top):
     }
 
 
-def make_tree(top):
+def make_tree(top, big=BIG):
     (top / "in/empty").mkdir(parents=True)
-    for name, size, mode in [("big", 3 << 20, 0o644), ("in/é ;$x", 5, 0o444), ("no", 0, 0o755)]:
+    for name, size, mode in [("big", big, 0o644), ("in/é ;$x", 5, 0o444), ("no", 0, 0o755)]:
         (top / name).write_bytes(noise(size))
         (top / name).chmod(mode)
         os.utime(top / name, (1_000_000, 2_000_000))
@@ -146,7 +147,7 @@ def make_tree(top):
 def test_scp_copies_a_tree_both_ways(options, work, tmp_path):
     source = make_tree(tmp_path / "source")
     Path(work, "source").mkdir()
-    Path(work, "source/big").write_bytes(noise(4 << 20, seed=1))  # Longer than what replaces it.
+    Path(work, "source/big").write_bytes(noise(BIG + 9, seed=1))  # Longer than what replaces it.
     client(options, "scp", "-rp", source, f"{HOST}:{work}", check=True)
     client(options, "scp", "-rp", f"{HOST}:{work}/source", tmp_path / "back", check=True)
     assert tree(source) == tree(f"{work}/source") == tree(tmp_path / "back")
@@ -213,6 +214,16 @@ async def test_writes_at_any_offset_keep_the_rest_of_the_file(address, work, tmp
             assert await file.read(0, 100) == expected
             await file.close()
             assert path.read_bytes() == expected
+
+
+async def test_only_the_end_of_a_file_cuts_a_read_short(address, work):
+    Path(work, "file").write_bytes(data := noise(1000))
+    async with connect_async(address) as guest:
+        file = OpenFile(guest.files, f"{work}/file".encode(), None, writes=False, appends=False)
+        offset = 0
+        for size in range(1, 50):
+            assert await file.read(offset, size) == data[offset : offset + size]
+            offset += size
 
 
 def test_no_sftp_request_falls_through_to_the_hosts_files():

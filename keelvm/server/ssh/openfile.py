@@ -40,8 +40,9 @@ class OpenFile:
         if self._draft:
             await self.flush()
         start, data = self._ahead
-        if not start <= offset < start + len(data):
-            is_sequential = offset == start + len(data)
+        # Only the file's end may cut a read short: OpenSSH 9.2 then truncates its download.
+        if not start <= offset <= start + len(data) - size:
+            is_sequential = start <= offset <= start + len(data)
             length = max(size, min(4 * len(data), _MAX_READ_AHEAD) if is_sequential else 0)
             data = await self._files.read(self.path, offset=offset, length=length, user=self._user)
             start, data = self._ahead = offset, data
