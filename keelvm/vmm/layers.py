@@ -35,6 +35,8 @@ _NAME = re.compile(r"0\.raw|[1-9][0-9]*\.qcow2")
 _HEADER = struct.Struct(">4s4xQI4xQ")
 # With subclusters, a write of one block does not copy a whole cluster up from below.
 _LAYOUT = "cluster_size=128k,extended_l2=on"
+# For a top that others are merged into. QEMU 7.2 aborts if it does that to one with subclusters.
+_LAST_LAYOUT = "cluster_size=64k"
 
 
 def can_make() -> bool:
@@ -92,7 +94,8 @@ def add_top(folder: Path) -> Path:
         sync(folder)
     new, draft = below.with_name(f"{_number(below) + 1}.qcow2"), folder / _DRAFT
     size = str(files[0].stat().st_size)
-    _qemu_img("create", "-f", "qcow2", "-o", _LAYOUT, *_resting_on(below), draft, size)
+    layout = _LAYOUT if len(files) + 1 < MAX_DEPTH else _LAST_LAYOUT
+    _qemu_img("create", "-f", "qcow2", "-o", layout, *_resting_on(below), draft, size)
     sync(draft)
     draft.rename(new)
     sync(new.parent)
