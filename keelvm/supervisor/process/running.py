@@ -263,7 +263,7 @@ class Supervisor:
 
     async def _save(self, request: Save) -> None:
         if self._launch.folder_servers:
-            raise mounts.cannot("be saved, for a snapshot, a fork or a pause")
+            raise mounts.cannot("have a snapshot, a fork or a pause")
         saver = Saver(self._folder, self._launch, self._vmm, self._set_saving)
         await self._refusals.catch_up()
         if self._egress:
