@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import count, cycle, islice
-from pathlib import Path
 
 import vsock_rpc
 from keelvm import Sandbox
@@ -19,7 +18,13 @@ from keelvm.home.folders import Folder
 from keelvm_build import cache, disks, runtime
 from keelvm_build.host import tools
 from qemu_tests.benchmarks.report import timed
-from qemu_tests.support import busybox_image_file, describe, make_busybox_root, processes_of
+from qemu_tests.support import (
+    busybox_image_file,
+    describe,
+    make_busybox_root,
+    processes_of,
+    raw_disk,
+)
 from tests.support import KEELVM, eventually, keelvm, noise
 
 ENDINGS = ["VMM", "stop", "VMM", "supervisor", "VMM", "stop", "VMM", "stop"]
@@ -103,11 +108,9 @@ class Disk:
 
     def fsck(self):
         """On a copy, so that the next boot has the journal to replay itself."""
-        disk = Path(describe(self.name).folder, "vda.ext4")
-        tools.copy_sparse(disk, copy := disk.with_name("checked"))
-        tools.run(["e2fsck", "-p", "-E", "journal_only", copy])
-        tools.run(["e2fsck", "-fn", copy])
-        copy.unlink()
+        with raw_disk(describe(self.name).folder) as copy:
+            tools.run(["e2fsck", "-p", "-E", "journal_only", copy])
+            tools.run(["e2fsck", "-fn", copy])
         self.counts["clean e2fscks"] += 1
 
 
@@ -138,6 +141,7 @@ def interrupt(words, delay, victim=None, env=None):
                 os.kill((victim and victim()) or -process.pid, signal.SIGKILL)
             process.wait(240)
             return True
+    assert process.returncode == 0, words
     return False
 
 
