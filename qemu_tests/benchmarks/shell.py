@@ -6,7 +6,7 @@ from functools import partial
 from keelvm import Sandbox
 from qemu_tests.benchmarks.report import clocked
 
-COMMANDS = {"a builtin": ("echo a", 60), "a program": ("ls /", 60), "$( )": ("echo $(ls /)", 30)}
+COMMANDS = {"a builtin": ("echo a", 40), "a program": ("ls /", 40), "$( )": ("echo $(ls /)", 30)}
 OUTPUT = "head -c 64M /dev/zero"
 
 

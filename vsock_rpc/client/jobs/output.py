@@ -52,6 +52,8 @@ class Chunks(AsyncStream[Chunk]):
         self._gap = 0
         self._reads = 0
         self._acked = call.offset
+        self._unacked = 0  # What that output costs the guest to keep.
+        self.slack = 0  # How much of it needs no ACK yet.
         self._lock = anyio.Lock(fast_acquire=True)
 
     async def aclose(self) -> None:
@@ -85,8 +87,8 @@ class Chunks(AsyncStream[Chunk]):
             ack = b""
             # An ACK wakes the guest, so none is sent in the middle of a frame.
             due = self._acked < self.cursor.offset and not self.exchange.mid_frame
-            if self.cursor.call.owner and due:
-                self._acked = self.cursor.offset
+            if self.cursor.call.owner and due and self._unacked >= self.slack:
+                self._acked, self._unacked = self.cursor.offset, 0
                 ack = frames.encode(Kind.ACK, Offset(self._acked))
             for frame in await self.exchange.receive(ack):
                 self._handle_frame(frame)
@@ -97,6 +99,7 @@ class Chunks(AsyncStream[Chunk]):
         cursor = self.cursor
         if stream := _STREAMS.get(kind):
             cursor.offset += len(body)
+            self._unacked += len(body) + 128
             self.captured[stream].add(body)
             self._items.append(Chunk(stream, body, self._gap))
             self._gap = 0

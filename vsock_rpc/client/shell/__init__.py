@@ -1,8 +1,8 @@
 """A bash whose state lasts between commands, made of two ordinary jobs.
 
-    the shell's job     restart.bash ── bash, with setup.bash     stdin: which command is next
-                                         │                        stderr: a journal of commands
-    a client's relay    relay.bash ── two pipes, and two `cat`s   stdin: the command's text
+    the shell's job     restart.bash ── bash, with setup.bash     stdin: the next command
+                                         │                        a file: the journal of commands
+    a client's relay    relay.bash ── two pipes, and two `cat`s   stdin: a long command's text
                                                                   output: the command's, and its end
 
 A shell that others can join is a detached job, and the guest drops such a job's unread output. So

@@ -30,6 +30,7 @@ class Command:
         self._token = new_id() + new_id()
         self._lines, self._text = scripts.request(text, relay.job.pid, self._name, self._token)
         self._missed_before = relay.job._output.missed
+        self._offset_before = relay.job._output.cursor.offset
         self._sending = anyio.CancelScope()
         self._interrupting = anyio.Lock(fast_acquire=True)
 
@@ -75,7 +76,11 @@ class Command:
             await self.relay.job.stdin.close()
         await anyio.sleep(_JOURNAL_DELAY)
         with suppress(NoSuchJob):
+            if await self.shell.has_ended():
+                return True
             entry = (await journal.read(self.shell)).get(self._name)
+            if not entry and self.relay.job._output.cursor.offset > self._offset_before:
+                return True  # It ended so long ago that it has left the journal.
             self.timed_out = not (entry and entry.ended)
             if entry and not entry.ended:
                 await interrupting.interrupt(self.shell, self._name)

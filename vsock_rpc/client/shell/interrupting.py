@@ -13,10 +13,7 @@ from typing import NamedTuple
 import anyio
 
 from ...wire.errors import NoSuchJob, Unsupported
-from ...wire.jobs import GetJob, Start
-from ..jobs import commands
-from ..jobs.results import MAX_OUTPUT
-from ..transport.link import new_id
+from ...wire.jobs import GetJob
 from . import journal
 from .jobs import ShellJob
 from .journal import Entry
@@ -112,14 +109,7 @@ async def _signal(shell: ShellJob, name: str, pids: Iterable[int]) -> None:
 
 async def _run(shell: ShellJob, argv: Sequence[str]) -> bytes:
     """As root if the guest allows that, since a command may have used sudo."""
-
-    async def run_as(user: str | None) -> bytes:
-        command = commands.build(argv, {"user": user, "workdir": "/"}, stdin=False)
-        call = Start(command, shell.link.owner, follow=True, id=new_id())
-        job = await commands.start(shell.link, call, text=False, max_output=MAX_OUTPUT)
-        return bytes((await job.wait()).stdout)
-
     try:
-        return await run_as("0")
+        return await shell.run(argv, "0")
     except (PermissionError, Unsupported):
-        return await run_as(shell.user)
+        return await shell.run(argv, shell.user)

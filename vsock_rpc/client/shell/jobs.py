@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 
 from ...wire.errors import Conflict, InvalidArgument, NoSuchJob, ProtocolError
@@ -11,6 +12,7 @@ from ..jobs import commands
 from ..jobs.commands import JobOptions
 from ..jobs.handle import AsyncJob
 from ..jobs.output import Chunks
+from ..jobs.results import MAX_OUTPUT
 from ..transport.link import Link, new_id
 from ..transport.retries import Exchange
 from .scripts import RUN_SCRIPT, script
@@ -34,6 +36,13 @@ class ShellJob:
         except NoSuchJob:
             return True
 
+    async def run(self, argv: Sequence[str], user: str | None) -> bytes:
+        """The stdout of a short job beside it."""
+        command = commands.build(argv, {"user": user, "workdir": "/"}, stdin=False)
+        call = Start(command, self.link.owner, follow=True, id=new_id())
+        job = await commands.start(self.link, call, text=False, max_output=MAX_OUTPUT)
+        return bytes((await job.wait()).stdout)
+
     async def kill(self) -> None:
         with suppress(NoSuchJob):
             await self.job.kill()
@@ -48,7 +57,7 @@ def check_id(id: str) -> None:
 async def start_private(link: Link, options: JobOptions) -> ShellJob:
     """Start a shell that ends with this client."""
     shell = await _start(link, new_id(), link.owner, options)
-    # No one reads the journal as it is written, so the guest must not hold it back for us.
+    # No one reads its output as it is written, so the guest must not hold it back for us.
     await link.call(Ping(link.owner, [shell.job.id]), shell.boot)
     return shell
 

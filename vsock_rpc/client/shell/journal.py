@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 
 from ...wire.jobs import Output
 from ..jobs.output import Chunks
@@ -10,7 +11,8 @@ from .jobs import ShellJob
 # Clock ticks since the boot, and a pid. Processes sort by it in the order that they started.
 Moment = tuple[int, int]
 
-_LINE = re.compile(rb"(?m)^(?:begin ([\w.]+) (\d{1,9}) (\d{1,12}\.\d\d) (\d{1,9})|end ([\w.]+))\n")
+_BEGIN = re.compile(rb"begin ([\w.]{1,64}) (\d{1,9}) (\d{1,12})\.(\d\d) (\d{1,9});")
+_END = re.compile(rb"end ([\w.]{1,64});")
 _MAX_READ = 4 << 20  # More than the guest keeps.
 
 
@@ -25,21 +27,20 @@ class Entry:
 
 async def read(shell: ShellJob) -> dict[str, Entry]:
     """The recent commands by name, oldest first."""
-    data = bytearray()
+    data = bytearray(await shell.run(["cat", f"/proc/{shell.job.pid}/fd/9"], shell.user))
+    # What did not fit in that file.
     call = Output(shell.job.id, follow=False)
     async with Chunks(shell.link, call, max_output=0, boot=shell.boot) as chunks:
         async for chunk in chunks:
             data += chunk.data
             if len(data) > _MAX_READ:
                 break
-    entries: dict[str, Entry] = {}
-    last = None
-    for name, pid, uptime, newest, ended in _LINE.findall(bytes(data)):
-        if name:
-            entry = Entry(name.decode(), int(pid), (int(uptime.replace(b".", b"")), int(newest)))
-            if last:
-                last.next_began, last.ended = entry.began, True
-            last = entries[entry.name] = entry
-        elif last and last.name == ended.decode():
-            last.ended = True
-    return entries
+    ended = set(_END.findall(bytes(data)))
+    entries = [
+        Entry(name.decode(), int(pid), (int(seconds + ticks), int(newest)), ended=name in ended)
+        for name, pid, seconds, ticks, newest in _BEGIN.findall(bytes(data))
+    ]
+    entries.sort(key=lambda entry: entry.began)
+    for entry, following in pairwise(entries):
+        entry.next_began, entry.ended = following.began, True
+    return {entry.name: entry for entry in entries}

@@ -21,10 +21,11 @@ from .scripts import RUN_SCRIPT, script
 
 Deliver = Callable[[StreamName, bytes], Awaitable[None]]
 
-_END = re.compile(rb" (finished|abandoned|ended) (\d{1,3}) ([01]) (\d{1,15}) *\n")
-_MAX_END = 4096
+_END = re.compile(rb" (finished|abandoned|ended) (\d{1,3}) ([01]) (\d{1,15})\n")
+_MAX_END = 64
 _TICKS_PER_SECOND = 100
 _DRAIN_POLLS = 100
+_SLACK = 8 << 10  # Half of what the guest always keeps for a job.
 
 
 class End(NamedTuple):
@@ -79,6 +80,7 @@ class Relay:
         command = commands.build(RUN_SCRIPT, options, stdin=True)
         call = Start(command, shell.link.owner, follow=True, id=new_id())
         relay = cls(await commands.start(shell.link, call, text=False, max_output=0))
+        relay.job._output.slack = _SLACK
         said = Capture(1000)
         try:
             async for chunk in relay.job.chunks():

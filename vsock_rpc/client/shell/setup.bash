@@ -5,13 +5,18 @@
 # stdout and stderr are /dev/null, which takes what `set -x` and `set -v` say about all this.
 
 declare -A __keelvm=([status]=0 [cpu]=0 [running]= [pid]=0)
-declare -a __keelvm_text=('') __keelvm_to=(/dev/null) __keelvm_fields=()
+declare -a __keelvm_text=('') __keelvm_to=(/dev/null) __keelvm_fields=() __keelvm_count=(0)
 
 # A relay's pid may be another process's by now, but only a relay reads the job's stdout.
 __keelvm_find_relay() {
     [[ /proc/$1/fd/3 -ef /proc/$PPID/fd/1 ]] && __keelvm_to=/proc/$1/fd && builtin return 0
     __keelvm_to=/dev/null
     builtin return 1
+}
+
+__keelvm_record() {
+    builtin printf '%s;\n' "$1" >>"/proc/$PPID/fd/9" ||
+        builtin printf '%s;\n' "$1" >>"/proc/$PPID/fd/2"
 }
 
 # Arguments: the relay's pid, the command's name, whether to check its syntax, and its text. For a
@@ -26,8 +31,8 @@ __keelvm_begin() {
     IFS=' ' builtin read -r -a __keelvm_fields </proc/loadavg
     __keelvm[pid]=${__keelvm_fields[4]}
     builtin read -r -d ' ' __keelvm_fields </proc/uptime
-    builtin printf '\nbegin %s %s %s %s\n' \
-        "$2" "$$" "$__keelvm_fields" "${__keelvm[pid]}" >>"/proc/$PPID/fd/2"
+    ((__keelvm_count[0]++ % 2048)) || >|"/proc/$PPID/fd/9"
+    __keelvm_record "begin $2 $$ $__keelvm_fields ${__keelvm[pid]}"
 
     # A client gives its command up by closing its relay's stdin. This comes after the journal's
     # entry, so a client that gives up and then finds no entry knows that nothing will run.
@@ -95,7 +100,7 @@ __keelvm_end() {
         [[ ${__keelvm[running]} == 1 ]] || __code=124 __how=abandoned
         __keelvm[status]=$__code __keelvm[running]=
     fi
-    builtin printf '\nend %s\n' "$2" >>"/proc/$PPID/fd/2"
+    __keelvm_record "end $2"
     # After a `[[` with no end, bash takes the next one for a syntax error.
     ((__code != 2)) || builtin eval '[[ a ]]'
 
@@ -104,12 +109,11 @@ __keelvm_end() {
     builtin mapfile -t -d ' ' -s 13 -n 4 __keelvm_fields <"/proc/$$/stat"
     ((__cpu = __keelvm_fields[0] + __keelvm_fields[1] + __keelvm_fields[2] + __keelvm_fields[3]))
     __how="$3 $__how $__code $__writers $((__cpu - ${__keelvm[cpu]}))" __keelvm[cpu]=$__cpu
-    # After less than 4,000 bytes, the guest waits 10 ms for more, which would hold up the second.
-    builtin printf '\377%-4000s\n' "$__how" >>"$__keelvm_to/5"
+    builtin printf '\377%s\n' "$__how" >>"$__keelvm_to/5"
     builtin printf '\377%s\n' "$__how" >>"$__keelvm_to/4"
 }
 
-readonly -f __keelvm_{find_relay,begin,last_status,abandon,left_writers,end}
+readonly -f __keelvm_{find_relay,record,begin,last_status,abandon,left_writers,end}
 
 exec 3<&-
 # Output that a lost client no longer reads must not end the shell.
