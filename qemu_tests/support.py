@@ -128,8 +128,11 @@ def wakeups(box, seconds):
         tasks = Path(f"/proc/{processes_of(box.name)[0]}/task").iterdir()
         return {task.name: (task / "schedstat").read_text().split()[2] for task in tasks}
 
-    count = "grep -h ctxt_switches /proc/1/status"
-    script = f"sleep 2; before=$({count}); sleep {seconds}; echo $before $({count}) > /run/counts"
+    def threads(path):
+        return dict(line.split() for line in box.files.read_text(path).splitlines())
+
+    count = "grep ctxt_switches /proc/1/task/*/status"
+    script = f"sleep 2; {count} > /run/before; sleep {seconds}; {count} > /run/after"
     with Sandbox.connect(box.name) as other:
         job = other.spawn(f"{script}; sleep 1", detach=True)
     time.sleep(2)
@@ -138,8 +141,8 @@ def wakeups(box, seconds):
     after = supervisor()
     time.sleep(3)  # A call now could still be counted.
     box.attach(job.id).wait()
-    numbers = [int(word) for word in box.files.read_text("/run/counts").split()[1::2]]
+    first, last = threads("/run/before"), threads("/run/after")
     return {
-        "PID 1": sum(numbers[2:]) - sum(numbers[:2]),
+        "PID 1": sum(int(last[key]) - int(first.get(key, 0)) for key in last),
         "the supervisor": sum(int(after[task]) - int(before.get(task, 0)) for task in after),
     }

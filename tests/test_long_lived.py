@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -56,14 +56,19 @@ def test_a_chosen_id_never_runs_twice_and_random_ones_are_not_counted(sockets, t
 
 
 def test_the_heap_is_trimmed_while_a_connection_stays_open(sockets):
-    def status(field):
-        words = Path(f"/proc/{pid}/status").read_text().split()
+    def status(field, thread=""):
+        words = Path(f"/proc/{pid}", thread, "status").read_text().split()
         return int(words[words.index(f"{field}:") + 1])
 
+    def switches():
+        with suppress(FileNotFoundError, ProcessLookupError):  # A worker may be ending.
+            threads = Path(f"/proc/{pid}/task").iterdir()
+            return [status("voluntary_ctxt_switches", thread) for thread in threads]
+
     def sleeps_on():
-        before = status("voluntary_ctxt_switches")
+        before = switches()
         time.sleep(1.5)
-        return status("voluntary_ctxt_switches") == before
+        return before and switches() == before
 
     with serving(address := f"unix:{sockets}/s", "-m", "initd") as guest, Raw(address):
         pid = guest.info().pid
