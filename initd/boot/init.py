@@ -91,11 +91,10 @@ def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
     machine.runtime = mounts.open_read_only(RUNTIME, hidden)
     machine.expects_egress = options.egress
     layout = root.assemble(options, hidden)
-    jobs_memory = memory_for_jobs(memory()[1])
-    _load_modules(balloon=True)  # Only now: the pages that it is reporting do not count as free.
     if sealed:
         seal.before_switch(layout, hidden)
     mounts.switch_to(layout.path)
+    jobs_memory = memory_for_jobs(memory()[1])
     mounts.mount_late(jobs_memory, systemd=bool(options.guest_init))
     shared_memory.limit_sysv_ipc(jobs_memory)
     for number, path in enumerate(filter(None, options.mounts.split(","))):
@@ -146,11 +145,11 @@ def _prepare_process() -> None:
     gc.enable()  # The launcher turns it off: importing makes no garbage.
 
 
-def _load_modules(*, with_nic: bool = False, balloon: bool = False) -> None:
+def _load_modules(*, with_nic: bool) -> None:
     """The builder has numbered them in the order of their dependencies."""
-    names = os.listdir(_MODULES) if os.path.isdir(_MODULES) else []
-    for name in sorted(name for name in names if ("virtio_balloon" in name) == balloon):
-        with open(path := f"{_MODULES}/{name}", "rb", buffering=0) as file:
+    for name in sorted(os.listdir(_MODULES)) if os.path.isdir(_MODULES) else ():
+        path = f"{_MODULES}/{name}"
+        with open(path, "rb", buffering=0) as file:
             try:
                 if with_nic or not name.startswith("nic-"):
                     syscalls.load_module(file.fileno())

@@ -22,7 +22,8 @@ def shrink(untouched: int) -> None:
     if sum(meminfo(b"Active(file):", b"Inactive(file):", b"SReclaimable:")) > _WORTH_IT:
         os.pwrite(open_drop_caches(), b"3", 0)
     # The kernel hands out the pages that were freed last before those that the host does not hold.
-    if (free := meminfo(b"MemFree:")[0]) - untouched < _WORTH_IT // 2:
+    [free] = meminfo(b"MemFree:")
+    if free - untouched < _WORTH_IT // 2:
         return
     with ExitStack() as held, suppress(OSError):
         for _ in range(min(free - untouched + _PIECE, free - 2 * _PIECE) // _PIECE):
