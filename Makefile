@@ -4,7 +4,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 # uidmap lets mmdebstrap build an image without root.
 APT := debian-archive-keyring e2fsprogs fakeroot libarchive-tools mmdebstrap patchelf python3-venv \
-       qemu-system-x86 qemu-utils skopeo squashfs-tools uidmap zstd
+       qemu-system-x86 qemu-utils skopeo squashfs-tools squashfs-tools-ng uidmap zstd
 # A compiler for the tuned kernel, and what makes the tests' inputs.
 APT_TESTS := bc bison chromium curl flex gcc git gpg gpg-agent iproute2 libc6-dev libelf-dev \
              openssh-client rsync strace umoci

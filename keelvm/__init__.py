@@ -8,6 +8,7 @@ if TYPE_CHECKING:
 
     from .blocking import Sandbox
     from .config.generated import VmOptions
+    from .dockerfile.building import build_image
     from .egress.log import EgressRecord
     from .errors import (
         AlreadyRunning,
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from .pool import AsyncPool, Pool
     from .sandbox import AsyncSandbox
 else:
+    _MODULES = {"Sandbox": ".blocking", "Pool": ".pool", "AsyncPool": ".pool"}
+    _MODULES["build_image"] = ".dockerfile.building"
 
     def __getattr__(name):
         if name == "__version__":
@@ -30,8 +33,7 @@ else:
         if name in __all__:
             if error := getattr(import_module(".errors", __name__), name, None):
                 return error
-            module = {"Sandbox": ".blocking", "Pool": ".pool", "AsyncPool": ".pool"}.get(name)
-            return getattr(import_module(module or ".sandbox", __name__), name)
+            return getattr(import_module(_MODULES.get(name, ".sandbox"), __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():
@@ -54,4 +56,5 @@ __all__ = [
     "SandboxInfo",
     "SnapshotInfo",
     "VmOptions",
+    "build_image",
 ]

@@ -82,12 +82,20 @@ class AsyncSandbox(AsyncGuest):
 
     @classmethod
     async def _open(
-        cls, name: str | None, options: VmOptions, *, exist_ok: bool = False, on_hold: bool = False
+        cls,
+        name: str | None,
+        options: VmOptions,
+        *,
+        exist_ok: bool = False,
+        on_hold: bool = False,
+        saved: Path | None = None,
     ) -> Self:
+        """`saved` is a saved machine to copy that is no snapshot by name."""
+
         async def start_or_join() -> Self:
             check(options)
             snapshot = options.get("snapshot")
-            source = None if snapshot is None else snapshots.existing(snapshot)
+            source = saved if snapshot is None else snapshots.existing(snapshot)
             known = secrets.passed(options.get("secrets"))
             request = Request(options, source, exist_ok, secrets=known, on_hold=on_hold)
             while True:

@@ -144,3 +144,19 @@ def test_build_image_takes_pull(registry, tmp_path):
     assert build("--pull=always") == b"2"
     registry.limit = 0
     assert b"rate limit" in build("-e", "A=1")
+
+
+def test_a_layer_is_downloaded_once_for_all_images_and_each_tag_is_listed(registry):
+    assert keelvm("images", "pull", registry.reference, "-t", "mine").returncode == 0
+    manifest = json.loads(registry.files["latest"])
+    del registry.files[manifest["layers"][0]["digest"]]
+    registry.files["other"] = json.dumps(manifest | {"annotations": {"a": "b"}}).encode()
+    registry.add("manifest.v1+json", registry.files["other"])
+    registry.reference = (first := registry.reference).replace("latest", "other")
+    assert version(registry) == b"1"
+    assert keelvm("images", "rm", first).returncode == 0
+    listed = json.loads(keelvm("images", "ls", "--json").stdout)
+    assert {image["name"]: image["kind"] for image in listed} == {
+        "mine": "named",
+        registry.reference: "pulled",
+    }

@@ -28,19 +28,20 @@ def entry(
     *,
     renew: bool = False,
     title: str | None = None,
+    quiet: bool = False,
 ) -> Path:
     """The folder that `build` fills. A `Path` among the inputs counts by its content.
 
     An entry appears by one rename, so it is whole or absent, however a build ends. With `renew`
     it is built even if it is there, and the old one goes only once that has succeeded. `title` is
-    what messages call it, in place of its name.
+    what messages call it, in place of its name. A `quiet` one takes too little time for any.
     """
     path = _path(name, inputs)
     if renew or not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with locks.locked(path.parent / f".{name}.lock"):
             if renew or not path.exists():
-                _build(name, title or name.replace("_", " "), path, build)
+                _build(name, None if quiet else title or name.replace("_", " "), path, build)
     _mark_used(path)
     return path
 
@@ -87,11 +88,12 @@ def _mark_used(path: Path) -> None:
         os.utime(path)
 
 
-def _build(name: str, title: str, path: Path, build: Callable[[Path], None]) -> None:
+def _build(name: str, title: str | None, path: Path, build: Callable[[Path], None]) -> None:
     for stale in path.parent.glob(f".{name}.work-*"):
         shutil.rmtree(stale, ignore_errors=True)
     # As warnings, so that a program with no logging set up still says why it is waiting.
-    log.warning("building the %s", title)
+    level = logging.WARNING if title else logging.DEBUG
+    log.log(level, "building the %s", title or name)
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix=f".{name}.work-", dir=path.parent) as work:
         result = Path(work, "result")
@@ -103,4 +105,4 @@ def _build(name: str, title: str, path: Path, build: Callable[[Path], None]) -> 
         if path.exists():
             path.rename(Path(work, "old"))
         result.rename(path)
-    log.warning("built the %s in %.1f s", title, time.monotonic() - began)
+    log.log(level, "built the %s in %.1f s", title or name, time.monotonic() - began)

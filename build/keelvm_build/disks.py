@@ -1,6 +1,7 @@
 """Making and checking squashfs files: images and harness disks."""
 
 import stat
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO
@@ -9,9 +10,12 @@ import msgspec
 
 from harness_loader import image, manifest
 
+from . import cache
 from .host import tools
 from .host.files import atomic_write
 from .host.tools import BuildError
+
+BASE_DISK = "base_disk"  # The name of their entries in the cache.
 
 _SQUASHFS = ["-noappend", "-quiet", "-no-progress", "-exit-on-error", "-comp", "lz4"]
 _SQUASHFS += ["-mkfs-time", "0", "-root-mode", "755", "-root-uid", "0", "-root-gid", "0"]
@@ -74,19 +78,28 @@ def read_manifest(disk: Path) -> manifest.Manifest:
     return manifest.parse(data, f"{manifest.FILENAME} in {disk}")
 
 
-def read_user(disk: Path) -> tuple[int, int]:
-    """The uid and the gid that an image's jobs have by default. Root's if it does not say."""
+def read_file(disk: Path, path: str) -> bytes:
+    """Empty if there is no such file."""
+    return tools.run(["unsquashfs", "-no-wildcards", "-cat", disk.absolute(), path], fine=(0, 2))
 
-    def read(path: str) -> bytes:
-        return tools.run(
-            ["unsquashfs", "-no-wildcards", "-cat", disk.absolute(), path], fine=(0, 2)
-        )
 
-    defaults = msgspec.json.decode(read(image.PATH) or b"{}", type=image.Defaults)
-    if not (user := (defaults.user or "").partition(":")[0]):
-        return 0, 0
-    for line in read("etc/passwd").decode(errors="replace").splitlines():
-        name, _, uid, gid, *_ = [*line.split(":"), "", "", ""]
-        if user in (name, uid) and uid.isdecimal() and gid.isdecimal():
-            return int(uid), int(gid)
-    return int(user) if user.isdecimal() else 0, 0
+def made_up_harness(fields: Mapping[str, object], *, holding: Path | None = None) -> Path:
+    """A harness disk from the cache, with that manifest.
+
+    `holding` is an image that is named by its content. It becomes the disk's `root/`.
+    """
+    lines = [f"{key} = {msgspec.json.encode(value).decode()}\n" for key, value in fields.items()]
+
+    def build(into: Path) -> None:
+        with cache.scratch() as top:
+            (top / manifest.FILENAME).write_text("".join(lines))
+            if not holding:
+                harness(top, into / "disk")
+                return
+            top.chmod(0o755)
+            tools.copy_sparse(holding, into / "disk")
+            append = ["-root-becomes", "root", "-no-recovery", "-no-progress", "-mem", "128M"]
+            tools.run(["mksquashfs", top, into / "disk", *append])
+
+    name, content = (BASE_DISK, holding.name) if holding else ("service_disk", "")
+    return cache.entry(name, [*lines, content], build, quiet=True) / "disk"

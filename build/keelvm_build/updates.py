@@ -12,10 +12,7 @@ from .kernels import tuned
 def age() -> float | None:
     """Seconds since the oldest download that is in use, or None if there is none."""
     entries = cache.entries()
-    names = entries.keys() & {
-        debian.BOOT_PACKAGES,
-        *(base.entry for base in bases.BY_NAME.values()),
-    }
+    names = entries.keys() & {debian.BOOT_PACKAGES, *(base.entry for base in bases.ALL)}
     in_use = [max(entries[name], key=os.path.getmtime) for name in names]
     # A folder's own time is that of its last use.
     times = [max(map(os.path.getmtime, path.iterdir()), default=0.0) for path in in_use]
@@ -32,7 +29,7 @@ def refresh() -> None:
         debian.boot_packages(renew=True)
     if virtiofsd.PACKAGES in entries:
         virtiofsd.packages(renew=True)
-    for base in bases.BY_NAME.values():
+    for base in bases.ALL:
         if base.entry in entries:
             making.base_image(base, renew=True)
     for path in entries.get(tuned.SOURCE_NAME, ()):

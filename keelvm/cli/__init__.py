@@ -22,6 +22,7 @@ _MODULES = {
     "device": "vsock-device",
     "doctor": "doctor",
     "egress": "egress",
+    "images": "images",
     "jobs": "exec shell ps logs attach kill",
     "listing": "ls stats inspect",
     "sandboxes": "run start stop restart rm extend console export prune",

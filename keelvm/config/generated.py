@@ -45,6 +45,8 @@ class VmOptions(TypedDict, total=False):
     """Your $NAME, which the gateway puts into requests to HOST. The guest never sees it."""
     guest_init: Literal["none", "systemd"] | None
     """Also run the image's own init. This lifts the seal."""
+    run_entrypoint: bool | None
+    """Run the image's ENTRYPOINT and CMD as a service, with its HEALTHCHECK as readiness."""
     lifetime: float | str | None
     """Shut down this long after each start."""
     idle_timeout: float | str | None
@@ -87,6 +89,7 @@ class StoredOptions(Struct, kw_only=True):
     host_proxy: bool = False
     secrets: dict[str, list[str]] = {}
     guest_init: str = "none"
+    run_entrypoint: bool = False
     lifetime: float | None = None
     idle_timeout: float | None = None
     on_idle: str = "stop"
@@ -112,6 +115,7 @@ class ListedOptions(Struct, kw_only=True, frozen=True):
     host_proxy: bool = False
     secrets: list[str] = []
     guest_init: Literal["none", "systemd"] = "none"
+    run_entrypoint: bool = False
     lifetime: float | None = None
     idle_timeout: float | None = None
     on_idle: Literal["stop", "pause"] = "stop"

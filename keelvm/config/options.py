@@ -114,6 +114,13 @@ OPTIONS = (
         "Also run the image's own init. This lifts the seal.",
         "none",
     ),
+    Option(
+        "run_entrypoint",
+        kinds.SWITCH,
+        "hardware",
+        "Run the image's ENTRYPOINT and CMD as a service, with its HEALTHCHECK as readiness.",
+        False,
+    ),
     Option("lifetime", kinds.TIME_LIMIT, "setting", "Shut down this long after each start."),
     Option("idle_timeout", kinds.TIME_LIMIT, "setting", "Shut down when unused for this long."),
     Option(

@@ -2,22 +2,24 @@
 
 import logging
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from keelvm_build import cache, updates
+from keelvm_build import cache, disks, updates
 from keelvm_build.host import locks
 from keelvm_build.host.tools import BuildError
+from keelvm_build.images import containers
 
 from .. import home
 from ..errors import BootError
 from ..vmm import layers
-from . import folders, snapshots, store, warm
+from . import builds, folders, images, snapshots, store, warm
 
 log = logging.getLogger("keelvm")
 
 # Made from a user's own image or kernel, so a newer one does not replace an older one.
-_USERS_OWN = ("pulled_image", "copy_of_your_kernel")
+_USERS_OWN = ("pulled_image", "copy_of_your_kernel", disks.BASE_DISK)
 
 
 def remove_unused() -> int:
@@ -31,7 +33,9 @@ def remove_unused() -> int:
             snapshots.drop_drafts(folder)
         for path in warm.every():
             warm.discard(path)
-        store.keep_only({digest for config in configs if config for digest in config.digests()})
+        builds.clear()
+        used = {digest for config in configs if config for digest in config.digests()}
+        store.keep_only(used | {link.readlink().name for link in images.every().values()})
         _prune_cache()
         return max(0, before - _space_used()) + sum(map(_merge_layers, folders.every()))
 
@@ -61,6 +65,7 @@ def _merge_layers(folder: folders.Folder) -> int:
 def _prune_cache() -> None:
     """Of each part, the one last used stays."""
     cache.drop_scratch()
+    shutil.rmtree(cache.folder() / containers.BLOBS, ignore_errors=True)
     for name, entries in cache.entries().items():
         if name in _USERS_OWN:
             unused = [path for path in entries if not any(map(store.has, path.iterdir()))]
@@ -72,7 +77,7 @@ def _prune_cache() -> None:
 
 def _space_used() -> int:
     blocks = {}
-    for top in (cache.folder(), *map(home.subfolder, ("store", "warm"))):
+    for top in (cache.folder(), *map(home.subfolder, ("store", "warm", "builds"))):
         for folder, _, names in os.walk(top):
             for path in (Path(folder, name) for name in names):
                 with suppress(FileNotFoundError):

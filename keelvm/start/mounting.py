@@ -1,6 +1,7 @@
 """What a boot needs for its mounted folders."""
 
-from keelvm_build import disks, virtiofsd
+from keelvm_build import virtiofsd
+from keelvm_build.images import containers
 
 from ..config import mounts
 from ..config.generated import VmOptions
@@ -32,7 +33,7 @@ def servers(config: Config) -> list[list[str]]:
     """The command of each one's virtiofsd."""
     command = [*virtiofsd.command(), *virtiofs.confinement()]
     image = store.path(config.image) if config.image else None
-    default = disks.read_user(image) if image and image.exists() else (0, 0)
+    default = containers.read_user(image) if image and image.exists() else (0, 0)
     commands = []
     for mount in map(mounts.parse, config.mounts):
         uid, gid = default if mount.uid is None else (mount.uid, mount.uid)

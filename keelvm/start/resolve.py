@@ -8,7 +8,7 @@ from msgspec import structs
 
 from harness_loader import manifest
 from keelvm_build import disks, ext4, rootfs
-from keelvm_build.images import bases, containers, making
+from keelvm_build.images import bases, containers, making, tags
 from keelvm_build.kernels import kernel
 from vsock_rpc.internal import format_size
 
@@ -17,8 +17,9 @@ from ..config.generated import VmOptions
 from ..config.kinds import MIB, File
 from ..config.options import to_stored
 from ..errors import SandboxError
-from ..home import store
+from ..home import images, store
 from ..home.records import FORMAT, Config
+from . import entrypoint
 
 UNBUILT = ""  # In place of the digest of one of our own images, until it has been built.
 MAX_HARNESSES = 12  # Firecracker has 17 devices in all.
@@ -35,11 +36,20 @@ def resolve(options: VmOptions, saved: Config | None) -> Config:
     config = structs.replace(base, format=FORMAT, **settings)
     if (saved or not config.has_image) and config.disk_size < base.disk_size:
         raise SandboxError(f"the disk is {format_size(base.disk_size)}, and cannot shrink")
+    if config.run_entrypoint != base.run_entrypoint:
+        config.harnesses = entrypoint.adjusted(config)
     if config.allow or config.secrets:
         rules.require_gateway()
     if options.get("secrets"):
         secrets.check_rules(config.secrets, config.allow)
     return config
+
+
+def stored_image(reference: str, pull: tags.Pull | None) -> str:
+    """The digest of a named image or, as in Docker, if there is none, of the registry's."""
+    if pull != "always" and (digest := images.find(reference)):
+        return digest
+    return store.add(making.pulled_image(reference, pull))
 
 
 def _new_root(options: VmOptions) -> Config:
@@ -84,7 +94,7 @@ def _name(image: File) -> str | None:
 
 def _image(image: File, options: VmOptions) -> str:
     if reference := _name(image):
-        return store.add(making.pulled_image(reference, options.get("pull")))
+        return stored_image(reference, options.get("pull"))
     disks.check_image(Path(image))
     return store.add(Path(image))
 

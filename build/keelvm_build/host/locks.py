@@ -10,13 +10,13 @@ from pathlib import Path
 
 
 @contextmanager
-def locked(path: Path, *, create: bool = True) -> Iterator[None]:
+def locked(path: Path, *, create: bool = True, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
     """`path` is a folder, or a file that is made if need be and if `create` is set."""
     fd = os.open(
         path, os.O_RDONLY if path.is_dir() or not create else os.O_RDWR | os.O_CREAT, 0o666
     )
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
+        fcntl.flock(fd, mode)
         yield
     finally:
         fcntl.flock(fd, fcntl.LOCK_UN)  # A fork of this process may hold a copy of `fd`.

@@ -28,6 +28,7 @@ PACKAGES = {
     "resize2fs": "e2fsprogs",
     "setpriv": "util-linux",
     "skopeo": "skopeo",
+    "sqfs2tar": "squashfs-tools-ng",
     "unshare": "util-linux",
     "unsquashfs": "squashfs-tools",
     "zstd": "zstd",

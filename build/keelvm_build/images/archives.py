@@ -12,7 +12,7 @@ from tarfile import TarFile, TarInfo
 from typing import IO, cast
 
 from .. import cache
-from ..host import compression
+from ..host import compression, tools
 from ..host.progress import Progress
 from ..host.tools import BuildError
 from .tree import MAX_ENTRIES, XATTR, Node, Tree, check_path, components
@@ -30,11 +30,12 @@ _NOT_TARS = (
 def open_tar(path: Path, title: str, resources: ExitStack, *, verified: bool = False) -> TarFile:
     """Open a tar, index its members, and check that it is not truncated.
 
-    `title` names it in errors. `verified` means that the file is our own copy and has matched its
-    digest, so it may be padded in place.
+    `title` names it in errors. `verified` means that it has matched its digest, and so is whole.
     """
     plain = _uncompressed(path, title, resources)
     if verified:  # Some tools write neither the last padding nor the end mark.
+        if plain == path:
+            tools.copy_sparse(path, plain := resources.enter_context(cache.scratch()) / "tar")
         os.truncate(plain, plain.stat().st_size + 3 * tarfile.BLOCKSIZE)
     try:
         tar = resources.enter_context(TarFile(plain))
@@ -58,6 +59,12 @@ def open_tar(path: Path, title: str, resources: ExitStack, *, verified: bool = F
 def add_tar(tree: Tree, tar: TarFile) -> None:
     for info in tar:
         _add_member(tree, tar, info)
+
+
+def add_squashfs(tree: Tree, disk: Path, resources: ExitStack) -> None:
+    with open(resources.enter_context(cache.scratch()) / "tar", "wb") as file:
+        tools.run(["sqfs2tar", disk.absolute()], stdout=file.fileno())
+    add_tar(tree, open_tar(Path(file.name), str(disk), resources))
 
 
 def add_layer(tree: Tree, tar: TarFile) -> None:

@@ -1,4 +1,4 @@
-"""The two images that keelvm makes from Debian's packages: what is in each, and how it is set up.
+"""The images that keelvm makes from Debian's packages: what is in each, and how it is set up.
 
 A base's options are its key in the cache, so any change to them has every user build it again.
 """
@@ -86,7 +86,21 @@ DEFAULT = Base(
     Defaults({"PATH": f"{_PATH}:/home/user/.local/bin"}),
 )
 
+# The guest in which a Dockerfile is built. No sandbox can name it.
+BUILDER = Base(
+    "builder",
+    "builder_image",
+    [
+        "--variant=essential",
+        "--include=buildah,ca-certificates,crun,jq,mount",
+        "--dpkgopt=path-exclude=/usr/share/man/*",
+        "--dpkgopt=path-exclude=/usr/share/locale/*",
+        "--dpkgopt=force-unsafe-io",
+    ],
+)
+
 BY_NAME = {base.name: base for base in (DEFAULT, MINIMAL)}
+ALL = (DEFAULT, MINIMAL, BUILDER)
 
 
 def named(image: str | os.PathLike[str]) -> Base | None:

@@ -3,36 +3,50 @@
 import hashlib
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from harness_loader import image
 from harness_loader.image import Defaults
 
-from .. import cache
+from .. import cache, disks
 from ..host import tools
 from ..host.tools import Argument, BuildError
 from . import archives
-from .tree import Tree
+from .tree import Tree, file
 
 _REFERENCE = re.compile(
     r"(?P<name>(?:[\w.-]+(?::\d+)?/|\[::1\](?::\d+)?/)?[a-z0-9][a-z0-9._/-]*)"
     r"(?::\w[\w.-]*)?(?:@(?P<digest>sha256:[0-9a-f]{64}))?",
     re.ASCII,
 )
-_LIKE_A_FILE = re.compile(r"^[./~]|\.(sqfs|squashfs|ext4|img|tar|tgz|gz|xz|zst)$")
+LIKE_A_FILE = re.compile(r"^[./~]|\.(sqfs|squashfs|ext4|img|tar|tgz|gz|xz|zst)$")
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?/")
 # skopeo waits out a 429 for minutes, and says so only in its debug log.
 _WAITING = re.compile(rb"Too many requests to \S+/manifests/\S+ sleeping for ([\d.]+)")
+COMMANDS = ".keelvm/commands.json"
+BLOBS = "blobs"  # In the cache: the layers that have been pulled.
 _MAX_WAIT = 3.0  # For a limit on bursts, its first wait of 2 s is enough.
 _SKOPEO = ["skopeo", "--debug", "--override-os=linux", "--override-arch=amd64"]
+
+# Images of ours, by the digests of the bottom layers that stand for them.
+StandIns = Mapping[str, Path]
 
 
 class _Blob(Struct):
     digest: str
+
+    @property
+    def file_name(self) -> str:
+        return self.digest.rpartition(":")[2].replace("/", "")
+
+
+class _Index(Struct):
+    manifests: list[_Blob]
 
 
 class _Manifest(Struct):
@@ -40,7 +54,22 @@ class _Manifest(Struct):
     layers: list[_Blob]
 
 
-class _Settings(Struct):
+class Check(Struct, omit_defaults=True):
+    Test: list[str] | None = None
+    Interval: int = 0  # Nanoseconds, as the next two. 0 is Docker's default.
+    Timeout: int = 0
+    StartPeriod: int = 0
+    Retries: int = 0
+
+
+class Settings(Struct, omit_defaults=True):
+    """A container image's. The last three become its `Defaults`, and the rest is at COMMANDS."""
+
+    Entrypoint: list[str] | None = None
+    Cmd: list[str] | None = None
+    Healthcheck: Check | None = None
+    Shell: list[str] | None = None
+    OnBuild: list[str] | None = None
     Env: list[str] | None = None
     User: str | None = None
     WorkingDir: str | None = None
@@ -49,14 +78,14 @@ class _Settings(Struct):
 class _Config(Struct):
     architecture: str = "amd64"
     os: str = "linux"
-    config: _Settings | None = None
+    config: Settings | None = None
 
 
 def is_reference(source: str) -> bool:
     """Whether to pull `source`. Not if it exists as a file, or looks like a mistyped file name."""
     if source.startswith("docker://"):
         return bool(_REFERENCE.fullmatch(source.removeprefix("docker://")))
-    plausible = _REFERENCE.fullmatch(source) and not _LIKE_A_FILE.search(source)
+    plausible = _REFERENCE.fullmatch(source) and not LIKE_A_FILE.search(source)
     return bool(plausible) and not Path(source).exists()
 
 
@@ -78,14 +107,61 @@ def pin(reference: str) -> str:
 
 
 def add_reference(tree: Tree, pinned: str, resources: ExitStack) -> Defaults:
-    return _add(tree, [*_tls(pinned, "src-"), f"docker://{pinned}"], resources)
+    """A layer that another image has brought into the cache is not downloaded again."""
+    scratch, blobs = resources.enter_context(cache.scratch()), cache.folder() / BLOBS
+    options: list[Argument] = ["--preserve-digests", "--dest-shared-blob-dir", blobs]
+    _copy([*options, *_tls(pinned, "src-"), f"docker://{pinned}", "oci:layout"], scratch)
+    [manifest] = msgspec.json.decode(
+        (scratch / "layout/index.json").read_bytes(), type=_Index
+    ).manifests
+    return _add(tree, blobs / "sha256", manifest.file_name, resources, {})
 
 
-def add_saved(tree: Tree, transport: str, path: Path, resources: ExitStack) -> Defaults:
+def add_saved(
+    tree: Tree, transport: str, path: Path, resources: ExitStack, stand_ins: StandIns | None
+) -> Defaults:
     # Through a link, since skopeo would end the path at a colon.
     scratch = resources.enter_context(cache.scratch())
     (scratch / "image").symlink_to(path.absolute())
-    return _add(tree, [f"{transport}:image"], resources, scratch)
+    quiet = [] if stand_ins is None else ["--quiet"]  # Its layers would mean nothing to the user.
+    _copy([*quiet, f"{transport}:image", "dir:blobs"], scratch)
+    return _add(tree, scratch / "blobs", "manifest.json", resources, stand_ins or {})
+
+
+def _apply(tree: Tree, settings: Settings) -> Defaults:
+    """Store an image's commands in its tree, and return its defaults for jobs."""
+    commands = msgspec.json.encode(structs.replace(settings, Env=None, User=None, WorkingDir=None))
+    if commands != b"{}" or tree.find(COMMANDS):
+        tree.add(COMMANDS, file(commands))
+    env = dict(pair.split("=", 1) for pair in settings.Env or () if "=" in pair)
+    workdir = settings.WorkingDir and "/" + settings.WorkingDir.lstrip("/")
+    return Defaults(env, settings.User or None, workdir or None)
+
+
+def read_settings(disk: Path) -> Settings:
+    """Those of one of our images, as a container image would have them."""
+    try:
+        defaults = msgspec.json.decode(disks.read_file(disk, image.PATH) or b"{}", type=Defaults)
+        settings = msgspec.json.decode(disks.read_file(disk, COMMANDS) or b"{}", type=Settings)
+    except (ValueError, RecursionError) as error:
+        raise BuildError(f"the image's settings in /.keelvm are damaged: {error}") from None
+    env = [f"{name}={value}" for name, value in defaults.env.items()]
+    return structs.replace(settings, Env=env, User=defaults.user, WorkingDir=defaults.workdir)
+
+
+def read_user(disk: Path) -> tuple[int, int]:
+    """The uid and the gid that an image's jobs have by default. Root's if it does not say."""
+    if not (user := (read_settings(disk).User or "").partition(":")[0]):
+        return 0, 0
+    for line in disks.read_file(disk, "etc/passwd").decode(errors="replace").splitlines():
+        name, _, uid, gid, *_ = [*line.split(":"), "", "", ""]
+        if user in (name, uid) and uid.isdecimal() and gid.isdecimal():
+            return int(uid), int(gid)
+    return int(user) if user.isdecimal() else 0, 0
+
+
+def _copy(arguments: Sequence[Argument], scratch: Path) -> None:
+    _skopeo(["--tmpdir", scratch, "copy", "--retry-times=3", *arguments], cwd=scratch, stdout=2)
 
 
 def _skopeo(arguments: Sequence[Argument], *, stdout: int, cwd: Path | None = None) -> None:
@@ -110,30 +186,24 @@ def _tls(reference: str, prefix: str) -> list[str]:
     return [f"--{prefix}tls-verify=false"] if _LOOPBACK.match(reference) else []
 
 
-def _add(tree: Tree, source: list[str], resources: ExitStack, cwd: Path | None = None) -> Defaults:
-    scratch = resources.enter_context(cache.scratch())
-    blobs = scratch / "blobs"
-    command: list[Argument] = ["--tmpdir", scratch, "copy", "--retry-times=3"]
-    _skopeo([*command, *source, f"dir:{blobs}"], cwd=cwd, stdout=2)
-
-    def blob(entry: _Blob) -> Path:
-        return blobs / entry.digest.rpartition(":")[2].replace("/", "")
-
+def _add(
+    tree: Tree, blobs: Path, manifest_name: str, resources: ExitStack, stand_ins: StandIns
+) -> Defaults:
     try:
-        manifest = msgspec.json.decode((blobs / "manifest.json").read_bytes(), type=_Manifest)
-        config = msgspec.json.decode(blob(manifest.config).read_bytes(), type=_Config)
-        defaults = _defaults(config.config or _Settings())
+        manifest = msgspec.json.decode((blobs / manifest_name).read_bytes(), type=_Manifest)
+        config = msgspec.json.decode((blobs / manifest.config.file_name).read_bytes(), type=_Config)
     except ValueError as error:
         raise BuildError(f"the image's manifest cannot be read: {error}") from None
     if (config.os, config.architecture) != ("linux", "amd64"):
         raise BuildError(f"the image is for {config.os}/{config.architecture}, not linux/amd64")
     for number, layer in enumerate(manifest.layers, 1):
         title = f"layer {number} of {len(manifest.layers)}"
-        archives.add_layer(tree, archives.open_tar(blob(layer), title, resources, verified=True))
-    return defaults
-
-
-def _defaults(settings: _Settings) -> Defaults:
-    env = dict(pair.split("=", 1) for pair in settings.Env or () if "=" in pair)
-    workdir = settings.WorkingDir and "/" + settings.WorkingDir.lstrip("/")
-    return Defaults(env, settings.User or None, workdir or None)
+        if number == 1 and (disk := stand_ins.get(layer.file_name)):
+            archives.add_squashfs(tree, disk, resources)
+        else:
+            tar = archives.open_tar(blobs / layer.file_name, title, resources, verified=True)
+            archives.add_layer(tree, tar)
+    try:
+        return _apply(tree, config.config or Settings())
+    except ValueError as error:
+        raise BuildError(f"the image's manifest cannot be read: {error}") from None

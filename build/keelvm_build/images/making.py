@@ -37,6 +37,7 @@ class Recipe(NamedTuple):
     script: Path | None = None
     defaults: Defaults = Defaults()
     pull: tags.Pull | None = None
+    stand_ins: containers.StandIns | None = None  # For the result of a Dockerfile's build.
 
     @property
     def is_plain(self) -> bool:
@@ -72,17 +73,24 @@ def built_base_image(base: Base) -> Path | None:
 
 
 def pulled_image(reference: str, pull: tags.Pull | None = None) -> Path:
-    def find(pinned: str) -> Path | None:
-        folder = cache.find(_PULLED_IMAGE, [pinned.rpartition("@")[2]])
-        return folder / _FILE if folder else None
-
     def fetch(pinned: str) -> Path:
         recipe, digest = Recipe(f"docker://{pinned}"), pinned.rpartition("@")[2]
         return (
             cache.entry(_PULLED_IMAGE, [digest], lambda into: _pack(recipe, into / _FILE)) / _FILE
         )
 
-    return tags.image(reference, pull, find, fetch)
+    return tags.image(reference, pull, _find_pulled, fetch)
+
+
+def pulled_images() -> dict[str, Path]:
+    """Those in the cache, by their tags."""
+    found = {tag: _find_pulled(pinned) for tag, pinned in tags.known().items()}
+    return {tag: path for tag, path in found.items() if path}
+
+
+def _find_pulled(pinned: str) -> Path | None:
+    folder = cache.find(_PULLED_IMAGE, [pinned.rpartition("@")[2]])
+    return folder / _FILE if folder else None
 
 
 @contextmanager
@@ -158,17 +166,20 @@ def _fill(tree: Tree, recipe: Recipe, target: Path, resources: ExitStack) -> Def
     if target.resolve().is_relative_to(path.resolve()):
         raise BuildError(f"{target} is {path} or inside it: choose another output")
     if (path / "oci-layout").exists():
-        return containers.add_saved(tree, "oci", path, resources)
+        return containers.add_saved(tree, "oci", path, resources, None)
     if path.is_dir():
         if "manifest.json" in (tops := set(os.listdir(path))) and not tops & _ROOT_FOLDERS:
             raise BuildError(f"{path} is an unpacked container image: give its archive instead")
+        if "Dockerfile" in tops and not os.path.lexists(path / "bin/sh"):
+            raise BuildError(f"{path} has a Dockerfile and no shell: use `keelvm build dockerfile`")
         archives.add_folder(tree, path)
         return None
     tar = archives.open_tar(path, str(path), resources)
     tops = {name for info in tar for name in components(info.name)[:1]}
     for mark, transport in (("manifest.json", "docker-archive"), ("oci-layout", "oci-archive")):
         if mark in tops and not tops & _ROOT_FOLDERS:
-            return containers.add_saved(tree, transport, Path(str(tar.name)), resources)
+            plain = Path(str(tar.name))
+            return containers.add_saved(tree, transport, plain, resources, recipe.stand_ins)
     archives.add_tar(tree, tar)
     return recipe.source.defaults if isinstance(recipe.source, Base) else None
 

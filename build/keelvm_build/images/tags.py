@@ -1,7 +1,7 @@
 """Which image a registry's tag stands for, and when to ask the registry again.
 
 A tag's note holds NAME@DIGEST of the image last built for it. The note's time is that of the last
-question to the registry, whether or not it was answered.
+question to the registry, whether or not it was answered. The tag itself is in a file beside it.
 """
 
 import hashlib
@@ -62,4 +62,12 @@ def image(
             return known
         with atomic_write(note) as draft:
             draft.write_text(pinned)
+        with atomic_write(note.with_suffix(".tag")) as draft:
+            draft.write_text(reference)
         return fetched
+
+
+def known() -> dict[str, str]:
+    """NAME@DIGEST of each tag that has been pulled."""
+    files = (cache.folder() / "tags").glob("*.tag")
+    return {file.read_text(): file.with_suffix("").read_text() for file in files}

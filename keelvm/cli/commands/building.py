@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from vsock_rpc.internal import format_size
 from ...config.options import BY_NAME
 from ...vmm import firecracker
 from .. import params
-from ..output import say, show
+from ..output import say, show, write
 from ..params import FILE, F
 
 _PULL = BY_NAME["pull"]
@@ -60,6 +61,34 @@ def image(given: str | None, source: str | None, output: Path, **options: Any) -
         raise click.UsageError("give SOURCE or --from, not both")
     making.build(_recipe(source if given is None else given, **options), output)
     _wrote(output)
+
+
+@build.command("dockerfile")
+@click.argument("context", default=".", type=click.Path(path_type=Path))
+@click.option("-f", "--file", "dockerfile", metavar="FILE", help="[default: CONTEXT/Dockerfile]")
+@click.option("-t", "--tag", "name", metavar="NAME", help="Name the image, for --image NAME.")
+@click.option("-o", "--output", type=click.Path(path_type=Path), metavar="FILE", help="Write it.")
+@click.option("--target", metavar="STAGE", help="The stage to build.  [default: the last]")
+@click.option("--build-arg", "arguments", multiple=True, metavar="NAME[=VALUE]", help="Set an ARG.")
+@click.option("--allow", multiple=True, metavar="RULE|@FILE|none", help="[default: *]")
+@click.option("--host-proxy", is_flag=True, help=BY_NAME["host_proxy"].help)
+@click.option("--cache/--no-cache", default=True, help="Reuse earlier builds' steps.")
+@click.option("--pull", type=click.Choice(_PULL.kind.choices), help=_PULL.help)
+@click.option("--cpus", type=int, help="Of the VM.  [default: up to 4, or 1 if emulated]")
+@click.option("--memory", default="2G", metavar="SIZE", show_default=True, help="Of the VM.")
+def dockerfile_(arguments: Sequence[str], allow: Sequence[str], **options: Any) -> None:
+    """Build a Dockerfile inside a VM, with no Docker and no root."""
+    from ...dockerfile.building import build_image
+
+    if options["name"] is None and options["output"] is None:
+        raise click.UsageError("give -t NAME or -o FILE")
+    image = build_image(
+        build_args=params.environment((), arguments),
+        allow=[] if allow == ("none",) else allow or ["*"],
+        on_output=partial(write, 2),
+        **options,
+    )
+    say(f"built {image}")
 
 
 @build.command("rootfs")

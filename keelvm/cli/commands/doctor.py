@@ -185,6 +185,8 @@ def _nearest(path: Path) -> Path:
 
 
 def _tool(name: str) -> Finding:
+    if name == "sqfs2tar" and not shutil.which(name):
+        return Finding("note", f"a Dockerfile's build needs it: apt install {tools.PACKAGES[name]}")
     return Finding("ok", tools.find(name))
 
 

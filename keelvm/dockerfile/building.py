@@ -1,0 +1,176 @@
+"""`build_image`: from a Dockerfile to a named image or a file."""
+
+import fcntl
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from keelvm_build import cache as parts
+from keelvm_build.host import locks, tools
+from keelvm_build.host.files import atomic_write, stamp
+from keelvm_build.host.tools import BuildError
+from keelvm_build.images import bases, containers, making
+from vsock_rpc import GuestError
+from vsock_rpc.internal import run_blocking
+
+from ..blocking import Sandbox
+from ..config.generated import VmOptions
+from ..config.kinds import File
+from ..config.options import to_stored
+from ..errors import BootError, NoSuchSnapshot, SandboxError
+from ..home import builds, images, snapshots, store
+from ..sandbox import AsyncSandbox
+from ..start.resolve import MAX_HARNESSES, stored_image
+from ..supervisor import client
+from ..vmm import accel
+from . import builder, references
+from .context import pack, read_inside
+
+log = logging.getLogger("keelvm")
+
+
+def build_image(
+    context: File = ".",
+    *,
+    name: str | None = None,
+    output: File | None = None,
+    dockerfile: File | None = None,
+    target: str | None = None,
+    build_args: Mapping[str, str] | None = None,
+    allow: Sequence[str] = ("*",),
+    cache: bool = True,
+    pull: Literal["always", "missing", "never"] | None = None,
+    cpus: int | None = None,
+    memory: int | str = "2G",
+    host_proxy: bool = False,
+    on_output: Callable[[bytes], object] | None = None,
+) -> str:
+    """Build a Dockerfile inside a VM, and return what to pass as a sandbox's `image`.
+
+    The image gets `name`, or is written to the file `output`, or both. `dockerfile` is by default
+    the one in the folder `context`. Its steps reach only what the rules in `allow` name, and
+    `on_output` gets what they print. A step that fails raises `SandboxError`, with its last lines.
+    """
+    if name is None and output is None:
+        raise SandboxError("give the image a name, or a file to write it to")
+    name = None if name is None else images.check_name(name)
+    if not (folder := Path(context)).is_dir():
+        raise SandboxError(f"a build's context is a folder, and there is no folder {folder}")
+    file = folder / "Dockerfile" if dockerfile is None else Path(dockerfile)
+    text, arguments = read_inside(folder, file), dict(build_args or {})
+    options = [*_flags(arguments, target), *([] if cache else ["--no-cache"])]
+    machine: VmOptions = {"allow": allow, "memory": memory, "host_proxy": host_proxy}
+    machine["cpus"] = cpus or (1 if accel.kvm_problem() else min(len(os.sched_getaffinity(0)), 4))
+    to_stored(machine)
+    written = references.find(text, arguments, target)
+    options += builder.redirections(written)
+    if len(named := sorted(set(written.values()))) > MAX_HARNESSES:
+        raise SandboxError(f"a Dockerfile may take from up to {MAX_HARNESSES} images")
+
+    # A prune would take the bases, or the result before it has its name.
+    with (
+        _explained(),
+        locks.locked(store.users_lock(), mode=fcntl.LOCK_SH),
+        parts.scratch() as work,
+    ):
+        if output is not None and not Path(output).absolute().parent.is_dir():
+            raise SandboxError(f"cannot write {output}: there is no such folder")
+        used = {reference: _base(reference, pull) for reference in named}
+        with open(work / "context.tar", "w+b") as packed:
+            key = _key(text, pack(folder, file, packed), used, _flags(arguments, target))
+            if not (digest := builds.result(key) if cache else None):
+                packed.seek(0)
+                machine["harnesses"] = builder.harnesses(used)
+                with _builder(folder, file, machine) as box, open(work / "saved", "wb") as saved:
+                    builder.build(box, text, packed, used, options, on_output or len)
+                    builder.export(box, saved)
+                builds.keep_result(key, digest := _flatten(Path(saved.name), used))
+        if output is not None:
+            with atomic_write(Path(output)) as draft:
+                tools.copy_sparse(store.path(digest), draft)
+        if name is not None:
+            images.add(name, digest)
+    return name or os.path.abspath(output or "")
+
+
+def _flags(arguments: Mapping[str, str], target: str | None) -> list[str]:
+    for key, value in arguments.items():
+        if not (re.fullmatch(r"[^=\s\0]+", key) and isinstance(value, str) and "\0" not in value):
+            raise SandboxError(
+                f"the build argument {key!r} needs a plain name, and text as its value"
+            )
+    flags = [f"--build-arg={key}={value}" for key, value in sorted(arguments.items())]
+    return [*flags, *([f"--target={target}"] if target else [])]
+
+
+def _base(reference: str, pull: Literal["always", "missing", "never"] | None) -> str:
+    """Its digest in the store. The name is a stranger's, so it is never taken for a file's."""
+    if base := bases.BY_NAME.get(reference):
+        return store.add(making.base_image(base))
+    if not containers.is_reference(f"docker://{reference}"):
+        raise SandboxError(
+            f"the Dockerfile takes from {reference[:200]!r}, which is no image's name"
+        )
+    return images.find(reference) or stored_image(f"docker://{reference}", pull)
+
+
+@contextmanager
+def _builder(folder: Path, file: Path, machine: VmOptions) -> Iterator[Sandbox]:
+    """A throwaway VM, on the disk that this Dockerfile's last build left.
+
+    Only builds of the same file in the same folder share a disk, and with it their layers.
+    """
+    image = making.base_image(bases.BUILDER)
+    key = _key(*(os.fsencode(path.resolve()) for path in (folder, file)), stamp(image))
+    options = machine | VmOptions(image=image, privileged=True, cold=True)
+
+    def start(saved: Path | None) -> Sandbox:
+        return Sandbox(run_blocking(lambda: AsyncSandbox._open(None, options, saved=saved)))
+
+    try:
+        box = start(saved if (saved := builds.builder(key)).exists() else None)
+    except (BootError, NoSuchSnapshot, FileNotFoundError):  # It is damaged, or was just replaced.
+        box = start(None)
+    with box:
+        try:
+            yield box
+        except SandboxError:
+            _keep(box, key)  # For the steps before the one that failed.
+            raise
+        _keep(box, key)
+
+
+def _keep(box: Sandbox, key: str) -> None:
+    try:
+        box.files.remove("/disk/context", recursive=True)
+        with snapshots.draft() as draft:
+            run_blocking(lambda: client.snapshot(box._inner._folder, draft))
+            builds.keep_builder(draft, key)
+    except (SandboxError, GuestError, OSError) as error:
+        log.warning("this build's layers are not cached: %s", error)
+
+
+def _flatten(saved: Path, used: Mapping[str, str]) -> str:
+    """Make an image of what the builder has written, and return its digest in the store."""
+    (image := saved.with_name("out") / "image").parent.mkdir()  # A draft locks its folder.
+    making.build(making.Recipe(str(saved), stand_ins=builder.stand_ins(used)), image)
+    return store.add(image)
+
+
+def _key(*inputs: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(inputs)).hexdigest()[:32]
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except BuildError as error:
+        raise SandboxError(str(error)) from None

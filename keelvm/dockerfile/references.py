@@ -1,0 +1,83 @@
+"""Finding the images that a Dockerfile names, which the host has to pull before the build.
+
+This runs nothing and checks nothing. The builder in the guest is what interprets the file.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+
+_ESCAPE = re.compile(r"(?:#\s*\w+\s*=.*\n)*?#\s*escape\s*=\s*`", re.IGNORECASE)
+_HEREDOC = re.compile(r"""(?<![<\w])\d*<<-?(["']?)([A-Za-z_][\w.-]*)\1""")
+_QUOTED = re.compile(r"""(?<![<\\-])(?:"[^"]*<<[^"]*"|'[^']*<<[^']*')""")
+_ARGUMENT = re.compile(r"""(\w+)(?:=((?:"[^"]*"|'[^']*'|[^\s"'])*))?""")
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?([-+])([^{}]*))?\})")
+_MAX_VALUE = 4096  # Or each ARG could double the one before.
+_PLATFORM = {"PLATFORM": "linux/amd64", "OS": "linux", "ARCH": "amd64", "VARIANT": ""}
+_BUILT_IN = {side + key: value for side in ("BUILD", "TARGET") for key, value in _PLATFORM.items()}
+
+
+def find(text: str, given: Mapping[str, str], target: str | None) -> dict[str, str]:
+    """Those in FROM, `COPY --from` and `RUN --mount`, of the stages that `target` needs.
+
+    The keys are as they are written, and the values have their variables replaced.
+    """
+    values = {**_BUILT_IN, **given}
+    stages: list[dict[str, str | int]] = []  # What each takes from: images, and earlier stages.
+    numbers: dict[str, int] = {}
+    for keyword, rest in _instructions(text):
+        flags, words = _split_flags(rest)
+        if keyword == "ARG":
+            for found in _ARGUMENT.finditer(rest):
+                if found[1] not in given and found[2] is not None:
+                    values.setdefault(found[1], _expand(found[2], values))
+        elif keyword == "FROM" and words:
+            base = _expand(words[0], values)
+            stages.append({words[0]: numbers.get(base.lower(), base)})
+            for name in (str(len(stages) - 1), *words[2:3]):
+                numbers[name.lower()] = len(stages) - 1
+        elif stages:
+            for word in re.findall(r"(?:--|[=,])from=([^,\s]+)", " ".join(flags)):
+                source = _expand(word, values)
+                stages[-1][word] = numbers.get(source.lower(), source)
+    needed = {numbers.get((target or "").lower(), len(stages) - 1)}
+    images = {}
+    for number in reversed(range(len(stages))):
+        for word, taken in stages[number].items() if number in needed else ():
+            if isinstance(taken, int):
+                needed.add(taken)
+            elif taken not in ("scratch", ""):
+                images[word] = taken
+    return images
+
+
+def _instructions(text: str) -> Iterator[tuple[str, str]]:
+    """Each with its lines joined, and without its heredocs."""
+    escape = "`" if _ESCAPE.match(text) else "\\"
+    lines, parts = iter(text.split("\n")), []
+    for line in map(str.strip, lines):
+        if not line or line.startswith("#"):
+            continue
+        parts.append(line.removesuffix(escape))
+        if line.endswith(escape):
+            continue
+        keyword, rest, *_ = *" ".join(parts).split(maxsplit=1), "", ""
+        parts.clear()
+        if keyword.upper() in ("RUN", "COPY", "ADD", "ONBUILD"):
+            for _, end in _HEREDOC.findall(_QUOTED.sub("", rest)):
+                next((body for body in lines if body.lstrip("\t") == end), None)
+        yield keyword.upper(), rest
+
+
+def _split_flags(rest: str) -> tuple[list[str], list[str]]:
+    words = rest.split()
+    count = next((n for n, word in enumerate(words) if not word.startswith("--")), len(words))
+    return words[:count], words[count:]
+
+
+def _expand(word: str, values: Mapping[str, str]) -> str:
+    def replace(found: re.Match[str]) -> str:
+        value = values.get(found[1] or found[2], "")
+        other = _VARIABLE.sub(replace, found[4] or "")
+        return {"-": value or other, "+": value and other}.get(found[3], value)[:_MAX_VALUE]
+
+    return re.sub("[\"']", "", _VARIABLE.sub(replace, word[:_MAX_VALUE]))[:_MAX_VALUE]

@@ -1,0 +1,180 @@
+"""The host's part of a Dockerfile's build, and named images. No VM is booted."""
+
+import io
+import json
+import os
+import tarfile
+
+import pytest
+
+from keelvm import SandboxError, build_image
+from keelvm.dockerfile import context, references
+from keelvm.home import images, prune, store
+from keelvm.start import entrypoint
+from keelvm.start.resolve import resolve
+from keelvm_build import disks
+from keelvm_build.images import making
+from keelvm_build.images.containers import Check, Settings
+from tests.support import keelvm
+
+MANY = """# syntax=example/frontend
+ARG VERSION="3.13" REGISTRY
+ARG BASE=python:${VERSION}-slim
+from --platform=$BUILDPLATFORM ${REGISTRY:+$REGISTRY/}$BASE as Build
+RUN <<-'END' python3 && cat <<MORE
+from os import path
+\tEND
+FROM in-a-heredoc
+MORE
+RUN echo "<<not" $((1<<2)) \\
+  # FROM in-a-comment
+  FROM in-a-continued-line
+RUN --mount=type=bind,from=tools:1,target=/t echo --from=an-argument
+FROM unused AS other
+FROM node AS node
+FROM build
+COPY --from=node / /
+COPY --chown=1 --from=example.com/uv@sha256:abc /uv /
+COPY --from=0 / /
+"""
+
+
+@pytest.fixture(autouse=True)
+def empty_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEELVM_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("KEELVM_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "context").mkdir()
+    (tmp_path / "context/Dockerfile").write_text("FROM scratch\n")
+    return tmp_path / "context"
+
+
+def packed(folder):
+    digest = context.pack(folder, folder / "Dockerfile", out := io.BytesIO())
+    with tarfile.open(fileobj=io.BytesIO(out.getvalue())) as tar:
+        return digest, {info.name: info for info in tar if not info.isdir()}
+
+
+def make_image(tmp_path, version):
+    (root := tmp_path / f"root{version}/bin").mkdir(parents=True)
+    (root / "sh").write_text(version)
+    making.build(making.Recipe(str(root.parent)), image := tmp_path / f"{version}.sqfs")
+    return store.add(image)
+
+
+@pytest.mark.parametrize(
+    ("given", "target", "expected"),
+    [
+        ({}, None, {"python:3.13-slim", "tools:1", "node", "example.com/uv@sha256:abc"}),
+        ({"VERSION": "3", "REGISTRY": "r.test"}, "build", {"r.test/python:3-slim", "tools:1"}),
+        ({}, "other", {"unused"}),
+    ],
+)
+def test_only_the_images_that_the_target_needs_are_found(given, target, expected):
+    assert set(references.find(MANY, given, target).values()) == expected
+
+
+def test_arguments_that_double_each_other_stay_small():
+    text = "ARG A0=x\n" + "".join(f"ARG A{n + 1}=$A{n}$A{n}\n" for n in range(100)) + "FROM $A100"
+    assert len(references.find(text, {}, None)["$A100"]) == 4096
+
+
+def test_a_file_saved_on_windows_reads_the_same(folder):
+    (folder / "Dockerfile").write_text(MANY, "utf-8-sig", newline="\r\n")
+    assert context.read_text(folder / "Dockerfile") == MANY
+
+
+def test_the_context_leaves_out_what_dockerignore_lists(folder):
+    kept = ["#note", "a/x.log", "docs/README.md", "keep.log", "src/temp", "vendor/deep/wanted.txt"]
+    left = [".env", "x.log", "a/b/c.pyc", "d.pyc", "docs/a.md", "src/x/tmp1/f", "vendor/other"]
+    for name in (*kept, *left):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+    lines = "#note\n /.env \n*.log\n!keep.log\n**/*.pyc\ndocs/*.md\n!docs/README*\n*/*/tmp?/\n"
+    lines += "vendor\n!**/wanted.txt\nDockerfile\n.docker[^x]gnore"
+    (folder / ".dockerignore").write_text(lines, "utf-8-sig", newline="\r\n")
+    assert sorted(packed(folder)[1]) == kept
+
+
+def test_the_digest_follows_content_and_modes_and_no_link_is_followed(folder, tmp_path):
+    (tmp_path / "secret").write_text("secret")
+    (folder / "link").symlink_to(tmp_path / "secret")
+    (folder / "up").symlink_to("..")
+    os.mkfifo(folder / "pipe")
+    first, files = packed(folder)
+    assert {name: info.issym() for name, info in files.items()} == {
+        "Dockerfile": False,
+        "link": True,
+        "up": True,
+    }
+    os.utime(folder / "Dockerfile", (1, 1))
+    (tmp_path / "secret").write_text("changed")
+    assert packed(folder)[0] == first
+    (folder / "Dockerfile").chmod(0o755)
+    assert packed(folder)[0] != first
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "reason"),
+    [
+        (b"FROM scratch", {"name": None}, "a name, or a file"),
+        (b"FROM scratch", {"name": "App"}, "lower case"),
+        (b"FROM scratch", {"name": "minimal:latest"}, "built-in"),
+        (b"FROM scratch", {"name": "app.tar"}, "end as a file's"),
+        (b"FROM scratch", {"dockerfile": "missing"}, "no file missing"),
+        (b"FROM scratch", {"output": "/no/such/folder"}, "no such folder"),
+        (b"FROM scratch", {"build_args": {"A=B": ""}}, "plain name"),
+        (b"FROM scratch", {"allow": ["not a rule"]}, "not a rule"),
+        ("FROM scratch".encode("utf-16"), {}, "save it as UTF-8"),
+        (b"FROM /etc/passwd", {}, "no image's name"),
+        (b"FROM 127.0.0.1:9/app", {"pull": "never"}, "not in the cache"),
+    ],
+)
+def test_a_mistake_is_named_before_any_vm_is_built(folder, text, options, reason):
+    (folder / "Dockerfile").write_bytes(text)
+    with pytest.raises(SandboxError, match=reason):
+        build_image(folder, **{"name": "app"} | options)
+
+
+@pytest.mark.parametrize("name", ["Dockerfile", ".dockerignore"])
+def test_a_link_cannot_bring_in_a_file_from_outside(folder, tmp_path, name):
+    (tmp_path / "secret").write_text("FROM scratch")
+    (folder / name).unlink(missing_ok=True)
+    (folder / name).symlink_to("../secret")
+    with pytest.raises(SandboxError, match="leads out"):
+        build_image(folder, name="app")
+
+
+def test_build_image_points_a_dockerfiles_folder_to_the_right_command(folder, tmp_path):
+    assert b"keelvm build dockerfile" in keelvm("build", "image", folder, "-o", tmp_path / "x").stderr
+
+
+def test_a_name_wins_over_a_registry_and_keeps_its_image_from_a_prune(tmp_path):
+    old, new = make_image(tmp_path, "1"), make_image(tmp_path, "2")
+    images.add("team/app:latest", old)
+    images.add("team/app", new)
+    prune.remove_unused()
+    assert (store.path(old).exists(), resolve({"image": "team/app:latest"}, None).image) == (False, new)
+    [listed] = json.loads(keelvm("images", "ls", "--json").stdout)
+    assert (listed["name"], listed["size"]) == ("team/app", store.path(new).stat().st_size)
+    assert b"no named or pulled image 'typo'" in keelvm("images", "rm", "team/app", "typo").stderr
+    store.link(new, tmp_path / "as a sandbox has it")
+    assert keelvm("images", "rm", "team/app").returncode == 0
+    prune.remove_unused()
+    assert (images.every(), disks.read_file(tmp_path / "as a sandbox has it", "bin/sh")) == ({}, b"2")
+
+
+def test_an_images_command_becomes_a_service(tmp_path):
+    check = Check(["CMD-SHELL", "test -e /up"], Interval=100 * 10**9, Retries=2)
+    command = ["sh", "-c", 'echo "é\\\n']
+    settings = Settings(command[:2], command[2:], check, WorkingDir="/app")
+    spec = disks.read_manifest(disks.made_up_harness(entrypoint.manifest(settings)))
+    assert (spec.command, spec.workdir) == (command, "/app")
+    assert (spec.ready.command, spec.ready.timeout) == (["/bin/sh", "-c", "test -e /up"], 260)
+    assert "ready.command" not in entrypoint.manifest(Settings(command, None, Check(["NONE"])))
+    images.add("app", make_image(tmp_path, "1"))
+    with pytest.raises(SandboxError, match="no ENTRYPOINT or CMD"):
+        resolve({"image": "app", "run_entrypoint": True}, None)
