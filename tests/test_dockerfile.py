@@ -26,7 +26,7 @@ from os import path
 \tEND
 FROM in-a-heredoc
 MORE
-RUN echo "<<not" $((1<<2)) \\
+RUN echo "a <<not" $((1<<n)) \\
   # FROM in-a-comment
   FROM in-a-continued-line
 RUN --mount=type=bind,from=tools:1,target=/t echo --from=an-argument
@@ -149,7 +149,9 @@ def test_a_link_cannot_bring_in_a_file_from_outside(folder, tmp_path, name):
 
 
 def test_build_image_points_a_dockerfiles_folder_to_the_right_command(folder, tmp_path):
-    assert b"keelvm build dockerfile" in keelvm("build", "image", folder, "-o", tmp_path / "x").stderr
+    assert (
+        b"keelvm build dockerfile" in keelvm("build", "image", folder, "-o", tmp_path / "x").stderr
+    )
 
 
 def test_a_name_wins_over_a_registry_and_keeps_its_image_from_a_prune(tmp_path):
@@ -157,14 +159,20 @@ def test_a_name_wins_over_a_registry_and_keeps_its_image_from_a_prune(tmp_path):
     images.add("team/app:latest", old)
     images.add("team/app", new)
     prune.remove_unused()
-    assert (store.path(old).exists(), resolve({"image": "team/app:latest"}, None).image) == (False, new)
+    assert (store.path(old).exists(), resolve({"image": "team/app:latest"}, None).image) == (
+        False,
+        new,
+    )
     [listed] = json.loads(keelvm("images", "ls", "--json").stdout)
     assert (listed["name"], listed["size"]) == ("team/app", store.path(new).stat().st_size)
     assert b"no named or pulled image 'typo'" in keelvm("images", "rm", "team/app", "typo").stderr
     store.link(new, tmp_path / "as a sandbox has it")
     assert keelvm("images", "rm", "team/app").returncode == 0
     prune.remove_unused()
-    assert (images.every(), disks.read_file(tmp_path / "as a sandbox has it", "bin/sh")) == ({}, b"2")
+    assert (images.every(), disks.read_file(tmp_path / "as a sandbox has it", "bin/sh")) == (
+        {},
+        b"2",
+    )
 
 
 def test_an_images_command_becomes_a_service(tmp_path):

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Mapping
 
 _ESCAPE = re.compile(r"(?:#\s*\w+\s*=.*\n)*?#\s*escape\s*=\s*`", re.IGNORECASE)
-_HEREDOC = re.compile(r"""(?<![<\w])\d*<<-?(["']?)([A-Za-z_][\w.-]*)\1""")
-_QUOTED = re.compile(r"""(?<![<\\-])(?:"[^"]*<<[^"]*"|'[^']*<<[^']*')""")
+# Quoted text is matched too, so that a `<<` in it is passed over.
+_HEREDOC = re.compile(r"""(?<!\S)\d*<<-?(["']?)([\w.-]+)\1|"[^"]*"|'[^']*'""")
 _ARGUMENT = re.compile(r"""(\w+)(?:=((?:"[^"]*"|'[^']*'|[^\s"'])*))?""")
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?([-+])([^{}]*))?\})")
 _MAX_VALUE = 4096  # Or each ARG could double the one before.
@@ -63,7 +63,7 @@ def _instructions(text: str) -> Iterator[tuple[str, str]]:
         keyword, rest, *_ = *" ".join(parts).split(maxsplit=1), "", ""
         parts.clear()
         if keyword.upper() in ("RUN", "COPY", "ADD", "ONBUILD"):
-            for _, end in _HEREDOC.findall(_QUOTED.sub("", rest)):
+            for end in filter(None, (found[2] for found in _HEREDOC.finditer(rest))):
                 next((body for body in lines if body.lstrip("\t") == end), None)
         yield keyword.upper(), rest
 

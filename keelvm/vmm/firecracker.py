@@ -64,6 +64,8 @@ class Firecracker(Vmm):
     ) -> None:
         self._machine = machine
         self._saved = saved
+        # The saved file holds the pages that the process has not touched.
+        self._loaded = (saved / MEMORY).stat().st_blocks * 512 if saved else 0
         Path(_API).unlink(missing_ok=True)
         self.process = spawn([program() or "", "--api-sock", _API, "--level", "Error"], keep_open)
 
@@ -116,10 +118,8 @@ class Firecracker(Vmm):
         await self._call("PATCH", "/vm", state="Resumed")
 
     def resident_memory(self) -> int:
-        if self._saved:  # The saved file holds the pages that this process has not touched.
-            return self._machine.memory
         pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]
-        return int(pages) * os.sysconf("SC_PAGE_SIZE")
+        return min(self._loaded + int(pages) * os.sysconf("SC_PAGE_SIZE"), self._machine.memory)
 
     async def compact(self, saved: Path) -> None:
         await in_thread(partial(_dig_holes, saved / MEMORY))

@@ -76,7 +76,9 @@ def test_a_small_build_runs_with_its_defaults_and_is_not_repeated(busybox, tmp_p
 def test_installs_go_through_the_gateway_and_a_changed_last_line_reuses_the_rest(tmp_path):
     making.base_image(bases.DEFAULT)
     (context := tmp_path / "context").mkdir()
-    (context / "keyring.gpg").write_bytes((server.packages.apt_repository() / "key.gpg").read_bytes())
+    (context / "keyring.gpg").write_bytes(
+        (server.packages.apt_repository() / "key.gpg").read_bytes()
+    )
     said = []
 
     def build(last_line):

@@ -42,7 +42,11 @@ def run(command: Sequence[str], **options: Any) -> int:
 def start(name: str, **options: Any) -> None:
     """Create a sandbox, or boot its disk again. Options are remembered."""
     Sandbox.start(name, **vm.take(options)).close()
-    say(f"{name} is ready")
+    run = Folder.named(name).run_state()
+    say(
+        f"{name} is ready"
+        + (f", and publishes {', '.join(run.ports)}" if run and run.ports else "")
+    )
 
 
 @click.command()

@@ -1,0 +1,60 @@
+"""Importing a large container image, beside the least that skopeo and mksquashfs can do for it."""
+
+import io
+import os
+import shutil
+import subprocess
+import tarfile
+import time
+
+from tests import images
+from tests.support import KEELVM
+
+LAYERS, FILES, SIZE = 4, 100_000, 2 * 10**9
+# The layers have no end marks, so together they are one tar.
+BARE = """set -e
+skopeo copy --quiet --src-tls-verify=false "docker://$0" dir:blobs
+(gzip -dc $(find blobs -type f -size +1M); head -c 1024 /dev/zero) |
+    mksquashfs - image -tar -comp lz4 -noappend -quiet -no-progress
+"""
+
+
+def write_layer(path, number):
+    """Half of each file is random."""
+    size = SIZE // FILES
+    with open(path, "wb") as file:
+        tar = tarfile.TarFile(fileobj=file, mode="w")
+        for index in range(number, FILES, LAYERS):
+            (info := tarfile.TarInfo(f"layer{number}/{index // 400}/{index}")).size = size
+            tar.addfile(info, io.BytesIO(os.urandom(size // 2).ljust(size, b"x")))
+    return path
+
+
+def importing(report, scratch):
+    peaks = {}
+
+    def run(name, *command):
+        (work := scratch / "work").mkdir()
+        env = os.environ | {"KEELVM_CACHE": str(work)}
+        began = time.perf_counter()
+        process = subprocess.Popen(command, cwd=work, env=env, stderr=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.perf_counter() - began, status
+        assert status == 0
+        peaks.setdefault(name, []).append(usage.ru_maxrss / 1000)
+        shutil.rmtree(work)
+        return seconds
+
+    source = images.oci_layout(scratch, [])
+    for number in range(LAYERS):
+        layer = write_layer(scratch / "layer", number)
+        images.tool("umoci", "raw", "add-layer", "--image", source.removeprefix("oci:"), layer)
+    with images.registry(images.registry_program(), scratch) as address:
+        images.push(source, reference := f"{address}/large")
+        contenders = {
+            "skopeo and mksquashfs": lambda: run("bare", "sh", "-c", BARE, reference),
+            "keelvm": lambda: run("keelvm", KEELVM, "images", "pull", reference),
+        }
+        bare, ours = report.race(f"Importing 2 GB in {FILES:,} files", contenders).values()
+    report.add("The largest process's peak memory", "MB", peaks)
+    report.target("An import, against skopeo and mksquashfs", ours / bare, most=1.5)
