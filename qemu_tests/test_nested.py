@@ -20,9 +20,9 @@ from qemu_tests.support import busybox_image_file, debian_image_file, kernel_mod
 
 ROOT = Path(__file__).parent.parent
 NEEDED = """
-    anyio attrs cffi click cryptography execnet h11 h2 hpack hyperframe idna iniconfig msgspec
-    outcome packaging pluggy pygments pyroute2 pytest pytest-timeout pytest-trio pytest-xdist
-    sniffio sortedcontainers trio typing-extensions
+    anyio attrs certifi cffi click cryptography execnet h11 h2 hpack hyperframe idna iniconfig
+    msgspec outcome packaging pluggy pygments pyroute2 pytest pytest-timeout pytest-trio
+    pytest-xdist sniffio sortedcontainers trio typing-extensions
 """
 
 pytestmark = [

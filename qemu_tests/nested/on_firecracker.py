@@ -12,11 +12,11 @@ import pytest
 from pyroute2 import IPRoute
 
 from keelvm import BootError, Sandbox
-from keelvm.vmm import firecracker
+from keelvm.vmm import firecracker, layers
 from keelvm_build import ext4
 from qemu_tests import manual
 from qemu_tests.support import describe
-from tests.support import eventually, sh
+from tests.support import eventually, noise, sh
 
 KERNEL = os.environ["KEELVM_TEST_KERNEL"]
 
@@ -54,6 +54,50 @@ def test_a_warm_start(busybox_image):
     with Sandbox.start(**options) as one, Sandbox.start(**options) as two:
         draws = {sh(box, "busybox od -N16 /dev/urandom; busybox hostname") for box in (one, two)}
         assert len({line for draw in draws for line in draw.splitlines()[::2]}) == 4
+
+
+def test_freed_memory_goes_back_before_and_after_a_snapshot(busybox_image):
+    def check(box):
+        status = Path(f"/proc/{describe(box.name).vmm_pid}/status")
+
+        def held():
+            return int(re.search(r"RssAnon:\s*(\d+)", status.read_text())[1]) << 10
+
+        sh(box, "dd if=/dev/zero of=/dev/shm/held bs=1M count=96")
+        full = held()
+        box.files.remove("/dev/shm/held")
+        eventually(lambda: held() < full - (64 << 20), 300)
+        assert box.files.read("/dev/shm/kept") == kept
+
+    with Sandbox.start(image=busybox_image, memory="512M", kernel=KERNEL, warm=False) as box:
+        if not json.loads(api(box.name, "GET", "/vm/config"))["balloon"]:
+            pytest.skip("this Firecracker takes no reports of free pages")
+        box.files.write("/dev/shm/kept", kept := noise(1 << 20))
+        check(box)
+        with box.fork()[0] as copy:  # Its memory is a mapped file, which is freed in another way.
+            check(copy)
+            copy.pause()
+            copy.resume()
+            check(copy)
+        check(box)
+
+
+def test_a_disk_in_layers_moves_here_from_qemu(busybox_image):
+    options = {"image": busybox_image, "memory": "256M", "disk_size": "1G", "kernel": KERNEL}
+    with Sandbox.start("moved", vmm="qemu", warm=False, **options) as box:
+        sh(box, "echo below > /file")
+        snapshot = box.snapshot()
+        sh(box, "echo above >> /file")
+    assert len(layers.chain(Path(describe("moved").folder))) == 2
+    with Sandbox.start("moved", vmm="firecracker") as box:
+        assert (describe("moved").vmm, sh(box, "cat /file")) == ("firecracker", "below\nabove\n")
+        own = box.snapshot()
+        sh(box, "rm /file")
+        box.restore(own)
+        assert sh(box, "cat /file") == "below\nabove\n"
+        box.remove()
+    with Sandbox.start(snapshot=snapshot, vmm="firecracker", cold=True) as copy:
+        assert sh(copy, "cat /file") == "below\n"
 
 
 @pytest.mark.skipif("KEELVM_TEST_GUEST" not in os.environ, reason="it makes a network device")
