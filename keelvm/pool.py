@@ -15,7 +15,7 @@ from . import linux
 from .blocking import Sandbox
 from .config import ports
 from .config.generated import VmOptions
-from .config.options import check, to_stored
+from .config.options import anchored, check, to_stored
 from .config.secrets import Given
 from .errors import NoSuchSandbox, SandboxError
 from .sandbox import AsyncSandbox
@@ -42,7 +42,7 @@ class AsyncPool:
         check(options)
         ports.check_shareable(options.get("ports") or ())
         self._size = size
-        self._options = options
+        self._options = anchored(options)
         self._members: list[_Member] = []
         self._starts = anyio.Semaphore(2 * len(os.sched_getaffinity(0)))
         self._closed = False
@@ -89,8 +89,6 @@ class AsyncPool:
     async def _take(self, name: str | None, given: VmOptions) -> AsyncSandbox:
         """With a `name`, the sandbox is no longer a throwaway."""
         to_stored(given)  # A mistake does not cost a sandbox.
-        if labels := given.get("labels"):
-            given = given | {"labels": {**(self._options.get("labels") or {}), **labels}}
         while True:
             self._fill()
             member = next((one for one in self._members if one.box), self._members[0])

@@ -249,6 +249,8 @@ class AsyncSandbox(AsyncGuest):
             await client.pause(self._folder)
         elif not self._folder.is_paused():
             raise self._folder.not_running()
+        elif self._folder.waking():
+            await in_thread(partial(snapshots.keep_paused, self._folder))
 
     async def resume(self, *, cold: bool = False) -> None:
         """Run a paused sandbox again. A running one is left as it is.
@@ -263,8 +265,8 @@ class AsyncSandbox(AsyncGuest):
             if is_anothers or not (self._folder.paused.exists() or self._folder.in_use()):
                 raise NotRunning(f"sandbox {self.name!r} is not paused")
             with _explained(), suppress(AlreadyRunning):
-                supervisor = await _start(self._folder, request)
-                self._supervisor = self._supervisor and supervisor
+                await _start(self._folder, request)
+                self._supervisor = self._supervisor and (self._folder.origin() or self._supervisor)
         await internal.keep_jobs(self)
 
     async def extend(
@@ -354,8 +356,14 @@ class AsyncSandbox(AsyncGuest):
             await self.aclose()
         elif self._folder.is_throwaway:
             await self.remove()
+        elif (waking := self._folder.waking()) and waking.origin == self._supervisor:
+            await self.stop()
         else:
-            await client.stop(self._folder, force=False, only=self._supervisor)
+            pid = self._folder.supervisor_pid()
+            is_ours = self._folder.origin() == self._supervisor
+            await client.stop(
+                self._folder, force=False, only=pid if is_ours and pid else self._supervisor
+            )
             await internal.disconnect(self)
 
     async def _assign(self, name: str | None, given: VmOptions) -> Self:
@@ -404,7 +412,7 @@ class AsyncSandbox(AsyncGuest):
 
 
 def _can_wake(folder: Folder, *, is_owner: bool = False) -> bool:
-    return (is_owner or not folder.is_throwaway) and folder.is_paused_for_idling()
+    return (is_owner or not folder.is_throwaway) and bool(folder.waking())
 
 
 async def _start(folder: Folder, request: Request) -> int:

@@ -1,5 +1,6 @@
 """The host's part of a Dockerfile's build, and named images. No VM is booted."""
 
+import contextlib
 import io
 import json
 import os
@@ -75,6 +76,11 @@ def make_image(tmp_path, version):
 )
 def test_only_the_images_that_the_target_needs_are_found(given, target, expected):
     assert set(references.find(MANY, given, target).values()) == expected
+
+
+def test_the_last_global_argument_wins_and_a_stages_own_reach_no_base():
+    text = "ARG B=a\nARG B=${B}:1\nFROM $B\nARG V=3\nFROM b:${V:-2}\nCOPY --from=0 / /"
+    assert set(references.find(text, {}, None).values()) == {"a:1", "b:2"}
 
 
 def test_arguments_that_double_each_other_stay_small():
@@ -163,6 +169,9 @@ def test_a_name_wins_over_a_registry_and_keeps_its_image_from_a_prune(tmp_path):
         False,
         new,
     )
+    (tmp_path / "team/app").mkdir(parents=True)
+    with contextlib.chdir(tmp_path):  # As after `build dockerfile team/app -t team/app`.
+        assert resolve({"image": "team/app"}, None).image == new
     [listed] = json.loads(keelvm("images", "ls", "--json").stdout)
     assert (listed["name"], listed["size"]) == ("team/app", store.path(new).stat().st_size)
     assert b"no named or pulled image 'typo'" in keelvm("images", "rm", "team/app", "typo").stderr

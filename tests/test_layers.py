@@ -1,6 +1,7 @@
 """A disk in layers, written and read by QEMU's own tools."""
 
 import itertools
+import os
 import shutil
 import subprocess
 
@@ -126,3 +127,28 @@ def test_a_missing_or_truncated_layer_is_named(tmp_path, name, damage):
     layer.unlink() if damage == "unlink" else layer.write_bytes(layer.read_bytes()[:20])
     with pytest.raises(BootError, match=f"{name} is missing or truncated"):
         layers.chain(folder)
+
+
+@pytest.mark.parametrize("change", [layers.flatten, layers.merge_unshared])
+def test_a_layer_that_has_lost_its_end_is_not_merged_as_zeros(tmp_path, change):
+    folder, saved = four_layers(tmp_path)
+    write(folder, 100, 9, 400)
+    cut = layers.top(folder)
+    layers.add_top(folder)
+    for path in saved:
+        shutil.rmtree(path)
+    os.truncate(cut, cut.stat().st_size - (1 << 20))
+    with pytest.raises(BootError, match=f"damaged: .*{cut.name}"):
+        change(folder)
+    assert len(names(folder)) == 5
+
+
+def test_a_merge_that_might_fill_the_host_is_not_begun(tmp_path, monkeypatch):
+    folder, saved = four_layers(tmp_path)
+    for path in saved:
+        shutil.rmtree(path)
+    usage = shutil.disk_usage(folder)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=1 << 20))
+    with pytest.raises(OSError, match="merging its layers takes"):
+        layers.merge_unshared(folder)
+    assert len(names(folder)) == 4

@@ -32,7 +32,7 @@ def label_option(function: F) -> F:
         "labels",
         multiple=True,
         metavar="KEY[=VALUE]",
-        callback=lambda ctx, param, texts: dict(map(_label, texts)),
+        callback=lambda ctx, param, texts: _labels(texts),
         help="Those that have this label. Given several, all of them.",
     )(function)
 
@@ -77,6 +77,10 @@ def for_each(chosen: Sequence[Folder], action: Callable[[Folder], Awaitable[obje
     return int(bool(failures))
 
 
-def _label(text: str) -> tuple[str, str | None]:
-    key, equals, value = text.partition("=")
-    return key, value if equals else None
+def _labels(texts: Sequence[str]) -> dict[str, str | None]:
+    wanted: dict[str, str | None] = {}
+    for key, equals, value in (text.partition("=") for text in texts):
+        if key in wanted:
+            raise click.BadParameter(f"{key!r} is given twice, and a sandbox has one value for it")
+        wanted[key] = value if equals else None
+    return wanted

@@ -120,10 +120,11 @@ def _locate_image(image: str, locate: Locate) -> File:
     try:
         found = locate(image)
     except ValueError:
-        if is_ours or containers.is_reference(image):
+        if is_ours or containers.is_reference(str(image)):
             return image
         raise
-    return image if is_ours and found.is_dir() else found
+    # A folder is no image, and may well be the context that an image of its name was built from.
+    return image if found.is_dir() and containers.is_reference(f"docker://{image}") else found
 
 
 def _locate_kernel(choice: str, locate: Locate) -> File:

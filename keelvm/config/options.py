@@ -5,11 +5,15 @@ listing all follow from its row in `OPTIONS`. After changing a row, run `make ge
 """
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from ..errors import SandboxError
 from . import kinds
 from .kinds import MIB, Kind
+
+M = TypeVar("M", bound=Mapping[str, object])
 
 NO_DEFAULT = object()
 
@@ -183,6 +187,23 @@ def to_stored(given: Mapping[str, object]) -> dict[str, object]:
         for name, value in check(given).items()
         if BY_NAME[name].is_stored and (convert := BY_NAME[name].kind.to_stored)
     }
+
+
+def anchored(given: M) -> M:
+    """With absolute paths, for options that are used after the working folder may have changed."""
+
+    def locate(name: str) -> Path:
+        if not (found := Path(name).expanduser().absolute()).exists():
+            raise ValueError(name)
+        return found
+
+    def absolute(name: str, value: object) -> object:
+        with suppress(ValueError):  # A start says what is missing.
+            value = value.absolute() if isinstance(value, Path) else value
+            return BY_NAME[name].kind.locate(value, locate) if value else value
+        return value
+
+    return cast(M, {name: absolute(name, value) for name, value in given.items()})
 
 
 def to_listed(stored: object) -> dict[str, object]:

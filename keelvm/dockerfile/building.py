@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -24,7 +24,7 @@ from ..blocking import Sandbox
 from ..config.generated import VmOptions
 from ..config.kinds import File
 from ..config.options import to_stored
-from ..errors import BootError, NoSuchSnapshot, SandboxError
+from ..errors import SandboxError
 from ..home import builds, images, snapshots, store
 from ..sandbox import AsyncSandbox
 from ..start.resolve import MAX_HARNESSES, stored_image
@@ -134,11 +134,11 @@ def _builder(folder: Path, file: Path, machine: VmOptions) -> Iterator[Sandbox]:
     def start(saved: Path | None) -> Sandbox:
         return Sandbox(run_blocking(lambda: AsyncSandbox._open(None, options, saved=saved)))
 
-    try:
-        box = start(saved if (saved := builds.builder(key)).exists() else None)
-    except (BootError, NoSuchSnapshot, FileNotFoundError):  # It is damaged, or was just replaced.
-        box = start(None)
-    with box:
+    box = None
+    if (saved := builds.builder(key)).exists():
+        with suppress(SandboxError, OSError):  # It is damaged, or has just been replaced.
+            box = start(saved)
+    with box or start(None) as box:
         try:
             yield box
         except SandboxError:

@@ -21,7 +21,7 @@ def find(text: str, given: Mapping[str, str], target: str | None) -> dict[str, s
 
     The keys are as they are written, and the values have their variables replaced.
     """
-    values = {**_BUILT_IN, **given}
+    values = for_bases = {**_BUILT_IN, **given}  # Only the ARGs before the first FROM reach one.
     stages: list[dict[str, str | int]] = []  # What each takes from: images, and earlier stages.
     numbers: dict[str, int] = {}
     for keyword, rest in _instructions(text):
@@ -29,9 +29,9 @@ def find(text: str, given: Mapping[str, str], target: str | None) -> dict[str, s
         if keyword == "ARG":
             for found in _ARGUMENT.finditer(rest):
                 if found[1] not in given and found[2] is not None:
-                    values.setdefault(found[1], _expand(found[2], values))
+                    values[found[1]] = _expand(found[2], values)
         elif keyword == "FROM" and words:
-            base = _expand(words[0], values)
+            base, values = _expand(words[0], for_bases), dict(for_bases)
             stages.append({words[0]: numbers.get(base.lower(), base)})
             for name in (str(len(stages) - 1), *words[2:3]):
                 numbers[name.lower()] = len(stages) - 1

@@ -22,7 +22,7 @@ from keelvm_build.host import locks
 from .. import linux
 from ..errors import AlreadyRunning, NoSuchSandbox, NotRunning, SandboxError, SandboxRemoved
 from . import check_name, logfiles, records, subfolder, trash
-from .records import Config, RunState, SavedMachine
+from .records import Config, RunState, SavedMachine, Waking
 
 CLIENT_SOCKET = "v.sock"
 CA = "ca.pem"
@@ -137,9 +137,14 @@ class Folder:
     def is_paused(self) -> bool:
         return self.paused.exists() and not self.in_use() and self.exists()
 
-    def is_paused_for_idling(self) -> bool:
+    def waking(self) -> Waking | None:
+        """None unless it has paused itself when idle."""
         saved = records.load(self.paused / SAVED, SavedMachine)
-        return bool(saved and saved.wakes and self.exists())
+        return saved.wakes if saved and self.exists() else None
+
+    def origin(self) -> int | None:
+        """The pid of the supervisor that began this run, which lasts through restores and wakes."""
+        return ((run := self.run_state()) and run.origin) or self.supervisor_pid()
 
     def is_ready(self) -> bool:
         return bool((run := self.run_state()) and run.ready and self.in_use())

@@ -35,6 +35,14 @@ class Config(StoredOptions, kw_only=True):
         return {self.image, self.kernel, *self.harnesses.values()}
 
 
+class Waking(Struct, kw_only=True):
+    """What a sandbox that has paused itself when idle goes on with, at the next call."""
+
+    lifetime: float | None  # What was left of it.
+    ports: list[str]
+    origin: int  # As in `RunState`.
+
+
 class SavedMachine(Struct, kw_only=True):
     """`snapshot.json`: what it takes to run a saved machine again."""
 
@@ -45,7 +53,7 @@ class SavedMachine(Struct, kw_only=True):
     created: float
     sizes: dict[str, int]
     forked: bool = False  # Its guest does not know yet that it is a copy.
-    wakes: bool = False  # It paused itself when idle, and a call resumes it.
+    wakes: Waking | None = None
 
 
 class RunState(Struct, kw_only=True):
@@ -58,6 +66,7 @@ class RunState(Struct, kw_only=True):
     saving: bool = False
     ends_at: float | None = None
     ports: list[str] = []  # As published, with the host's ports that were picked.
+    origin: int | None = None  # After a restore or a wake: the supervisor that began this run.
     stopping: str | None = None  # Why.
     forced: bool = False  # It was told to stop, and had to be killed.
 

@@ -122,6 +122,14 @@ def link_memory(source: Path, saved: SavedMachine, folder: Folder) -> None:
     records.save(folder.paused / SAVED, structs.replace(saved, sizes=sizes, forked=True))
 
 
+def keep_paused(folder: Folder) -> None:
+    """A sandbox that has paused itself when idle is no longer woken by a call."""
+    with folder.locked():
+        if folder.waking():
+            saved = structs.replace(read(folder.paused), wakes=None)
+            records.save(folder.paused / SAVED, saved, durable=True)
+
+
 def space_used(path: Path) -> int:
     """Read-only disks are not counted, since they are shared."""
     files = [path / name for name in (MEMORY, STATE) if (path / name).exists()]

@@ -28,7 +28,7 @@ def manifest(settings: Settings) -> dict[str, object]:
     if not (command := [*(settings.Entrypoint or ()), *(settings.Cmd or ())]):
         raise SandboxError(
             "the image has no ENTRYPOINT or CMD. One that an older keelvm made has lost them: "
-            "build it again, or remove it with `keelvm prune` and pull it again"
+            "build it again, or start a new sandbox with --pull always"
         )
     fields: dict[str, object] = {"name": NAME, "mount": f"/run/keelvm-{NAME}", "command": command}
     fields["workdir"] = settings.WorkingDir or "/"

@@ -2,6 +2,8 @@
 
 import fcntl
 import logging
+import os
+import signal
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -38,7 +40,8 @@ async def assign(
 
     With a `name` it becomes a named sandbox. Returns its folder from then on.
     """
-    config = resolve(given, client.config_of(folder))
+    before = client.config_of(folder)
+    config = resolve(given | {"labels": {**before.labels, **(given.get("labels") or {})}}, before)
     request = Assign(
         name=name or folder.name,
         config=config,
@@ -65,7 +68,7 @@ class Restore:
         self._known = known
         self._other = Folder.named(None)  # The copy, and after the swap what is thrown away.
         self._assign: Assign | None = None  # Set by the swap.
-        self.supervisor: int | None = None  # The new one, once it is the sandbox's.
+        self.supervisor: int | None = None  # The new one's `origin`, once it is the sandbox's.
 
     async def run(self, snapshot: Path, *, cold: bool) -> None:
         request = Request(
@@ -79,7 +82,7 @@ class Restore:
                     await in_thread(self._try_to_swap)
                 await anyio.sleep(0 if self._assign else _POLL)
         finally:
-            self.supervisor = pid if self._assign else None
+            self.supervisor = (self._assign.origin or pid) if self._assign else None
             await uninterrupted(self._finish)
 
     def _try_to_swap(self) -> None:
@@ -91,12 +94,22 @@ class Restore:
         config = structs.replace(client.config_of(self._other), **options.settings_of(current))
         records.save(self._other.config_file, config, durable=not folder.is_throwaway)
         lifetime, ports = config.lifetime, config.ports
-        if folder.in_use() and (run := folder.run_state()):
+        old = folder.supervisor_pid() if folder.in_use() else None
+        origin = folder.origin() if old else None
+        if old and (run := folder.run_state()):
             lifetime, ports = run.ends_at and max(run.ends_at - time.time(), _POLL), run.ports
         values = secrets.values(config.secrets, self._known)
         if folder.replace_with(self._other, current):
+            if old and self._other.supervisor_pid() == old and self._other.in_use():
+                with suppress(ProcessLookupError):  # At once: no one owns it if we are killed.
+                    os.kill(old, signal.SIGKILL)
             self._assign = Assign(
-                name=folder.name, config=config, secrets=values, lifetime=lifetime, ports=ports
+                name=folder.name,
+                config=config,
+                secrets=values,
+                lifetime=lifetime,
+                ports=ports,
+                origin=origin,
             )
 
     async def _finish(self) -> None:

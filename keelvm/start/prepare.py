@@ -55,6 +55,8 @@ def _prepare_cold_boot(folder: Folder, plan: Plan, *, is_new: bool) -> None:
         plan.machine.vmm != "qemu" or files[0].stat().st_size < config.disk_size
     ):
         layers.flatten(folder.path)
+    else:
+        layers.check(files)
     if folder.paused.exists():
         snapshots.remove(folder.paused)
     for name, digest in plan.files.items():

@@ -88,8 +88,13 @@ def _is_saved_image(image: File, options: VmOptions, saved: Config) -> bool:
 
 def _name(image: File) -> str | None:
     """None for a file."""
-    is_name = isinstance(image, str) and (bases.named(image) or containers.is_reference(image))
-    return str(image) if is_name else None
+    if not isinstance(image, str) or os.path.isfile(image):
+        return None
+    return (
+        image
+        if bases.named(image) or images.find(image) or containers.is_reference(image)
+        else None
+    )
 
 
 def _image(image: File, options: VmOptions) -> str:

@@ -72,6 +72,7 @@ class Assign(Struct, tag="Assign", kw_only=True):
     secrets: dict[str, str]
     lifetime: float | None  # From now. It and `ports` may differ from those that are remembered.
     ports: list[str]
+    origin: int | None = None  # As in `RunState`.
 
 
 class UpdateLog(Struct, tag="UpdateLog"):

@@ -11,11 +11,12 @@ Invariants:
 - After every step, the top shows the whole disk. What a killed process leaves beside it is garbage.
 """
 
+import errno
 import os
 import re
 import shutil
 import struct
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,6 +28,8 @@ from .machine import ROOT_DISK, tied_to_parent
 
 MAX_DEPTH = 16  # A read may have to ask each layer.
 
+_ONLY_LEAKS = 3  # From `qemu-img check`, as after a kill.
+_SPARE = 256 << 20
 _FOLDER = "layers"
 _BOTTOM = "0.raw"
 _DRAFT = ".disk.draft0"
@@ -54,7 +57,7 @@ def format_of(layer: Path) -> str:
 
 
 def chain(folder: Path) -> list[Path]:
-    """The disk's files from the bottom up. Raises `BootError` if a layer is missing or cut."""
+    """The disk's files from the bottom up. Raises `BootError` if the chain is broken."""
     found, sizes = [top(folder)], set()
     try:
         while format_of(found[0]) == "qcow2":
@@ -66,6 +69,15 @@ def chain(folder: Path) -> list[Path]:
     except (FileNotFoundError, ValueError, struct.error):
         raise BootError(f"the disk is damaged: {found[0]} is missing or truncated") from None
     return found
+
+
+def check(files: Sequence[Path]) -> None:
+    """Raise `BootError` for a layer that has lost its end, which would read as zeros."""
+    for file in files[1:] if can_make() else ():
+        try:
+            _qemu_img("check", "-q", "-f", "qcow2", file, fine=(0, _ONLY_LEAKS))
+        except tools.BuildError as error:
+            raise BootError(f"the disk is damaged: {file}: {str(error)[:500]}") from None
 
 
 def name_of(layer: Path) -> str:
@@ -117,6 +129,7 @@ def copy(source: Path, target: Path) -> None:
     if len(files := chain(source)) == 1:
         tools.copy_sparse(files[0], target)
     else:
+        check(files)
         _qemu_img("convert", "-f", "qcow2", "-O", "raw", files[-1], target)
 
 
@@ -152,6 +165,10 @@ def merge_unshared(folder: Path) -> None:
     if len(files) - shared < 2:
         return
     lowest, highest = files[shared], files[-1]
+    needed = sum(file.stat().st_blocks * 512 for file in files[shared + 1 :])
+    if shutil.disk_usage(folder).free < needed + _SPARE:  # The room comes back only at the end.
+        raise OSError(errno.ENOSPC, f"merging its layers takes {needed >> 20} MiB for a while")
+    check(files)
     _qemu_img("commit", "-f", "qcow2", "-d", "-b", lowest, highest)
     if not shared:
         _replace_layers(folder, lowest)
@@ -202,7 +219,9 @@ def _resting_on(below: Path) -> list[str]:
     return ["-u", "-b", below.name, "-F", format_of(below)]
 
 
-def _qemu_img(command: str, *arguments: str | Path) -> None:
+def _qemu_img(command: str, *arguments: str | Path, fine: Container[int] = (0,)) -> None:
     # An absolute path, or QEMU would take what stands before a colon in it for a protocol.
     words = [str(word.absolute()) if isinstance(word, Path) else word for word in arguments]
-    tools.run(tied_to_parent([tools.find("qemu-img"), command, *words]), title="qemu-img")
+    tools.run(
+        tied_to_parent([tools.find("qemu-img"), command, *words]), fine=fine, title="qemu-img"
+    )

@@ -40,8 +40,11 @@ def test_a_new_handle_a_start_and_a_snapshot_wake_it():
             assert states() == {"dev": "running"}
 
 
-def test_a_pause_that_was_asked_for_is_not_undone():
+@pytest.mark.parametrize("was_idle", [False, True])
+def test_a_pause_that_was_asked_for_is_not_undone(was_idle):
     with used("dev", **OPTIONS) as box:
+        if was_idle:
+            go_idle(box)
         box.pause()
         with pytest.raises(NotRunning, match="resume it first"):
             Sandbox.connect("dev")
@@ -52,3 +55,21 @@ def test_a_pause_that_was_asked_for_is_not_undone():
 def test_by_default_it_stops():
     with used("dev", idle_timeout=0.05) as box:
         go_idle(box, "stopped")
+
+
+def test_a_wake_keeps_the_time_left_the_picked_port_and_who_booted_it():
+    with used("dev", lifetime=500, ports=["80"], **OPTIONS) as box:
+        box.extend(5000)
+        [before] = Sandbox.list()
+        go_idle(box)
+        with Sandbox.connect("dev") as other:
+            assert contents(other) == BOTH
+        [after] = Sandbox.list()
+        assert (after.ends_at, after.ports) == (
+            pytest.approx(before.ends_at, abs=300),
+            before.ports,
+        )
+    assert states() == {"dev": "stopped"}
+    with Sandbox.start("dev") as box:
+        go_idle(box)
+    assert states() == {"dev": "stopped"}

@@ -65,6 +65,8 @@ def test_a_mistake_in_the_choice_touches_nothing(three, call, monkeypatch):
     for words in ([], ["one", "--all"], ["one", "-l", "task=b"]):
         with pytest.raises(click.UsageError, match="names, or --label, or --all"):
             call("rm", "-f", *words)
+    with pytest.raises(click.UsageError, match="given twice"):
+        call("rm", "-f", "-l", "task=b", "-l", "task")
     with pytest.raises(NoSuchSandbox):
         call("rm", "-f", "one", "typo")
     start("keyed", allow=["example.com"], secrets={"KEY@example.com": "hush"}).close()

@@ -58,7 +58,7 @@ def test_a_folder_that_has_become_a_link_is_not_mounted_again(folder):
     folder.symlink_to("/")
     with pytest.raises(SandboxError, match="has become a link"):
         Sandbox.start("dev")
-    box = Sandbox.connect("dev", stopped_ok=True)
-    box.export("root.tar")
+    with Sandbox.connect("dev", stopped_ok=True) as box:
+        box.export("root.tar")
     Sandbox.start("dev", mounts=[]).stop()
     assert Sandbox.list()[0].mounts == []

@@ -107,3 +107,15 @@ def test_a_cancelled_take_leaves_nothing(host, backend):
     anyio.run(main, backend=backend)
     assert states() == {}
     assert_no_leftovers(host.home)
+
+
+def test_a_refill_has_the_files_and_the_labels_that_the_pool_was_made_with(tmp_path, monkeypatch):
+    with used(labels={"team": "a"}) as source:
+        source.snapshot("saved")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rules").write_text("example.com")
+    with Pool(1, snapshot="saved", allow=["@rules"]) as pool, pool.take():
+        monkeypatch.chdir("/")
+        with pool.take(), pool.take(labels={"task": "1"}) as box:
+            info = describe(box.name)
+    assert (info.allow, info.labels) == (["example.com"], {"team": "a", "task": "1"})

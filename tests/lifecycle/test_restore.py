@@ -3,10 +3,13 @@
 import subprocess
 import sys
 
+import anyio
+import anyio.lowlevel
 import pytest
 
 from keelvm import CannotRestore, NoSuchSnapshot, Sandbox, SandboxError, linux
 from keelvm.home.folders import Folder
+from keelvm.start import handover
 from keelvm.vmm import layers
 from qemu_tests.support import alive, describe, processes_of
 from tests.lifecycle.support import BOTH, assert_no_leftovers, contents, start, states, used
@@ -95,8 +98,12 @@ def test_a_throwaway_stays_its_owners(host):
     assert_no_leftovers(host.home)
 
 
-def test_a_named_sandbox_outlives_the_process_that_restored_it(monkeypatch):
-    with changed_since_its_snapshot("dev") as box:
+@pytest.mark.parametrize("is_killed_early", [False, True])
+def test_a_named_sandbox_outlives_the_process_that_restored_it(monkeypatch, is_killed_early):
+    if is_killed_early:  # Just after the swap.
+        monkeypatch.setattr(handover.Restore, "_finish", lambda self: anyio.lowlevel.checkpoint())
+    with changed_since_its_snapshot("dev", lifetime=500) as box:
+        old = processes_of("dev")
         with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as owner:
             pidfd_open = linux.pidfd_open
             monkeypatch.setattr("keelvm.linux.pidfd_open", lambda pid: pidfd_open(owner.pid))
@@ -104,6 +111,7 @@ def test_a_named_sandbox_outlives_the_process_that_restored_it(monkeypatch):
             throwaway = start()
             owner.kill()
         eventually(lambda: throwaway.name not in states())
+        eventually(lambda: describe("dev").ends_at and not any(map(alive, old)))
         assert contents(box) == BOTH
 
 
@@ -128,3 +136,10 @@ def test_a_host_without_qemu_img_copies_the_disk(monkeypatch):
         assert contents(copy) == BOTH
         [disk] = layers.chain(Folder.existing("copy").path)
         assert disk.stat().st_nlink == 1
+
+
+def test_the_handle_that_booted_it_stops_it_after_anothers_restore():
+    with changed_since_its_snapshot("dev"), Sandbox.connect("dev") as other:
+        other.restore("before")
+        other.restore("before")
+    assert states() == {"dev": "stopped"}

@@ -24,6 +24,7 @@ PROGRAMS = ("bin/sh", "bin/busybox", "bin/dash", "bin/bash", "usr/bin/env", "sbi
 
 _PULLED_IMAGE = "pulled_image"
 _FILE = "image.sqfs"
+_HAS_COMMANDS = "has-commands"  # An older keelvm dropped ENTRYPOINT and the like from a pull.
 _ROOT_FOLDERS = {"bin", "etc", "usr"}
 _X86 = (b"\x3e\0", b"\x03\0")
 _MACHINES = {b"\xb7\0": "arm64", b"\x28\0": "arm", b"\xf3\0": "riscv", b"\x15\0": "ppc64"}
@@ -74,10 +75,13 @@ def built_base_image(base: Base) -> Path | None:
 
 def pulled_image(reference: str, pull: tags.Pull | None = None) -> Path:
     def fetch(pinned: str) -> Path:
-        recipe, digest = Recipe(f"docker://{pinned}"), pinned.rpartition("@")[2]
-        return (
-            cache.entry(_PULLED_IMAGE, [digest], lambda into: _pack(recipe, into / _FILE)) / _FILE
-        )
+        def fill(into: Path) -> None:
+            _pack(Recipe(f"docker://{pinned}"), into / _FILE)
+            (into / _HAS_COMMANDS).touch()
+
+        is_old = (found := _find_pulled(pinned)) and not found.with_name(_HAS_COMMANDS).exists()
+        digest = pinned.rpartition("@")[2]
+        return cache.entry(_PULLED_IMAGE, [digest], fill, renew=bool(is_old)) / _FILE
 
     return tags.image(reference, pull, _find_pulled, fetch)
 

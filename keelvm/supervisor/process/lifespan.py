@@ -36,9 +36,13 @@ class Lifespan:
         self._idle_call.cancel()
 
     @property
-    def ends_at(self) -> float | None:
+    def left(self) -> float | None:
         left = self._end.deadline - anyio.current_time()
-        return None if left == math.inf else time.time() + left
+        return None if left == math.inf else left
+
+    @property
+    def ends_at(self) -> float | None:
+        return None if self.left is None else time.time() + self.left
 
     def change(self, request: Extend | Expire) -> None:
         if isinstance(request, Expire):

@@ -25,7 +25,7 @@ from ...config.rules import Rule
 from ...errors import SandboxError
 from ...home import logfiles, records, snapshots
 from ...home.folders import Folder
-from ...home.records import RunState
+from ...home.records import RunState, Waking
 from ...vmm import virtiofs
 from ...vmm.choice import DRIVERS
 from ...vmm.machine import VmmError
@@ -150,8 +150,13 @@ class Supervisor:
     async def _boot(self) -> None:
         folder, launch = self._folder, self._launch
         is_in_use = launch.purpose == "use" and not launch.on_hold
+        lifetime, picked = launch.config.lifetime, []
+        if self._saved and (waking := self._saved.wakes):  # No one has seen it stop.
+            picked, self._run.origin = waking.ports, waking.origin
+            if lifetime == self._saved.config.lifetime:
+                lifetime = waking.lifetime
         if is_in_use:
-            self._run.ports = await publishing.publish(launch.config.ports)
+            self._run.ports = await publishing.publish(launch.config.ports, picked)
         await self._vmm.start()
         # A restored guest that has had a gateway still leads its connections here.
         wanted = launch.config.allow or launch.secrets or (self._saved and folder.ca_file.exists())
@@ -172,7 +177,7 @@ class Supervisor:
         self._remember_options()
         endpoint.admit_clients()
         if is_in_use:
-            self._lifespan.begin(launch.config, launch.config.lifetime)
+            self._lifespan.begin(launch.config, lifetime)
         self._run.ends_at = self._lifespan.ends_at
         self._run.ready = launch.purpose == "use"  # No one else may join any other guest.
         self._save_run_state()
@@ -245,6 +250,7 @@ class Supervisor:
 
     async def _assign(self, request: Assign) -> None:
         launch, config = self._launch, request.config
+        launch.on_hold, self._run.origin = False, request.origin
         self._lifespan.begin(config, request.lifetime)
         is_renamed = request.name != launch.name
         is_rerouted = (config.allow, config.secrets) != (launch.config.allow, launch.config.secrets)
@@ -272,10 +278,16 @@ class Supervisor:
             if request.into:
                 await saver.snapshot(Path(os.fsdecode(request.into)))
             else:
-                await saver.pause(wakes=self._lifespan.wakes)
+                await saver.pause(wakes=self._waking())
         finally:
             if self._egress and not self._folder.paused.exists():
                 self._egress.start()
+
+    def _waking(self) -> Waking | None:
+        if not self._lifespan.wakes:
+            return None
+        origin = self._run.origin or os.getpid()
+        return Waking(lifetime=self._lifespan.left, ports=self._run.ports, origin=origin)
 
     async def _change_rules(self, request: ChangeRules) -> None:
         def adopt(allow: list[Rule]) -> None:
@@ -309,9 +321,21 @@ class Supervisor:
 
     async def _die_with(self, owner: int) -> None:
         await anyio.wait_readable(owner)
-        with suppress(FileNotFoundError):
-            if self._launch.purpose != "bare" and not Folder(Path.cwd()).is_throwaway:
-                return  # It has been given a name since.
+        launch = self._launch
+        with suppress(*_FAILURES):
+            if launch.purpose != "bare" and not Folder(Path.cwd()).is_throwaway:
+                # It has been given a name since. A restore may have been killed just after that.
+                if launch.on_hold and (config := self._folder.config()):
+                    await self._handle(
+                        Assign(
+                            name=launch.name,
+                            config=config,
+                            secrets=launch.secrets,
+                            lifetime=config.lifetime,
+                            ports=config.ports,
+                        )
+                    )
+                return
         self._process.kill()
 
     def _set_saving(self, saving: bool) -> None:

@@ -28,7 +28,7 @@ from vsock_rpc.internal import in_thread
 
 from ...home import records, snapshots
 from ...home.folders import SAVED, Folder
-from ...home.records import SavedMachine
+from ...home.records import SavedMachine, Waking
 from ...vmm import layers
 from ...vmm.machine import MEMORY, ROOT_DISK, STATE, Vmm, VmmError, VmmRefused
 from ..protocol import Launch
@@ -72,7 +72,7 @@ class Saver:
         await in_thread(partial(layers.tidy, here))
         await self._vmm.compact(into)
 
-    async def pause(self, *, wakes: bool) -> None:
+    async def pause(self, *, wakes: Waking | None) -> None:
         """Leaves the guest frozen, for the caller to end."""
         with snapshots.draft(self._folder) as draft:
             async with self._frozen(stay_frozen=True):
@@ -98,7 +98,9 @@ class Saver:
         (here / ROOT_DISK).unlink(missing_ok=True)  # It is in `layers/` too, and soon out of date.
         return layers.chain(here)[:-1]
 
-    async def _save(self, into: Path, disk: Sequence[Path] = (), *, wakes: bool = False) -> None:
+    async def _save(
+        self, into: Path, disk: Sequence[Path] = (), *, wakes: Waking | None = None
+    ) -> None:
         await self._vmm.save(into)
         files = [into / MEMORY, into / STATE, *map(Path, self._launch.machine.read_only_files)]
         sizes = {file.name: file.stat().st_size for file in files}
