@@ -77,7 +77,7 @@ def way_out(address, tmp_path, server, proxy):
         try:
             async with anyio.create_task_group() as group:
                 task_status.started((await link.call(call)).port)
-                while tunnel := await forwards.accept(link, Accept(call.id), None):
+                while tunnel := await forwards.accept(link, Accept(call.id)):
                     group.start_soon(gateway.serve, tunnel, name, port)
         finally:
             await link.close()
