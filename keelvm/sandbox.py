@@ -113,7 +113,7 @@ class AsyncSandbox(AsyncGuest):
             box: Self = await start_or_join()
         box._secrets = secrets.passed(options.get("secrets"))
         try:
-            if options.get("wait"):
+            if (wait := options.get("wait")) or (wait is None and box._has_docker()):
                 await box.wait_for_services()
         except BaseException:
             # A named one stays up, to be looked into.
@@ -392,6 +392,9 @@ class AsyncSandbox(AsyncGuest):
             return folder.in_use()  # Another call has begun to wake it.
         await self.resume()
         return True
+
+    def _has_docker(self) -> bool:
+        return bool((config := self._folder.config()) and config.docker)
 
     async def _require_running(self) -> None:
         await self._wake()

@@ -62,12 +62,14 @@ def registry_program():
 
 
 @contextmanager
-def registry(program, folder):
+def registry(program, folder, pem=None):
+    """`pem` is a file with a key and its certificate, for TLS."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     storage = f"storage: {{filesystem: {{rootdirectory: '{folder}/registry'}}}}"
+    tls = f", tls: {{key: '{pem}', certificate: '{pem}'}}" if pem else ""
     (folder / "registry.yml").write_text(
-        f"version: 0.1\n{storage}\nhttp: {{addr: '127.0.0.1:{port}'}}\n"
+        f"version: 0.1\n{storage}\nhttp: {{addr: '127.0.0.1:{port}'{tls}}}\n"
     )
 
     def is_up():

@@ -5,8 +5,9 @@ import re
 import time
 
 from . import cache, debian, virtiofsd
+from .docker import disk as docker
 from .images import bases, making
-from .kernels import tuned
+from .kernels import modules, tuned
 
 
 def age() -> float | None:
@@ -27,8 +28,9 @@ def refresh() -> None:
     entries = cache.entries()
     if entries.keys() & {debian.BOOT_PACKAGES, tuned.NAME}:
         debian.boot_packages(renew=True)
-    if virtiofsd.PACKAGES in entries:
-        virtiofsd.packages(renew=True)
+    for part in (virtiofsd, modules, docker):
+        if part.PACKAGES in entries:
+            part.packages(renew=True)
     for base in bases.ALL:
         if base.entry in entries:
             making.base_image(base, renew=True)

@@ -33,6 +33,8 @@ class VmOptions(TypedDict, total=False):
     """Hardware virtualization (kvm) or emulation (tcg)."""
     privileged: bool | None
     """Lift the seal, so that root can do anything in the guest."""
+    docker: bool | None
+    """Run dockerd in the guest, and wait until it is ready. This lifts the seal."""
     mounts: Sequence[str] | None
     """Folders of the host that the guest sees live."""
     net: str | None
@@ -83,6 +85,7 @@ class StoredOptions(Struct, kw_only=True):
     vmm: str = "auto"
     accel: str = "auto"
     privileged: bool = False
+    docker: bool = False
     mounts: list[str] = []
     net: str = "none"
     allow: list[Rule] = []
@@ -109,6 +112,7 @@ class ListedOptions(Struct, kw_only=True, frozen=True):
     memory: int = 1073741824
     disk_size: int = 274877906944
     privileged: bool = False
+    docker: bool = False
     mounts: list[str] = []
     net: str = "none"
     allow: list[str] = []

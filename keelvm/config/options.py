@@ -86,6 +86,13 @@ OPTIONS = (
         False,
     ),
     Option(
+        "docker",
+        kinds.SWITCH,
+        "hardware",
+        "Run dockerd in the guest, and wait until it is ready. This lifts the seal.",
+        False,
+    ),
+    Option(
         "mounts",
         kinds.MOUNTS,
         "hardware",

@@ -11,6 +11,7 @@ from typing import IO
 import msgspec
 
 from keelvm_build import disks
+from keelvm_build.docker.disk import TRUST
 from keelvm_build.images import containers
 from vsock_rpc import Result
 
@@ -20,7 +21,8 @@ from ..home import store
 
 MAX_SIZE = 64 << 30
 
-_ENV = {"TMPDIR": "/disk/tmp", "BUILDAH_RUNTIME": "/usr/local/bin/crun-with-trust"}
+_RUNTIME = "/run/crun-with-trust"
+_ENV = {"TMPDIR": "/disk/tmp", "BUILDAH_RUNTIME": _RUNTIME}
 _BUILD = ["buildah", "build", "--layers", "--format=docker", "--pull=never", "--network=host"]
 _BUILD += ["--cgroup-manager=cgroupfs", "--ignorefile=/dev/null", "--iidfile=/disk/result.id"]
 _BUILD += ["--force-rm", "--file=/run/Dockerfile"]
@@ -65,6 +67,7 @@ def build(
         box.files.write(f"/run/bases/{number}.tar", archive)
         layers.append(layer)
     box.files.write("/run/Dockerfile", text)
+    box.files.write(_RUNTIME, f"#!/bin/sh\nruntime=crun\n{TRUST.read_text()}", mode=0o755)
     prepare = Path(__file__).with_name("prepare.sh").read_text()
     _check(box.run(["sh", "-c", prepare, "sh", *layers], input=context, env=_ENV))
 

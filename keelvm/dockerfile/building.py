@@ -27,7 +27,8 @@ from ..config.options import to_stored
 from ..errors import SandboxError
 from ..home import builds, images, snapshots, store
 from ..sandbox import AsyncSandbox
-from ..start.resolve import MAX_HARNESSES, stored_image
+from ..start.privileged import MAX_HARNESSES
+from ..start.resolve import stored_image
 from ..supervisor import client
 from ..vmm import accel
 from . import builder, references

@@ -30,30 +30,3 @@ for layer; do
     mount --bind "/bases/$number/root" "$folder"
     number=$((number + 1))
 done
-
-# A step trusts the gateway by variables and by files under /dev, which no layer records.
-mkdir -p /run/trust
-cp /etc/ssl/certs/ca-certificates.crt /run/trust/ca.pem
-echo 'Acquire::https::CaInfo "/dev/trust/ca.pem";' > /run/trust/apt.conf
-echo 'ca_certificate = /dev/trust/ca.pem' > /run/trust/wgetrc
-cat > /run/trust.jq <<'END'
-[.process.env[] | split("=")[0]] as $taken
-| .process.env += [
-    (("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "REQUESTS_CA_BUNDLE", "PIP_CERT",
-      "NODE_EXTRA_CA_CERTS", "CARGO_HTTP_CAINFO") | [., "ca.pem"]),
-    ["APT_CONFIG", "apt.conf"], ["WGETRC", "wgetrc"]
-    | select(.[0] | IN($taken[]) | not) | "\(.[0])=/dev/trust/\(.[1])"]
-| .mounts += [{source: "/run/trust", destination: "/dev/trust", options: ["bind", "ro"]}]
-END
-cat > /usr/local/bin/crun-with-trust <<'END'
-#!/bin/sh -e
-for word; do
-    if [ "$before" = --bundle ]; then
-        jq --from-file /run/trust.jq "$word/config.json" > "$word/changed.json"
-        mv "$word/changed.json" "$word/config.json"
-    fi
-    before=$word
-done
-exec crun "$@"
-END
-chmod +x /usr/local/bin/crun-with-trust

@@ -31,6 +31,15 @@ class Config(StoredOptions, kw_only=True):
         """False if the persistent disk is the whole root."""
         return self.image is not None
 
+    @property
+    def has_gateway(self) -> bool:
+        """dockerd and its containers would not notice one that came with a later rule."""
+        return bool(self.allow or self.secrets or (self.docker and self.net == "none"))
+
+    @property
+    def is_privileged(self) -> bool:
+        return self.privileged or self.docker
+
     def digests(self) -> set[str | None]:
         return {self.image, self.kernel, *self.harnesses.values()}
 

@@ -31,7 +31,7 @@ from ..home.folders import Folder
 from ..home.records import Config, SavedMachine
 from ..vmm import accel, choice
 from ..vmm.machine import INITRAMFS, KERNEL, Machine
-from . import mounting
+from . import mounting, privileged
 from .request import Request
 from .resolve import UNBUILT, resolve
 
@@ -142,13 +142,15 @@ def _cold(given: VmOptions, stored: Config | None, *, is_bare: bool = False) -> 
         _note_emulation()
     if config.kernel not in kernel.OURS:
         _check_drivers(str(given.get("kernel") or "this sandbox's kernel"), config, chosen.vmm)
-    building = _in_background(lambda: _boot_files(config.kernel))  # Both may take minutes at first.
+    building = _in_background(lambda: _boot_files(config))  # Both may take minutes at first.
     if config.image == UNBUILT:
         config.image = store.add(making.base_image(bases.BY_NAME[config.source or ""]))
     disks = {"image.sqfs": config.image} if config.image else {}
     disks |= {_harness_file(name): digest for name, digest in config.harnesses.items()}
     reporting = f"page_reporting.page_reporting_order={chosen.reporting_order(config.memory)}"
-    arguments = [*ARGUMENTS, reporting, f"keelvm.disks={len(disks)}"]
+    more_disks, more_arguments = privileged.extras(config) if config.is_privileged else ({}, [])
+    disks |= more_disks
+    arguments = [*ARGUMENTS, reporting, f"keelvm.disks={len(disks)}", *more_arguments]
     if network:
         arguments += network.arguments
     if has_mounts:
@@ -157,9 +159,7 @@ def _cold(given: VmOptions, stored: Config | None, *, is_bare: bool = False) -> 
         arguments += _EMULATED
     if config.guest_init != "none":
         arguments.append(f"keelvm.guest_init={config.guest_init}")
-    if config.privileged:
-        arguments.append("keelvm.privileged")
-    if config.allow or config.secrets:  # So a warm guest has the slow part behind it.
+    if config.has_gateway:  # So a warm guest has the slow part behind it.
         arguments.append("keelvm.egress")
     machine = Machine(
         **chosen._asdict(),
@@ -200,10 +200,11 @@ def _harness_file(name: str) -> str:
     return f"harness-{name}.sqfs"  # A manifest's name is safe as a QEMU option.
 
 
-def _boot_files(name: str) -> dict[str, str]:
+def _boot_files(config: Config) -> dict[str, str]:
     """Each cold boot takes the installed runtime and, unless the sandbox has its own, kernel."""
-    built = kernel.find(name) if name in kernel.OURS else None
-    runtime = initramfs.initramfs(built.modules if built else ())
+    built = kernel.find(name) if (name := config.kernel) in kernel.OURS else None
+    devices = built.devices if built and config.is_privileged else ()
+    runtime = initramfs.initramfs([*built.modules, *devices] if built else ())
     return {KERNEL: store.add(built.elf) if built else name, INITRAMFS: store.add(runtime)}
 
 

@@ -19,10 +19,10 @@ from ..config.options import to_stored
 from ..errors import SandboxError
 from ..home import images, store
 from ..home.records import FORMAT, Config
-from . import entrypoint
+from . import entrypoint, privileged
+from .privileged import MAX_HARNESSES
 
 UNBUILT = ""  # In place of the digest of one of our own images, until it has been built.
-MAX_HARNESSES = 12  # Firecracker has 17 devices in all.
 
 
 def resolve(options: VmOptions, saved: Config | None) -> Config:
@@ -38,7 +38,8 @@ def resolve(options: VmOptions, saved: Config | None) -> Config:
         raise SandboxError(f"the disk is {format_size(base.disk_size)}, and cannot shrink")
     if config.run_entrypoint != base.run_entrypoint:
         config.harnesses = entrypoint.adjusted(config)
-    if config.allow or config.secrets:
+    privileged.check(config, options)
+    if config.has_gateway:
         rules.require_gateway()
     if options.get("secrets"):
         secrets.check_rules(config.secrets, config.allow)

@@ -13,7 +13,8 @@ from types import SimpleNamespace
 import trustme
 
 from qemu_tests.mirrors import packages
-from qemu_tests.support import make_harness
+from qemu_tests.support import make_busybox_root, make_harness
+from tests import images
 
 REPOSITORY = "/project.git"
 
@@ -76,6 +77,14 @@ class GitDaemon(socketserver.BaseRequestHandler):
         base = self.server.mirror.repository.parent
         command = ["git", "daemon", "--inetd", "--export-all", "--log-destination=stderr"]
         subprocess.run([*command, f"--base-path={base}"], stdin=self.request, stdout=self.request)
+
+
+def busybox_layout(folder, *settings):
+    """A small container image, by its name as skopeo takes it."""
+    root = make_busybox_root(folder / "root")
+    entries = [images.entry("bin/busybox", (root / "bin/busybox").read_bytes(), mode=0o755)]
+    entries += [images.symlink(f"bin/{name}", "busybox") for name in ("sh", "cat", "sleep")]
+    return images.oci_layout(folder, [entries], *settings)
 
 
 def any_name_context(authority):

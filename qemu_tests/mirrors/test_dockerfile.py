@@ -5,7 +5,7 @@ import pytest
 from keelvm import Sandbox, SandboxError, build_image
 from keelvm_build.images import bases, making
 from qemu_tests.mirrors import server
-from qemu_tests.support import make_busybox_root, sandbox_folders
+from qemu_tests.support import sandbox_folders
 from tests import images
 
 pytestmark = pytest.mark.timeout(1800)
@@ -42,10 +42,7 @@ def builder():
 @pytest.fixture
 def busybox(tmp_path):
     """A reference to an image in a registry, which sets GREETING."""
-    root = make_busybox_root(tmp_path / "root")
-    entries = [images.entry("bin/busybox", (root / "bin/busybox").read_bytes(), mode=0o755)]
-    entries += [images.symlink(f"bin/{name}", "busybox") for name in ("sh", "cat", "sleep")]
-    source = images.oci_layout(tmp_path, [entries], "--config.env=GREETING=hello")
+    source = server.busybox_layout(tmp_path, "--config.env=GREETING=hello")
     with images.registry(images.registry_program(), tmp_path) as address:
         images.push(source, reference := f"{address}/busybox:1")
         yield reference

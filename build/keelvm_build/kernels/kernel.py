@@ -25,12 +25,15 @@ _MAX_SIZE = 2 << 30
 _DRIVERS = ["virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport", "squashfs", "overlay"]
 _DRIVERS += ["veth"]  # A first rule may come at any time, and a sealed PID 1 can load no module.
 _DRIVERS += ["virtio_balloon"]
+# Programs look for their files in /dev, which are not there until the module is loaded.
+_DEVICES = ["fuse", "loop", "tun"]
 
 
 class Kernel(NamedTuple):
     elf: Path
     modules: Sequence[Path] = ()  # In the order to load them.
     missing: Sequence[str] = ()  # Drivers that it has in neither form.
+    devices: Sequence[Path] = ()  # More modules, for a guest without the seal.
 
 
 def find(choice: str | os.PathLike[str]) -> Kernel:
@@ -84,9 +87,12 @@ def debian_kernel() -> Kernel:
             for number, (name, code) in enumerate(modules(root, [*_DRIVERS, "virtio_net"]).items()):
                 prefix = "" if name in always else "nic-"  # PID 1 loads those only for a NIC.
                 (into / f"{prefix}{number:02}-{name}.ko").write_bytes(code)
+            for number, (name, code) in enumerate(modules(root, _DEVICES).items()):
+                (into / f"device-{number:02}-{name}.ko").write_bytes(code)
 
     folder = cache.entry("kernel", [debs[0].name, Path(__file__)], build)
-    return Kernel(folder / "vmlinux", sorted(folder.glob("*.ko")))
+    devices = sorted(folder.glob("device-*.ko"))
+    return Kernel(folder / "vmlinux", sorted({*folder.glob("*.ko")} - {*devices}), devices=devices)
 
 
 def _unpack(bzimage: bytes) -> bytes:

@@ -159,7 +159,7 @@ class Supervisor:
             self._run.ports = await publishing.publish(launch.config.ports, picked)
         await self._vmm.start()
         # A restored guest that has had a gateway still leads its connections here.
-        wanted = launch.config.allow or launch.secrets or (self._saved and folder.ca_file.exists())
+        wanted = launch.config.has_gateway or (self._saved and folder.ca_file.exists())
         if wanted and launch.purpose == "use":
             self._make_egress()
         if self._saved:

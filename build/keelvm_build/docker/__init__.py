@@ -1,0 +1,1 @@
+"""Docker for guests, and what lets any container trust the gateway."""

@@ -1,0 +1,103 @@
+"""Debian 13's Docker as a harness disk, with its own libraries, so that it runs on any image."""
+
+import shutil
+from pathlib import Path
+
+from .. import cache, debian, disks
+from ..host import tools
+from ..host.tools import BuildError
+
+NAME = "docker"
+PACKAGES = "Docker_packages"  # The name of their entry in the cache.
+TRUST = Path(__file__).with_name("trust.sh")
+
+_MOUNT = "/run/keelvm-docker"
+_HERE = Path(__file__).parent
+_NAMES = ["docker.io", "docker-cli", "docker-buildx", "docker-compose", "containerd", "runc"]
+_NAMES += ["tini", "iptables", "jq", "busybox-static", "libc6", "libcap2", "libjq1", "libmnl0"]
+_NAMES += ["libnftnl11", "libonig5", "libseccomp2", "libsystemd0", "libxtables12"]
+_LIBRARIES = "usr/lib/x86_64-linux-gnu"
+# By their places on the disk. Only `bin` is on the jobs' PATH.
+_PROGRAMS = {
+    "bin/docker": "usr/bin/docker",
+    "plugins/docker-buildx": "usr/libexec/docker/cli-plugins/docker-buildx",
+    "plugins/docker-compose": "usr/libexec/docker/cli-plugins/docker-compose",
+    "sbin/dockerd": "usr/sbin/dockerd",
+    "sbin/docker-proxy": "usr/sbin/docker-proxy",
+    "sbin/docker-init": "usr/bin/tini-static",
+    "sbin/containerd": "usr/bin/containerd",
+    "sbin/containerd-shim-runc-v2": "usr/bin/containerd-shim-runc-v2",
+    "sbin/xtables-nft-multi": "usr/sbin/xtables-nft-multi",
+    "sbin/busybox": "usr/bin/busybox",
+    "sbin/jq": "usr/bin/jq",
+    "libexec/runc": "usr/sbin/runc",
+}
+_LINKS = {
+    "bin/docker-compose": "../plugins/docker-compose",
+    "sbin/iptables": "xtables-nft-multi",
+    "sbin/ip6tables": "xtables-nft-multi",
+    "sbin/modprobe": "busybox",
+    "sbin/xz": "busybox",
+}
+# Paths are overwritten in place, since patchelf moves what Go's programs need to stay put.
+_LOADER = b"/lib64/ld-linux-x86-64.so.2\0", f"{_MOUNT}/so/ld.so".encode()
+_IN_LOADER = [
+    (b"/lib/x86_64-linux-gnu/\0", f"{_MOUNT}/so/".encode()),  # The loader knows its length.
+    (b"/etc/ld.so.cache\0", b"/dev/null/cache"),
+    (b"/etc/ld.so.preload\0", b"/dev/null/preload"),
+]
+
+
+def packages(*, renew: bool = False) -> Path:
+    return debian.download(PACKAGES, _NAMES, renew=renew)
+
+
+def harness() -> Path:
+    debs = sorted(packages().iterdir())
+
+    def build(into: Path) -> None:
+        with cache.scratch() as work:
+            debian.unpack(debs, root := work / "root")
+            _assemble(root, top := work / "disk")
+            disks.harness(top, into / "disk")
+
+    ours = sorted(path for path in _HERE.iterdir() if path.is_file())
+    return cache.entry("Docker_disk", [*(deb.name for deb in debs), *ours], build) / "disk"
+
+
+def _assemble(root: Path, top: Path) -> None:
+    shutil.copytree(root / _LIBRARIES / "xtables", top / "xtables", symlinks=True)
+    for folder in {"so", *(place.partition("/")[0] for place in _PROGRAMS)}:
+        (top / folder).mkdir()
+    for place, path in _PROGRAMS.items():
+        shutil.copy(root / path, top / place)
+        if _copy_libraries(top / place, root, top):
+            _overwrite(top / place, *_LOADER)
+    shutil.copy(root / _LIBRARIES / "ld-linux-x86-64.so.2", top / "so/ld.so")
+    for old, new in _IN_LOADER:
+        _overwrite(top / "so/ld.so", old, new)
+    for place, target in _LINKS.items():
+        (top / place).symlink_to(target)
+    for name in ("harness.toml", "start.sh"):
+        shutil.copyfile(_HERE / name, top / name)
+    wrapper = f"#!{_MOUNT}/sbin/busybox sh\nruntime={_MOUNT}/libexec/runc\n{TRUST.read_text()}"
+    (top / "sbin/runc").write_text(wrapper)
+    for item in (top, *top.rglob("*")):
+        if not item.is_symlink():
+            item.chmod(0o755)  # Whatever the umask.
+
+
+def _copy_libraries(binary: Path, root: Path, top: Path) -> bool:
+    """Copy those that it needs, and that they need. Returns whether there are any."""
+    needed = tools.run(["patchelf", "--print-needed", binary], fine=(0, 1)).decode().split()
+    for name in needed:
+        if not (name.startswith("ld-linux") or (copy := top / "so" / name).exists()):
+            shutil.copy(root / _LIBRARIES / name, copy)
+            _copy_libraries(copy, root, top)
+    return bool(needed)
+
+
+def _overwrite(binary: Path, old: bytes, new: bytes) -> None:
+    if old not in (code := binary.read_bytes()):
+        raise BuildError(f"cannot patch {old[:-1].decode()} out of {binary.name}, which lacks it")
+    binary.write_bytes(code.replace(old, new.ljust(len(old), b"\0"), 1))
