@@ -46,6 +46,7 @@ class Rule(Struct, frozen=True, omit_defaults=True):
     name: str
     route: tuple[str, int] | None = None  # Where to connect, in place of the name's own address.
     ca: str | None = None  # PEM, in place of the host's roots.
+    from_wildcard: bool = False  # It is for one of the names that a wildcard's rule allowed.
 
     @property
     def pattern(self) -> str:
@@ -63,7 +64,7 @@ class Rule(Struct, frozen=True, omit_defaults=True):
     @property
     def is_public_only(self) -> bool:
         """Under a wildcard, the guest picks the name, and so could pick one that leads inward."""
-        return not self.route and self.pattern.startswith("*")
+        return not self.route and (self.from_wildcard or self.pattern.startswith("*"))
 
     def for_just(self, name: str) -> str:
         """The text of a rule that allows the same for one name."""
@@ -98,6 +99,11 @@ def parse_name(text: str) -> str:
     """One host name. People also write it as the start of an HTTPS URL."""
     name = text.strip().lower().removeprefix("https://").removesuffix("/").removesuffix(":443")
     return _parse_pattern(name, text, wildcard=False)
+
+
+def parse_pattern(text: str) -> str:
+    """A host name or a wildcard."""
+    return _parse_pattern(text.strip().lower(), text, wildcard=True)
 
 
 def parse(text: str) -> Rule:
@@ -143,6 +149,18 @@ def changed(rules: Sequence[Rule], add: Sequence[Rule], remove: Sequence[str]) -
     if missing := set(remove) - {rule.name for rule in rules}:
         raise SandboxError(f"no rule is for just {min(missing)}")
     return merge(rule for rule in (*rules, *add) if rule.name not in remove)
+
+
+def narrowed(rules: Sequence[Rule], patterns: Iterable[str]) -> list[Rule]:
+    """Rules for what `rules` allow of these names and wildcards, and for nothing more."""
+    kept = []
+    for pattern in patterns:
+        for port in sorted({rule.port for rule in rules}):
+            if (rule := find(rules, pattern, port)) and rule.port == port:
+                is_cut = rule.pattern != pattern or rule.from_wildcard
+                kept.append(Rule(rule.for_just(pattern), rule.route, rule.ca, is_cut))
+        kept += [rule for rule in rules if matches(pattern, rule.pattern)]
+    return merge(kept)
 
 
 def find(rules: Sequence[Rule], name: str, port: int = HTTPS_PORT) -> Rule | None:

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Annotated, Any
 
@@ -10,23 +9,24 @@ import anyio
 from msgspec import Meta, field
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from harness_loader.image import is_variable
 from vsock_rpc.internal import in_thread
 
 from ...home import records, snapshots
 from ...sandbox import AsyncSandbox
-from . import access, stored, views
-from .fleet import BASE, FORK, Fleet
+from ..errors import ApiError
+from . import stored, views
+from .fleet import FORK, Fleet
 from .http import web
-from .http.errors import ApiError, translate, unsupported
+from .http.errors import translate, unsupported
 from .http.web import Json, Message
+from .network import Network
 from .session import Session
-from .stored import Template
+from .starting import BASE
+from .stored import Snapshot
 
 Seconds = Annotated[int, Meta(ge=0, le=365 * 86400)]
-Handler = Callable[[Request, Fleet], Awaitable[Response]]
 
 _TIMEOUT = 300
 _MAX_LABELS = 64 << 10
@@ -55,12 +55,16 @@ class Create(Sized):
     auto_pause_memory: bool = True
     auto_resume: Switch | None = None
     internet: bool | None = field(default=None, name="allow_internet_access")
-    # Each of these is refused: to pass over a limit on the network would be worse.
-    network: Any = None
+    network: Network | None = None
+    # Each of these is refused.
     volume_mounts: Any = None
     mcp: Any = None
     iam: Any = None
     paused_retention_seconds: Any = None
+
+
+class NetworkUpdate(Network):
+    internet: bool | None = field(default=None, name="allow_internet_access")
 
 
 class Connect(Sized):
@@ -83,11 +87,11 @@ class Timeout(Message):
 
 async def create(request: Request, fleet: Fleet) -> Response:
     call = await web.body(request, Create)
-    for name in ("network", "volume_mounts", "mcp", "iam", "paused_retention_seconds"):
+    for name in ("volume_mounts", "mcp", "iam", "paused_retention_seconds"):
         if getattr(call, name):
             raise unsupported(f"The option {name}")
-    if call.auto_pause and not call.auto_pause_memory:
-        raise unsupported("A pause at the timeout that keeps no memory")
+    if call.network:
+        call.network.check()
     metadata, env = call.metadata or {}, call.env_vars or {}
     if sum(map(len, [*metadata, *metadata.values()])) > _MAX_LABELS:
         raise ApiError(400, f"A sandbox's metadata may have {_MAX_LABELS >> 10} KiB")
@@ -99,11 +103,13 @@ async def create(request: Request, fleet: Fleet) -> Response:
         metadata=metadata,
         env=env,
         auto_pause=call.auto_pause,
+        keeps_memory=call.auto_pause_memory,
+        network=call.network,
         auto_resume=bool(call.auto_resume and call.auto_resume.enabled),
         offline=call.internet is False,
         request=request.headers.get("idempotency-key"),
     )
-    return web.json(views.access(await fleet.create(lease, None, **call.sizes)), 201)
+    return web.json(views.access(request, await fleet.create(lease, None, **call.sizes)), 201)
 
 
 async def list_sandboxes(request: Request, fleet: Fleet) -> Response:
@@ -112,7 +118,9 @@ async def list_sandboxes(request: Request, fleet: Fleet) -> Response:
 
 
 async def describe(request: Request, fleet: Fleet) -> Response:
-    return web.json(views.detail(session := _session(request, fleet)) | views.access(session))
+    return web.json(
+        views.detail(session := _session(request, fleet)) | views.access(request, session)
+    )
 
 
 async def kill(request: Request, fleet: Fleet) -> Response:
@@ -124,12 +132,20 @@ async def connect(request: Request, fleet: Fleet) -> Response:
     call, session = await web.body(request, Connect), _session(request, fleet)
     resumed = await fleet.connect(session, call.timeout, cold=not call.memory, **call.sizes)
     return web.json(
-        views.access(session), 201 if resumed or request.url.path.endswith("resume") else 200
+        views.access(request, session),
+        201 if resumed or request.url.path.endswith("resume") else 200,
     )
 
 
 async def set_timeout(request: Request, fleet: Fleet) -> Response:
     await fleet.set_timeout(_session(request, fleet), (await web.body(request, Timeout)).timeout)
+    return Response(status_code=204)
+
+
+async def set_network(request: Request, fleet: Fleet) -> Response:
+    call, session = await web.body(request, NetworkUpdate), _session(request, fleet)
+    call.check()
+    await fleet.set_network(session, call, offline=call.internet is False)
     return Response(status_code=204)
 
 
@@ -151,8 +167,8 @@ async def metrics(request: Request, fleet: Fleet) -> Response:
 
 async def fork(request: Request, fleet: Fleet) -> Response:
     call, session = await web.body(request, Fork), _session(request, fleet)
-    kept = ("metadata", "env", "auto_pause", "auto_resume", "offline")
-    fields = {name: getattr(session.lease, name) for name in kept}
+    kept = ("metadata", "env", "built", "auto_pause", "keeps_memory", "auto_resume")
+    fields = {name: getattr(session.lease, name) for name in (*kept, "offline", "network")}
     results: list[Json] = []
 
     async def copy(source: str) -> None:
@@ -165,7 +181,7 @@ async def fork(request: Request, fleet: Fleet) -> Response:
             results.append({"error": {"code": failure.status, "message": failure.message}})
         else:
             made.processes.starts.update(session.processes.starts)
-            results.append({"sandbox": views.access(made)})
+            results.append({"sandbox": views.access(request, made)})
 
     source = await session.box.snapshot(FORK + os.urandom(8).hex())
     try:
@@ -179,11 +195,11 @@ async def fork(request: Request, fleet: Fleet) -> Response:
 
 async def snapshot(request: Request, fleet: Fleet) -> Response:
     call, session = await web.body(request, Save), _session(request, fleet)
-    if call.name and (fleet.is_image(call.name) or call.name.startswith(FORK)):
+    if call.name and (fleet.builds.is_taken(call.name) or call.name.startswith(FORK)):
         raise ApiError(400, f"The name {call.name!r} is taken")
     if (
         call.name
-        and stored.template_file(call.name).exists()
+        and stored.snapshot_file(call.name).exists()
         and snapshots.path_of(call.name).exists()
     ):
         newer = snapshots.path_of(await session.box.snapshot())
@@ -191,8 +207,8 @@ async def snapshot(request: Request, fleet: Fleet) -> Response:
         await in_thread(partial(snapshots.add, newer, name))
     else:
         name = await session.box.snapshot(call.name)
-    kept = Template(env=session.lease.env, cold=not call.memory)
-    records.save(stored.template_file(name), kept, durable=True)
+    kept = Snapshot(env=session.lease.env, cold=not call.memory, built=session.lease.built)
+    records.save(stored.snapshot_file(name), kept, durable=True)
     return web.json({"snapshotID": name, "names": [name]}, 201)
 
 
@@ -201,7 +217,7 @@ async def list_snapshots(request: Request, fleet: Fleet) -> Response:
     found = [
         info
         for info in await AsyncSandbox.list_snapshots()
-        if stored.template_file(info.name).exists()
+        if stored.snapshot_file(info.name).exists()
         and query.get("name") in (None, info.name)
         and query.get("sandboxID") in (None, info.sandbox.removeprefix("e2b-"))
     ]
@@ -213,16 +229,17 @@ async def list_snapshots(request: Request, fleet: Fleet) -> Response:
     )
 
 
-async def remove_snapshot(request: Request, fleet: Fleet) -> Response:
-    """Only those that were made through the API."""
-    name = request.path_params["name"]
+async def remove_template(request: Request, fleet: Fleet) -> Response:
+    """A template or a snapshot, but only one that was made through the API."""
+    if await fleet.builds.remove(name := request.path_params["name"]):
+        return Response(status_code=204)
     if (
         name not in (path.name for path in snapshots.every())
-        or not stored.template_file(name).exists()
+        or not stored.snapshot_file(name).exists()
     ):
-        raise ApiError(404, f"The snapshot {name!r} was not found")
+        raise ApiError(404, f"The template or snapshot {name!r} was not found")
     await AsyncSandbox.remove_snapshot(name)
-    stored.template_file(name).unlink()
+    stored.snapshot_file(name).unlink()
     return Response(status_code=204)
 
 
@@ -230,7 +247,7 @@ async def anything_else(request: Request, fleet: Fleet) -> Response:
     raise unsupported(f"{request.method} {request.url.path[:200]}")
 
 
-_ROUTES: list[tuple[str, str, Handler]] = [
+ROUTES: list[tuple[str, str, web.Handler[Fleet]]] = [
     ("POST", "/sandboxes", create),
     ("GET", "/sandboxes", list_sandboxes),
     ("GET", "/sandboxes/{id}", describe),
@@ -238,27 +255,15 @@ _ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/sandboxes/{id}/connect", connect),
     ("POST", "/sandboxes/{id}/resume", connect),
     ("POST", "/sandboxes/{id}/timeout", set_timeout),
+    ("PUT", "/sandboxes/{id}/network", set_network),
     ("POST", "/sandboxes/{id}/pause", pause),
     ("GET", "/sandboxes/{id}/metrics", metrics),
     ("POST", "/sandboxes/{id}/fork", fork),
     ("POST", "/sandboxes/{id}/snapshots", snapshot),
     ("GET", "/snapshots", list_snapshots),
-    ("DELETE", "/templates/{name}", remove_snapshot),
+    ("DELETE", "/templates/{name}", remove_template),
     ("GET POST PUT PATCH DELETE", "/{rest:path}", anything_else),
 ]
-
-
-def routes(fleet: Fleet, key: str) -> list[Route]:
-    async def call(handler: Handler, request: Request) -> Response:
-        access.check_port(request)
-        access.check_key(request, key)
-        return await handler(request, fleet)
-
-    return [
-        Route(version + path, web.guarded(partial(call, handler)), methods=methods.split())
-        for methods, path, handler in _ROUTES
-        for version in ("/v2", "")
-    ]
 
 
 def _session(request: Request, fleet: Fleet) -> Session:

@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from ..errors import ApiError
 from . import access
 from .access import Caller
 from .fleet import Fleet
@@ -19,7 +20,7 @@ from .guest.files import ROOT, Files
 from .guest.processes import Pty, Selector, Size
 from .guest.watches import Watch, WatchDir
 from .http import web
-from .http.errors import ApiError, unsupported
+from .http.errors import unsupported
 from .http.web import Json, Message, Stream
 
 Method = Callable[[Request, Caller], Awaitable[Json | Response]]
@@ -62,6 +63,8 @@ class OnWatcher(Message):
 
 async def start(request: Request, caller: Caller) -> Response:
     call, (session, user) = await web.only_message(request, processes.Start), caller
+    if (built := session.lease.built) and not built.has_workdir:
+        call.process.cwd = call.process.cwd or "~"
     work = partial(session.processes.start, call, user, session.lease.env, web.deadline(request))
     return Stream(request, work, processes.KEEPALIVE)
 
@@ -232,7 +235,7 @@ def routes(fleet: Fleet) -> list[Route]:
 
 
 async def _files(caller: Caller) -> Files:
-    return await Files(caller.session.box.files, caller.user).load()
+    return await Files(caller.session.box.files, caller.user, caller.session.uploads).load()
 
 
 async def _with_timeout(

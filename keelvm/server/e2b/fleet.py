@@ -1,50 +1,45 @@
 """The sandboxes that the server has made: starting, pausing and expiring them."""
 
 import logging
-import math
-import os
 import secrets
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any, cast
+from contextlib import suppress
+from typing import Any
 
 import anyio
+from msgspec import structs
 
 from vsock_rpc import GuestError, UnknownUser
 
-from ...config.generated import VmOptions
-from ...errors import SandboxError
+from ...config.rules import Rule, require_gateway
+from ...errors import CannotRestore, SandboxError
 from ...home import records, snapshots
-from ...pool import AsyncPool
-from ...sandbox import AsyncSandbox
 from ...supervisor import client
-from ...supervisor.protocol import Expire
-from . import stored
-from .http.errors import ApiError
+from ...supervisor.protocol import ChangeAnyRules, Expire
+from .. import leases
+from ..admission import Admission
+from ..errors import ApiError
+from . import starting, stored
+from .http.errors import gone, unsupported
+from .network import Network, narrowed
 from .session import Session
-from .stored import Lease, Template
+from .starting import Options, Starter
+from .stored import Lease, Snapshot
+from .templates.builds import Builds
 
 log = logging.getLogger("keelvm")
 
-BASE = "base"
 FORK = "e2b-fork-"  # The snapshots that last only for a fork.
 _OFFLINE = {"allow": [], "secrets": [], "net": "none"}
-_RETRY = 5.0
 
 
 class Fleet:
-    """`options` are every sandbox's, and `images` are the templates besides `base`."""
-
-    def __init__(self, options: VmOptions, images: Mapping[str, str], limit: int) -> None:
+    def __init__(self, starter: Starter, builds: Builds, limit: int) -> None:
         self.sessions: dict[str, Session] = {}
-        self.pool: AsyncPool | None = None  # Of `base`, with `options` as they are.
-        self._options = options
-        self._images = images
-        self._limit = limit
-        self._starting: set[str] = set()
-        self._starts = anyio.Semaphore(2 * len(os.sched_getaffinity(0)))
-        self._changed = anyio.Event()
+        self.builds = builds
+        self.expiry = leases.Expiry(self.sessions, self._expire)
+        self._starter = starter
+        self._admission = Admission(limit, self._running)
 
     async def recover(self) -> None:
         for path in stored.lease_files():
@@ -63,47 +58,39 @@ class Fleet:
             if path.name.startswith(FORK):
                 snapshots.remove(path)
 
-    async def warm_up(self) -> None:
-        """So that no create waits for a build or a boot, and bad options show at once."""
-        for template in (BASE, *self._images):
-            await (await AsyncSandbox.start(**self._how_to_start(template))).stop()
-
     def get(self, sandbox: str) -> Session:
         if (session := self.sessions.get(sandbox)) and session.is_listed:
             return session
         raise ApiError(404, f"The sandbox {sandbox} was not found")
 
-    def is_image(self, template: str) -> bool:
-        return template == BASE or template in self._images
-
     def new_lease(self, template: str, timeout: int, **fields: Any) -> Lease:
         now, token = time.time(), secrets.token_hex(32)
         fields |= {"template": template, "timeout": timeout, "started": now, "ends": now + timeout}
-        return Lease(id=secrets.token_hex(10), token=token, **fields)
+        lease = Lease(id=secrets.token_hex(10), token=token, **fields)
+        if lease.network and not lease.network.allow_public_traffic:
+            lease.traffic_token = secrets.token_hex(32)
+        return lease
 
     async def create(self, lease: Lease, source: str | None, **sizes: Any) -> Session:
         """From the lease's template or, for a fork, from the snapshot `source`."""
+        allow = narrowed(self._starter.widest, lease.network or Network(), offline=lease.offline)
+        options, unsaved = await self._how_to_start(lease, source or lease.template)
         for other in list(self.sessions.values()) if lease.request else ():
             if other.lease.request == lease.request:
                 async with other.lock:
                     return self.get(other.lease.id)
-        options = self._how_to_start(source or lease.template) | sizes
-        if (name := options.get("snapshot")) and (
-            kept := records.load(stored.template_file(name), Template, newest=stored.FORMAT)
-        ):
-            lease.env, options["cold"] = kept.env | lease.env, kept.cold
-        with self._room_for(lease.id):
+        with self._admission.room_for(lease.id):
             # Noted first, so that a sandbox is never left with no one to expire it.
             self.sessions[lease.id] = session = Session(lease)
             async with session.lock:
                 try:
                     session.save()
-                    options |= _OFFLINE if lease.offline else {}
-                    is_plain = options == self._how_to_start(BASE)
-                    await self._start(session, lease.timeout, options, pooled=is_plain)
-                    with suppress(UnknownUser):
-                        await session.box.files.exists("/", user="user")
-                        lease.user = "user"
+                    try:
+                        await self._make(session, options | sizes, allow)
+                    except CannotRestore:  # As with another size, or under a newer VMM.
+                        if not unsaved:
+                            raise
+                        await self._make(session, unsaved | sizes, allow)
                     session.save()
                 except BaseException:
                     with anyio.CancelScope(shield=True):
@@ -116,16 +103,37 @@ class Fleet:
         async with session.lock:
             self.get(session.lease.id)
             if await client.wait_until_ready(session.folder):
-                await self._set_end(session, max(timeout, session.lease.ends - time.time()))
+                if time.time() + timeout > session.lease.ends:
+                    await self._set_end(session, timeout)
                 return False
-            with self._room_for(session.lease.id):
-                env = {
-                    "harness_env": self._options.get("harness_env"),
-                    "wait": self._options.get("wait"),
-                }
-                await self._start(session, timeout, options | env)
+            boots = bool(options.get("cold")) or not session.folder.is_paused()
+            options |= {name: self._starter.options.get(name) for name in ("harness_env", "wait")}
+            with self._admission.room_for(session.lease.id):
+                await self._start(session, timeout, options)
+            await self._finish_start(session, timeout, has_booted=boots)
             await session.processes.detach_all()  # Their streams have ended, if it paused itself.
             return True
+
+    async def wake(self, session: Session) -> None:
+        """Resume it if it is set to resume on a call. Raises unless it is running then."""
+        if session.is_listed and session.lease.auto_resume and not session.is_running:
+            await self.connect(session, session.lease.timeout)
+        if not (session.is_listed and session.is_running):
+            raise gone(session.lease.id)
+
+    async def set_network(self, session: Session, network: Network, *, offline: bool) -> None:
+        """Replace what it may reach."""
+        allow = narrowed(self._starter.widest, network, offline=offline)
+        async with session.lock:
+            await client.require_running(session.folder)
+            if client.config_of(session.folder).net == "none":
+                await self._set_rules(session, self._starter.widest if allow is None else allow)
+            elif allow is not None:
+                raise unsupported("Limiting a sandbox that was created with a NIC")
+            lists = {"allow_out": network.allow_out, "deny_out": network.deny_out}
+            session.lease.network = structs.replace(session.lease.network or Network(), **lists)
+            session.lease.offline = offline
+            session.save()
 
     async def set_timeout(self, session: Session, timeout: int) -> None:
         async with session.lock:
@@ -151,75 +159,96 @@ class Fleet:
         async with session.lock:
             await self._remove(session)
 
-    async def expire_forever(self) -> None:
-        """Each supervisor ends its VM on time, with or without us. This clears up afterwards."""
-        while True:
-            self._changed = anyio.Event()
-            for session in list(self.sessions.values()):
-                if session.seconds_left <= 0 and not session.lock.locked():
-                    try:
-                        await self._expire(session)
-                    except (SandboxError, OSError) as error:
-                        log.warning("%s could not be expired: %s", session.lease.id, error)
-            left = min((s.seconds_left for s in self.sessions.values()), default=math.inf)
-            with anyio.move_on_after(left if left > 0 else _RETRY):
-                await self._changed.wait()
-
     async def _expire(self, session: Session) -> None:
-        async with session.lock:
-            if session.seconds_left > 0:
-                return
-            if session.lease.auto_pause and session.folder.config():
-                session.lease.paused = True
-                session.save()
-            else:
-                await self._remove(session)
+        if session.lease.auto_pause and session.folder.config():
+            session.lease.paused = True
+            session.save()
+        else:
+            await self._remove(session)
 
-    def _how_to_start(self, template: str) -> dict[str, Any]:
-        if self.is_image(template):
-            image = {} if template == BASE else {"image": self._images[template], "root_disk": None}
-            return {"warm": True, **self._options, **image}
-        if template in (path.name for path in snapshots.every()):
-            return {"snapshot": template, "harness_env": self._options.get("harness_env")}
-        known = ", ".join([BASE, *self._images])
-        raise ApiError(404, f"The template {template!r} is not a snapshot, nor one of: {known}")
-
-    @contextmanager
-    def _room_for(self, sandbox: str) -> Iterator[None]:
+    def _running(self) -> set[str]:
         # A paused one is not looked at, since there may be very many of those.
         awake = (session for session in self.sessions.values() if not session.lease.paused)
-        running = {session.lease.id for session in awake if session.folder.in_use()}
-        if len((running | self._starting) - {sandbox}) >= self._limit:
-            raise ApiError(429, f"{self._limit} sandboxes are running: see --max-sandboxes")
-        self._starting.add(sandbox)
-        try:
-            yield
-        finally:
-            self._starting.discard(sandbox)
+        return {session.lease.id for session in awake if session.folder.in_use()}
 
-    async def _start(
-        self, session: Session, timeout: int, options: Mapping[str, Any], *, pooled: bool = False
-    ) -> None:
-        name, lifetime = session.lease.name, timeout + _RETRY
-        if pooled and self.pool:
-            box = await self.pool._take(name, {"lifetime": lifetime})
-        else:
-            async with self._starts:
-                given = cast(VmOptions, {**options, "lifetime": lifetime})
-                box = await AsyncSandbox.start(name, **given)
+    async def _how_to_start(self, lease: Lease, template: str) -> tuple[Options, Options | None]:
+        """The options, and any that would do without saved memory. This fills in the lease."""
+        starter = self._starter
+        if starter.offers(template):
+            return starter.for_image(starter.images.get(template)), None
+        if template in (path.name for path in snapshots.every()):
+            options = {"snapshot": template, "harness_env": starter.options.get("harness_env")}
+            if kept := records.load(stored.snapshot_file(template), Snapshot, newest=stored.FORMAT):
+                lease.env, lease.built = kept.env | lease.env, kept.built
+                return options | {"cold": kept.cold}, None
+            return options, None
+        build = await self.builds.ready(template)
+        lease.built, unsaved = build.defaults, starter.for_image(build.image) | build.sizes
+        if not snapshots.path_of(build.snapshot).exists():
+            return unsaved, None
+        # The operator's options of today, and not those that the template was built under.
+        same: Options = {"allow": [], "secrets": [], "net": "none", "privileged": False}
+        same |= {key: value for key, value in unsaved.items() if value is not None}
+        return same | {"snapshot": build.snapshot, "image": None, "warm": None}, unsaved
+
+    async def _make(self, session: Session, options: Options, allow: list[Rule] | None) -> None:
+        """`allow` is None for the rules that the options or the snapshot have."""
+        lease = session.lease
+        is_restored = bool(options.get("snapshot")) and not options.get("cold")
+        if lease.offline and not allow:
+            options = options | _OFFLINE
+        elif allow is not None:
+            options = options | {"net": "none"} if self._starter.has_nic else options
+            if is_restored:  # Its programs run before the rules can be set.
+                options = options | {"allow": [], "secrets": None}
+        await self._start(session, lease.timeout, options)
+        if allow is not None:
+            await self._set_rules(session, allow)
+        with suppress(UnknownUser):
+            user = lease.built.user if lease.built else "user"
+            await session.box.files.exists("/", user=user)
+            lease.user = user
+        await self._finish_start(session, lease.timeout, has_booted=not is_restored)
+
+    async def _start(self, session: Session, timeout: int, options: Options) -> None:
+        built = session.lease.built
+        lifetime = timeout + leases.RETRY + starting.READY_TIMEOUT * bool(built and built.start)
+        box = await self._starter.start(session.lease.name, options | {"lifetime": lifetime})
         await box.aclose()
         session.processes.forget_handles()
-        session.lease.started, session.lease.timeout = time.time(), timeout
-        await self._set_end(session, timeout)
+
+    async def _finish_start(self, session: Session, timeout: int, *, has_booted: bool) -> None:
+        lease = session.lease
+        try:
+            if lease.built and lease.built.start:
+                await starting.share_env(session.box, lease.env)
+                if has_booted:
+                    await starting.run_start_command(session.box, lease.built)
+        finally:
+            lease.started, lease.timeout = time.time(), timeout
+            await self._set_end(session, timeout)
+
+    async def _set_rules(self, session: Session, allow: list[Rule]) -> None:
+        if (before := client.config_of(session.folder).allow) != allow:
+            require_gateway()
+            dropped = {rule.name for rule in before} - {rule.name for rule in allow}
+            change = ChangeAnyRules(allow, sorted(dropped))
+            await client.send(session.folder, change, "could not change its rules")
 
     async def _set_end(self, session: Session, seconds: float) -> None:
         lease = session.lease
-        await client.send(session.folder, Expire(seconds, lease.auto_pause), "took no timeout")
+        end = Expire(seconds, pause=lease.auto_pause and lease.keeps_memory)
+        await client.send(session.folder, end, "took no timeout")
         lease.ends, lease.paused = time.time() + seconds, False
         session.save()
-        self._changed.set()
+        self.expiry.note_change()
 
     async def _remove(self, session: Session) -> None:
-        await session.box.remove()
+        session.is_killed = True
+        try:
+            await session.box.remove()
+        except Exception:
+            session.is_killed = False
+            raise
         stored.lease_file(session.lease.id).unlink(missing_ok=True)
         self.sessions.pop(session.lease.id, None)

@@ -1,12 +1,9 @@
 """Running the API."""
 
 import fcntl
-import socket
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
-
-import uvicorn
-from starlette.applications import Starlette
+from typing import NamedTuple
 
 from vsock_rpc.internal import helper_tasks
 
@@ -14,60 +11,61 @@ from ...config.generated import VmOptions
 from ...errors import SandboxError
 from ...home import subfolder
 from ...pool import AsyncPool
-from . import control, envd, stored
+from .. import keys, listening
+from . import control, envd
 from .fleet import Fleet
+from .http import web
+from .routing import Router
+from .starting import Starter
+from .templates import routes as template_routes
+from .templates.builds import Builds
+from .templates.catalog import Catalog
 
-_KEEP_ALIVE = 330  # Longer than a client keeps a connection, so that it is never ours to close.
+# Each watch and each running command takes a connection, and by default the SDKs stop at 200.
+_CLIENT_LIMITS = {"E2B_ENVD_RPC_CONNECTIONS": "2000", "E2B_MAX_CONNECTIONS": "2000"}
 
 
-async def serve(
-    port: int,
-    options: VmOptions,
-    images: Mapping[str, str],
-    limit: int,
-    pool_size: int,
-    on_ready: Callable[[Mapping[str, str]], None],
-) -> None:
+class Settings(NamedTuple):
+    place: listening.Place
+    domain: str
+    options: VmOptions  # Of every sandbox.
+    images: Mapping[str, str]  # The templates that the operator offers besides `base`.
+    max_sandboxes: int
+    pool_size: int
+
+
+async def serve(settings: Settings, on_ready: Callable[[Mapping[str, str]], None]) -> None:
     """`on_ready` gets the environment that leads the SDK here. Sandboxes outlive this."""
-    with open(subfolder("e2b") / "lock", "a") as lock, _listen(port) as listener:  # noqa: ASYNC230
+    folder, place = subfolder("e2b"), settings.place
+    with open(folder / "lock", "a") as lock, listening.listen(place) as listener:  # noqa: ASYNC230
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise SandboxError("another `keelvm serve` is running on this KEELVM_HOME") from None
-        key, fleet = stored.api_key(), Fleet(options, images, limit)
-        app = Starlette(routes=[*envd.routes(fleet), *control.routes(fleet, key)])
-        config = uvicorn.Config(
-            app,
-            http="h11",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,  # Signed URLs would be in it.
-            timeout_keep_alive=_KEEP_ALIVE,
-            timeout_graceful_shutdown=1,
-        )
-        await fleet.recover()
+        key, port = keys.load(folder / "key"), listener.getsockname()[1]
+        domain = settings.domain + f":{port}" * (port != (443 if place.certificate else 80))
         async with helper_tasks() as group, AsyncExitStack() as stack:
-            group.start_soon(fleet.expire_forever)
-            await fleet.warm_up()
-            if pool_size:
-                fleet.pool = await stack.enter_async_context(AsyncPool(pool_size, **options))
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-            on_ready(
-                {
-                    "E2B_API_URL": url,
-                    "E2B_SANDBOX_URL": url,
-                    "E2B_API_KEY": key,
-                    "E2B_DOMAIN": "localhost",
-                }
-            )
-            await uvicorn.Server(config).serve([listener])
-
-
-def _listen(port: int) -> socket.socket:
-    try:
-        listener = socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
-    except OSError as error:
-        raise SandboxError(f"cannot listen on port {port}: {error.strerror}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+            starter = Starter(settings.options, settings.images)
+            builds = Builds(Catalog(), starter, group)
+            fleet = Fleet(starter, builds, settings.max_sandboxes)
+            api = [
+                *template_routes.for_uploads(builds, key),
+                *web.with_key(key, builds, template_routes.ROUTES),
+                *web.with_key(key, fleet, control.ROUTES),
+            ]
+            http = listening.server_for(Router(fleet, key, domain, envd.routes(fleet), api), place)
+            await fleet.recover()
+            group.start_soon(fleet.expiry.run)
+            await starter.warm_up()
+            if settings.pool_size:
+                pool = AsyncPool(settings.pool_size, **settings.options)
+                starter.pool = await stack.enter_async_context(pool)
+            if place.certificate:
+                env = {"E2B_API_KEY": key, "E2B_DOMAIN": domain}
+            else:
+                env = dict.fromkeys(
+                    ["E2B_API_URL", "E2B_SANDBOX_URL"], listening.local_url(listener)
+                )
+                env |= {"E2B_API_KEY": key, "E2B_DOMAIN": settings.domain}
+            on_ready(env | _CLIENT_LIMITS)
+            await http.serve([listener])

@@ -1,7 +1,5 @@
 """One sandbox as the server holds it."""
 
-import math
-import time
 from collections import deque
 from typing import Any
 
@@ -24,6 +22,8 @@ class Session:
         self.lock = anyio.Lock()  # For whatever starts, stops or saves it.
         self.processes = Processes(self.box)
         self.watches = Watches()
+        self.uploads: deque[str] = deque(maxlen=1024)  # Their paths, for the watches.
+        self.is_killed = False
         self.metrics: deque[dict[str, Any]] = deque(maxlen=720)
         self.cpu_before = (0.0, 0.0)  # The uptime and the CPU time at the last sample.
 
@@ -32,14 +32,10 @@ class Session:
         return self.folder.is_ready()
 
     @property
-    def seconds_left(self) -> float:
-        return math.inf if self.lease.paused else self.lease.ends - time.time()
-
-    @property
     def is_listed(self) -> bool:
         """One that has stopped before its time counts as paused, since its disk is there."""
-        lives = self.seconds_left > 0 or self.lease.auto_pause
-        return lives and self.folder.config_file.exists()
+        lives = self.lease.seconds_left > 0 or self.lease.auto_pause
+        return lives and not self.is_killed and self.folder.config_file.exists()
 
     def save(self) -> None:
         records.save(stored.lease_file(self.lease.id), self.lease, durable=True)

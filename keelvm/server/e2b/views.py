@@ -10,8 +10,8 @@ from urllib.parse import parse_qsl, unquote
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ..errors import ApiError
 from .http import web
-from .http.errors import ApiError
 from .http.web import Json
 from .session import Session
 
@@ -21,8 +21,10 @@ ENVD_VERSION = "0.6.4"  # The SDK decides from this which features to use.
 _PAGE = 100
 
 
-def access(session: Session) -> Json:
-    return _identity(session) | {"envdAccessToken": session.lease.token}
+def access(request: Request, session: Session) -> Json:
+    lease = session.lease
+    tokens = {"envdAccessToken": lease.token, "trafficAccessToken": lease.traffic_token}
+    return _identity(session) | tokens | {"domain": request.state.domain}
 
 
 def detail(session: Session) -> Json:
@@ -30,8 +32,8 @@ def detail(session: Session) -> Json:
     if not config:
         raise ApiError(404, f"The sandbox {lease.id} was not found")
     return _identity(session) | {
-        "startedAt": _datetime(lease.started),
-        "endAt": _datetime(lease.ends),
+        "startedAt": as_datetime(lease.started),
+        "endAt": as_datetime(lease.ends),
         "cpuCount": config.cpus,
         "memoryMB": config.memory >> 20,
         "diskSizeMB": config.disk_size >> 20,
@@ -44,6 +46,7 @@ def detail(session: Session) -> Json:
         },
         "pausedRetentionSeconds": None,
         "expiresAt": None,
+        **({"network": lease.network} if lease.network else {}),
     }
 
 
@@ -61,8 +64,8 @@ def matching(request: Request, sessions: Sequence[Session]) -> list[Session]:
         for session in sessions
         if session.is_listed
         and wanted.items() <= session.lease.metadata.items()
-        and query.get("template") in (None, session.lease.template)
-        and session.lease.started > after.timestamp()
+        and _is_of(session.lease.template, query.get("template"))
+        and as_datetime(session.lease.started).timestamp() >= after.timestamp()
         and _state(session) in states
     ]
 
@@ -101,7 +104,7 @@ async def sample(session: Session) -> Json:
     session.cpu_before = info.uptime, info.cpu_time
     busy = (info.cpu_time - cpu_time) / max((info.uptime - uptime) * info.cpus, 0.01)
     return {
-        "timestamp": _datetime(now),
+        "timestamp": as_datetime(now),
         "timestampUnix": int(now),
         "cpuCount": info.cpus,
         "cpuUsedPct": round(min(max(busy, 0), 1) * 100, 2),
@@ -111,6 +114,10 @@ async def sample(session: Session) -> Json:
         "diskTotal": info.disk.total,
         "diskUsed": info.disk.total - info.disk.available,
     }
+
+
+def _is_of(template: str, wanted: str | None) -> bool:
+    return wanted in (None, template, template.partition(":")[0])
 
 
 def _identity(session: Session) -> Json:
@@ -123,5 +130,5 @@ def _state(session: Session) -> str:
     return "running" if session.folder.in_use() else "paused"
 
 
-def _datetime(unix_time: float) -> datetime.datetime:
+def as_datetime(unix_time: float) -> datetime.datetime:
     return datetime.datetime.fromtimestamp(unix_time, datetime.UTC)

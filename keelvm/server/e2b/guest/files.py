@@ -3,13 +3,14 @@
 import datetime
 import posixpath
 import stat
+from collections import deque
 from collections.abc import AsyncIterable, Mapping
 from contextlib import suppress
 from typing import Self
 
 from vsock_rpc import AsyncFiles, FileInfo
 
-from ..http.errors import ApiError
+from ...errors import ApiError
 from ..http.web import Json
 
 ROOT = "0:0"
@@ -24,8 +25,9 @@ _KINDS = {"dir": stat.S_IFDIR, "symlink": stat.S_IFLNK}
 class Files:
     """Make one for each request, since `load` caches the guest's users and groups."""
 
-    def __init__(self, files: AsyncFiles, user: str | None) -> None:
+    def __init__(self, files: AsyncFiles, user: str | None, uploads: deque[str]) -> None:
         self.guest = files
+        self.uploads = uploads
         self._user = user
 
     async def load(self) -> Self:
@@ -72,6 +74,7 @@ class Files:
         self, path: str, content: AsyncIterable[bytes], metadata: Mapping[str, str]
     ) -> Json:
         await self.make_folders(posixpath.dirname(path))
+        self.uploads.append(path)
         await self.guest.write(path, content, owner=self._owner, user=ROOT)
         for key in (await self._metadata(path)).keys() - metadata.keys():
             await self.guest.set_xattr(path, _XATTR + key, None, user=ROOT)

@@ -13,7 +13,7 @@ from msgspec import Meta
 from vsock_rpc import AsyncGuest, AsyncJob, GuestError, JobInfo, Result
 from vsock_rpc.internal import helper_tasks
 
-from ..http.errors import ApiError
+from ...errors import ApiError
 from ..http.web import Json, Message, Stream
 
 KEEPALIVE: Json = {"event": {"keepalive": {}}}
@@ -74,7 +74,7 @@ class Processes:
                 job = await self._box.spawn(
                     [config.cmd, *config.args],
                     id=_PREFIX + os.urandom(6).hex(),
-                    env={**env, **config.envs},
+                    env=_without_builders({**env, **config.envs}),
                     workdir=cwd or None,
                     user=user,
                     stdin=call.stdin and not size,
@@ -183,6 +183,11 @@ async def _relay(job: AsyncJob, stream: Stream, *, is_pty: bool) -> None:
             sending_since = float("inf")
     await report_missed((result := await job.wait()).missed - reported)
     await stream.send({"event": {"end": _end(result)}})
+
+
+def _without_builders(env: Mapping[str, str]) -> dict[str, str]:
+    """Harbor notes a build's environment for its commands, with paths that only a build has."""
+    return {name: value for name, value in env.items() if not value.startswith("/dev/trust/")}
 
 
 def _end(result: Result) -> Json:

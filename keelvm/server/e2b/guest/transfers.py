@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
+from ...errors import ApiError
 from ..http import bodies, web
-from ..http.errors import ApiError
 from .files import MAX_METADATA, ROOT, Files
 
 _METADATA = "x-metadata-"

@@ -9,7 +9,7 @@ import anyio
 
 from vsock_rpc import FileEvent
 
-from ..http.errors import ApiError
+from ...errors import ApiError
 from ..http.web import Json, Message
 from .files import ROOT, Files, text
 
@@ -52,9 +52,11 @@ class Watch:
     async def translate(self, event: FileEvent) -> list[Json]:
         if event.kind == "overflow":
             raise ApiError(500, "Changes came faster than they were read: watch the folder again")
+        # A file that we write appears whole, with no event for its owner or its content.
+        is_upload = event.kind == "created" and text(event.path) in self._files.uploads
+        created = ["CREATE", *["CHMOD"] * is_upload, *["WRITE"] * (not event.is_dir)]
         changes = {
-            # A file that we write appears whole, with no event for its content.
-            "created": [("CREATE", event.path), *[("WRITE", event.path)] * (not event.is_dir)],
+            "created": [(kind, event.path) for kind in created],
             "changed": [("WRITE", event.path)],
             "removed": [("REMOVE", event.path)],
             "moved": [("RENAME", event.old_path or event.path), ("CREATE", event.path)],
@@ -63,7 +65,7 @@ class Watch:
 
     async def _describe(self, kind: str, path: str) -> Json:
         entry = None
-        if self._call.include_entry and kind in ("CREATE", "WRITE"):
+        if self._call.include_entry and kind in ("CREATE", "CHMOD", "WRITE"):
             with suppress(OSError, ApiError):  # It has gone again.
                 entry = await self._files.entry(path)
         name = text(posixpath.relpath("/" + path.lstrip("/"), self._top))

@@ -7,7 +7,8 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
-from .errors import ApiError, unsupported
+from ...errors import ApiError
+from .errors import unsupported
 
 MAX_UPLOAD = 16 << 30
 _MAX_HEAD = 16 << 10
@@ -25,15 +26,15 @@ async def files(request: Request) -> AsyncIterator[tuple[str | None, Pieces]]:
         raise unsupported(f"The encoding {encoding[:40]!r}")
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind != b"multipart/form-data":
-        yield None, _bounded(pieces)
+        yield None, bounded(pieces)
         return
-    events = _parse(_bounded(pieces), options.get(b"boundary", b""))
+    events = _parse(bounded(pieces), options.get(b"boundary", b""))
     async for head in events:
         if isinstance(head, dict) and head.get(b"name") == b"file":
             yield head.get(b"filename", b"").decode(errors="replace") or None, _content(events)
 
 
-async def _bounded(pieces: Pieces) -> Pieces:
+async def bounded(pieces: Pieces) -> Pieces:
     size = 0
     async for piece in pieces:
         if (size := size + len(piece)) > MAX_UPLOAD:

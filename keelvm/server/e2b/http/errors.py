@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 import vsock_rpc
 
 from ....errors import BootError, NoSuchSandbox, NotRunning, SandboxError
+from ...errors import ApiError
 
 log = logging.getLogger("keelvm")
 
@@ -44,12 +45,9 @@ _BY_KIND: dict[type[Exception], int] = {
 }
 
 
-class ApiError(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-        self.code = _CODES.get(status, "internal")
-        self.message = message.encode(errors="backslashreplace").decode()
+def code_of(error: ApiError) -> str:
+    """As the Connect protocol names it."""
+    return _CODES.get(error.status, "internal")
 
 
 def unsupported(what: str) -> ApiError:

@@ -1,23 +1,28 @@
 """Requests and responses: JSON, and the Connect protocol's calls and streams."""
 
 import struct
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from vsock_rpc.internal import helper_tasks
 
-from .errors import ApiError, translate, unsupported
+from ... import keys
+from ...errors import ApiError
+from .errors import code_of, translate, unsupported
 
 T = TypeVar("T")
 Json = dict[str, Any]
 Endpoint = Callable[[Request], Awaitable[Response]]
+Handler = Callable[[Request, T], Awaitable[Response]]
 
 MAX_MESSAGE = 16 << 20
 STREAMING = "application/connect+json"
@@ -40,11 +45,29 @@ def guarded(endpoint: Endpoint, *, is_rpc: bool = False) -> Endpoint:
         try:
             return await endpoint(request)
         except Exception as error:
-            failure = translate(error)
-        code = failure.code if is_rpc else failure.status
-        return json({"code": code, "message": failure.message}, failure.status)
+            return refusal(error, is_rpc=is_rpc)
 
     return answer
+
+
+def with_key(key: str, state: T, table: Iterable[tuple[str, str, Handler[T]]]) -> list[Route]:
+    """Routes that want the API key, from their methods, paths and handlers, in each version."""
+
+    async def call(handler: Handler[T], request: Request) -> Response:
+        keys.check(request.headers, key)
+        return await handler(request, state)
+
+    return [
+        Route(version + path, guarded(partial(call, handler)), methods=methods.split())
+        for methods, path, handler in table
+        for version in ("/v3", "/v2", "")
+    ]
+
+
+def refusal(error: Exception, *, is_rpc: bool = False) -> Response:
+    failure = translate(error)
+    code = code_of(failure) if is_rpc else failure.status
+    return json({"code": code, "message": failure.message}, failure.status)
 
 
 async def body(request: Request, kind: type[T]) -> T:
@@ -107,6 +130,7 @@ class Stream(Response):
         interval = number(request.headers.get("keepalive-ping-interval"), "The interval", 90)
         self._interval, self._work, self._keepalive = max(1, interval), work, keepalive
         self._begun = False
+        self._is_killed: Callable[[], bool] = request.state.is_killed
 
     async def send(self, message: Json, flags: int = 0) -> None:
         data = msgspec.json.encode(message)
@@ -129,8 +153,10 @@ class Stream(Response):
                 group.start_soon(self._keep_alive)
                 await self._work(self)
         except Exception as error:
+            if self._is_killed():
+                return  # As with envd, the connection is cut. From that the SDK tells a kill.
             failure = translate(error)
-            last = {"error": {"code": failure.code, "message": failure.message}}
+            last = {"error": {"code": code_of(failure), "message": failure.message}}
         with suppress(OSError):
             await self.send(last, _END_OF_STREAM)
 

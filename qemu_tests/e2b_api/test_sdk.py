@@ -1,11 +1,8 @@
 """`keelvm serve`, through E2B's own SDK."""
 
 import asyncio
-import datetime
 import io
-import shlex
 import socket
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,59 +13,24 @@ from e2b import AsyncSandbox, FileType, PtySize, Sandbox, SandboxQuery, SandboxS
 from e2b.exceptions import RateLimitException, SandboxNotRunningException
 
 from keelvm import Sandbox as KeelSandbox
+from qemu_tests.e2b_api.support import SDK_WARNINGS, WAIT, Server, say, serving
 from qemu_tests.support import describe
-from tests.support import KEELVM, eventually, keelvm, noise, seq
+from tests.support import eventually, keelvm, noise, seq
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
-]
+pytestmark = [pytest.mark.slow, SDK_WARNINGS]
 LIMIT = 10
-WAIT = {"request_timeout": 240}
-
-
-class Server:
-    def __init__(self, patch, *options):
-        self.patch, self.options, self.port = patch, options, "0"
-
-    def start(self):
-        words = [KEELVM, "serve", "--port", self.port, "--memory=512M"]
-        self.process = subprocess.Popen([*words, *self.options], stdout=subprocess.PIPE, text=True)
-        lines = [shlex.split(self.process.stdout.readline()) for _ in range(4)]
-        env = dict(pair.split("=", 1) for export, pair in lines if export == "export")
-        assert env["E2B_DOMAIN"] == "localhost"
-        assert env["E2B_SANDBOX_URL"] == env["E2B_API_URL"]
-        self.url, self.key = env["E2B_API_URL"], env["E2B_API_KEY"]
-        self.port = self.url.rpartition(":")[2]
-        for pair in {**env, "NO_PROXY": "*", "no_proxy": "*"}.items():
-            self.patch.setenv(*pair)
-
-    def stop(self, how="terminate"):
-        getattr(self.process, how)()
-        assert self.process.communicate(timeout=60)[0] == ""
-
-    def call(self, method, path, **options):
-        options.setdefault("headers", {"x-api-key": self.key})
-        return httpx.request(method, self.url + path, timeout=240, **options)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def server(busybox_image):
-    with pytest.MonkeyPatch.context() as patch:
-        server = Server(patch, f"--max-sandboxes={LIMIT}", f"--template=small={busybox_image}")
-        server.start()
+    with serving(f"--max-sandboxes={LIMIT}", f"--template=small={busybox_image}") as server:
         yield server
-        server.stop()
 
 
 @pytest.fixture(scope="module")
 def box():
     with Sandbox.create(timeout=3000, envs={"WHO": "all"}, metadata={"kind": "a b&c=%"}) as box:
         yield box
-
-
-def say(box, command, **options):
-    return box.commands.run(command, **options).stdout
 
 
 def credentials(box):
@@ -230,7 +192,7 @@ def test_watches(box):
     eventually(lambda: seen.extend(watch.get_new_events()) or seen[-1].type.value == "remove")
     watch.stop()
     assert [f"{event.type.value} {event.name}" for event in seen] == [
-        *("create deep/a", "write deep/a", "rename deep/a", "create b", "remove b")
+        *("create deep/a", "chmod deep/a", "write deep/a", "rename deep/a", "create b", "remove b")
     ]
 
 
@@ -247,6 +209,7 @@ def test_signed_urls(box):
         box.upload_url("signed"),
     ):
         assert httpx.get(bad).status_code == 401
+    assert httpx.get(expired).json()["message"] == "signature is already expired"
 
 
 def test_git(box):
@@ -273,7 +236,7 @@ def test_the_async_sdk(box):
             await terminal.wait()
             assert b"9 99" in b"".join(screen)
             running = await other.commands.run("sleep 999", background=True)
-        with pytest.raises(SandboxNotRunningException):
+        with pytest.raises(SandboxNotRunningException, match=r"killed .* request was in flight"):
             await running.wait()
         assert (await other.is_running(), await other.kill()) == (False, False)
         with pytest.raises(SandboxNotRunningException):
@@ -314,13 +277,10 @@ def test_keys_tokens_and_what_is_not_served(box, server):
 
     for call in (
         lambda: e2b.Volume.create("v"),
-        lambda: e2b.Template.build(e2b.Template().from_base_image(), "t"),
-        lambda: Sandbox.create(network={"deny_out": ["10.0.0.0/8"]}),
+        lambda: Sandbox.create(network={"egress_proxy": {"address": "proxy.test:1080"}}),
     ):
         with pytest.raises(Exception, match="not supported"):
             call()
-    port = server.call("GET", "/", headers=credentials(box) | {"e2b-sandbox-port": "3000"})
-    assert "not supported" in port.text
     with pytest.raises(e2b.SandboxException, match="nor one of: base, small"):
         Sandbox.create("/etc/passwd")
 
@@ -333,7 +293,9 @@ def test_info_metrics_and_time(box):
         {"kind": "a b&c=%"},
     )
     Sandbox.connect(box.sandbox_id, timeout=5)
-    assert box.get_info().end_at >= info.end_at - datetime.timedelta(seconds=1)
+    assert box.get_info().end_at == info.end_at
+    since = Sandbox.list(SandboxQuery(started_after=info.started_at)).next_items()
+    assert box.sandbox_id in [found.sandbox_id for found in since]
     box.set_timeout(2000)
     assert box.get_info().end_at.timestamp() == pytest.approx(time.time() + 2000, abs=60)
     [sample] = box.get_metrics()
@@ -376,7 +338,7 @@ def test_ten_sandboxes_run_five_commands_each_and_the_next_is_refused(box):
             places = [(sandbox, n) for sandbox in (box, *made) for n in range(5)]
             handles = list(pool.map(lambda place: one(*place), places))
             assert [len(sandbox.commands.list()) for sandbox in (box, *made)] == [5] * LIMIT
-            with pytest.raises(RateLimitException):
+            with pytest.raises(RateLimitException, match="maximum number of concurrent"):
                 Sandbox.create()
             for sandbox in (box, *made):
                 sandbox.files.write("/tmp/go", "")
@@ -395,6 +357,16 @@ def test_ten_sandboxes_run_five_commands_each_and_the_next_is_refused(box):
             assert odd.sandbox_id == box.sandbox_id
         finally:
             list(pool.map(Sandbox.kill, [sandbox.sandbox_id for sandbox in made]))
+
+
+def test_a_pause_at_the_timeout_may_keep_only_the_disk():
+    lifecycle = {"on_timeout": {"action": "pause", "keep_memory": False}}
+    with Sandbox.create("small", lifecycle=lifecycle) as sandbox:
+        sandbox.files.write_files([{"path": path, "data": ""} for path in ("/disk", "/run/ram")])
+        sandbox.set_timeout(0)
+        eventually(lambda: sandbox.get_info().state == SandboxState.PAUSED)
+        sandbox.connect(**WAIT)
+        assert [sandbox.files.exists(path) for path in ("/disk", "/run/ram")] == [True, False]
 
 
 @pytest.mark.parametrize("how", ["terminate", "kill"])

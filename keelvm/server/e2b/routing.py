@@ -1,0 +1,74 @@
+"""Leading each request to the API, to envd's routes or to a guest's port."""
+
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from .. import keys
+from ..errors import ApiError
+from ..ports import headers, requests, websockets
+from ..ports.headers import Target
+from .fleet import Fleet
+from .http import web
+from .http.errors import gone
+
+_ENVD_PORT = 49983
+_TRAFFIC_TOKEN = "e2b-traffic-access-token"
+
+
+class Router:
+    """The ASGI application. `domain` is what follows `PORT-ID.` in the name of a port."""
+
+    def __init__(
+        self, fleet: Fleet, key: str, domain: str, envd: list[Route], api: list[Route]
+    ) -> None:
+        self._fleet = fleet
+        self._key = key
+        self._domain = domain
+        self.routes = [*envd, *api]
+        self._envd, self._both = Starlette(routes=envd), Starlette(routes=self.routes)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = Headers(scope=scope)
+        try:
+            # The name comes first, so that a guest's page reaches nothing else from its origin.
+            named = headers.target_of(given.get("host", ""))
+            target = named or _target_in(given)
+            headers.check_origin(given, named and named.sandbox)
+            if target and target.port != _ENVD_PORT:
+                return await self._to_port(target, scope, receive, send)
+            if scope["type"] != "http":
+                raise ApiError(404, "A WebSocket has to be for one of a sandbox's own ports")
+        except Exception as error:
+            return await web.refusal(error)(scope, receive, send)
+        scope["state"] = {"sandbox": target and target.sandbox, "domain": self._domain}
+        return await (self._envd if named else self._both)(scope, receive, send)
+
+    async def _to_port(self, target: Target, scope: Scope, receive: Receive, send: Send) -> None:
+        if not (session := self._fleet.sessions.get(target.sandbox)):
+            raise gone(target.sandbox)
+        lease, given = session.lease, Headers(scope=scope).get(_TRAFFIC_TOKEN, "")
+        if lease.traffic_token and not keys.equal(given, lease.traffic_token):
+            problem = "is invalid" if given else "is missing"
+            raise ApiError(403, f"The sandbox is private, and its {_TRAFFIC_TOKEN} {problem}")
+        await self._fleet.wake(session)
+        secrets = [self._key, lease.token, *filter(None, [lease.traffic_token])]
+        mask = lease.network and lease.network.mask_request_host
+        host = mask.replace("${PORT}", str(target.port)) if mask else None
+        pairs = headers.for_guest(scope, lease.id, secrets, host)
+        try:
+            tunnel = await session.box.open_tunnel(target.port)
+        except OSError:  # The SDK matches on these words.
+            raise ApiError(
+                502, f"The sandbox is running but port is not open: {target.port}"
+            ) from None
+        relay = requests.relay if scope["type"] == "http" else websockets.relay
+        async with tunnel:
+            await relay(tunnel, pairs, scope, receive, send)
+
+
+def _target_in(given: Headers) -> Target | None:
+    if not (sandbox := given.get("e2b-sandbox-id")):
+        return None
+    return Target(sandbox, web.number(given.get("e2b-sandbox-port"), "The port", _ENVD_PORT))

@@ -1,0 +1,219 @@
+"""Running builds in the background, and finding the build that a create names."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import anyio
+from anyio.abc import TaskGroup
+
+from keelvm_build import interpreter
+from keelvm_build.host.tools import BuildError
+from keelvm_build.images import bases
+from vsock_rpc import GuestError
+
+from ....errors import SandboxError
+from ....home import images, snapshots
+from ...errors import ApiError
+from .. import starting
+from ..starting import BASE, Starter
+from ..stored import Defaults, StartCommand
+from . import catalog, imaging, logs, uploads
+from .catalog import DEFAULT_TAG, Build, Catalog, Reason, Template
+from .recipe import Dockerfile, Recipe
+
+log = logging.getLogger("keelvm")
+
+INTERPRETER = "code-interpreter-v1"
+MAX_AT_ONCE = 2
+MAX_WAITING = 3600  # Seconds, for a client to send its files and start the build.
+
+_E2B_BASES = ("e2bdev/base", "e2bdev/base:latest")
+_INTERPRETER_START = StartCommand(command=f"sudo {interpreter.START}", ready=interpreter.READY)
+
+
+class Builds:
+    def __init__(self, templates: Catalog, starter: Starter, group: TaskGroup) -> None:
+        self.catalog = templates
+        self._starter = starter
+        self._group = group
+        self._at_once = anyio.Semaphore(MAX_AT_ONCE)
+        self._turns: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)  # By template.
+        self._running: dict[str, tuple[anyio.CancelScope, anyio.Event]] = {}  # By build.
+
+    def offers(self, name: str) -> bool:
+        """Whether there is such a template that no client has built."""
+        return self._starter.offers(name) or name == INTERPRETER
+
+    def is_taken(self, name: str) -> bool:
+        return (
+            self.offers(name) or name.startswith(catalog.SNAPSHOTS) or bool(self.catalog.find(name))
+        )
+
+    def request(self, name: str, tags: list[str], sizes: dict[str, int]) -> tuple[Template, Build]:
+        """A new build, which waits for its files and its `start`."""
+        if self.offers(name) or name in (path.name for path in snapshots.every()):
+            raise ApiError(400, f"The name {name!r} is taken, by a snapshot or by the server")
+        for other in template.builds if (template := self.catalog.find(name)) else ():
+            if other.status == "building" and (shared := {*other.tags} & {*tags}):
+                raise ApiError(409, f"{name}:{min(shared)} is being built already, as {other.id}")
+        template, build = self.catalog.add_build(name, tags, self._starter.sizes | sizes)
+        self._group.start_soon(self._give_up_later, template, build)
+        return template, build
+
+    def start(self, template: Template, build: Build, recipe: Recipe) -> None:
+        if build.status != "waiting":
+            raise ApiError(400, f"The build {build.id} has been started already")
+        try:
+            self._check(template, build, recipe)
+        except ApiError as error:
+            self._end(template, build, Reason(error.message, "base"))
+            raise
+        self._launch(template, build, partial(self._make_image, template, build, recipe))
+
+    async def ready(self, reference: str) -> Build:
+        """The build that NAME, NAME:TAG or NAME:BUILD stands for."""
+        name, _, tag = reference.partition(":")
+        if name == INTERPRETER:
+            await self._build_interpreter()
+        if not (template := self.catalog.find(name)):
+            known = ", ".join([BASE, *self._starter.images, INTERPRETER])
+            raise ApiError(
+                404,
+                f"The template {name[:200]!r} was not found: "
+                f"it is no build or snapshot, nor one of: {known}",
+            )
+        if not (build := template.tagged(tag := tag.lower() or DEFAULT_TAG)):
+            # In E2B's words, which Harbor matches on.
+            raise ApiError(404, f"tag '{tag[:200]}' does not exist for template '{template.name}'")
+        if not images.find(build.image):
+            raise ApiError(404, f"The image of {reference} does not exist any more: build it again")
+        return build
+
+    async def remove(self, name: str) -> bool:
+        """Returns whether there was such a template."""
+        while template := self.catalog.find(name):
+            running = [self._running[b.id] for b in template.builds if b.id in self._running]
+            if not running:
+                self.catalog.remove(template)
+                return True
+            for scope, ended in running:
+                scope.cancel()
+                await ended.wait()
+        return False
+
+    def _check(self, template: Template, build: Build, recipe: Recipe) -> None:
+        if bool(recipe.from_image) == bool(recipe.from_template):
+            raise ApiError(400, "A build takes one of fromImage and fromTemplate")
+        imaging.check_credentials(recipe)
+        Dockerfile(recipe, recipe.from_image or BASE, None, build.id)
+        for number, step in enumerate(recipe.steps, 1):
+            if step.files_hash and not uploads.path_of(template, step.files_hash).exists():
+                raise ApiError(400, f"Step {number}: its files have not been uploaded")
+
+    async def _give_up_later(self, template: Template, build: Build) -> None:
+        await anyio.sleep(MAX_WAITING)
+        if build.status == "waiting" and self.catalog.find(template.id):
+            self._end(template, build, Reason("Its client never started it", "base"))
+
+    def _launch(
+        self, template: Template, build: Build, make_image: Callable[[], Awaitable[Reason | None]]
+    ) -> None:
+        build.status = "building"
+        template.save()
+        scope, ended = self._running[build.id] = anyio.CancelScope(), anyio.Event()
+
+        async def run() -> None:
+            reason: Reason | None = Reason("The build was cancelled", "base")
+            try:
+                with scope:
+                    reason = await make_image() or await self._finalize(template, build)
+            except Exception as error:  # It must not take the server along.
+                reason = Reason(
+                    error.message if isinstance(error, ApiError) else str(error), "base"
+                )
+            finally:
+                del self._running[build.id]
+                ended.set()
+                self._end(template, build, reason)
+
+        self._group.start_soon(run)
+
+    def _end(self, template: Template, build: Build, reason: Reason | None) -> None:
+        build.end(reason)
+        try:
+            if reason:
+                catalog.drop_results(build)
+                logs.write(template.log_file(build), reason.message.partition("\n")[0], "error")
+            self.catalog.trim(template)
+        except OSError as error:
+            log.warning("the end of the build %s is not on record: %s", build.id, error)
+
+    async def _make_image(self, template: Template, build: Build, recipe: Recipe) -> Reason | None:
+        note = partial(logs.write, template.log_file(build))
+        base, inherited = await self._base(recipe)
+        dockerfile = Dockerfile(recipe, base, inherited, build.id)
+        build.defaults = dockerfile.defaults
+        progress = imaging.Progress(recipe, dockerfile.steps, note)
+        note(f"[base] FROM {recipe.from_image or recipe.from_template}")
+        try:
+            if len(dockerfile.steps) == 1:
+                await _in_own_thread(partial(imaging.name_same_image, build.image, base))
+                return None
+            async with self._turns[template.id], self._at_once:
+                options = self._starter.options
+                await imaging.run_builder(template, build, recipe, dockerfile, options, progress)
+        except (SandboxError, BuildError) as error:
+            return Reason(
+                f"The build failed at {progress.title}:\n{error}", str(progress.step or "base")
+            )
+        return None
+
+    async def _base(self, recipe: Recipe) -> tuple[str, Defaults | None]:
+        if recipe.from_image in _E2B_BASES or recipe.from_template == BASE:
+            return bases.DEFAULT.name, Defaults()
+        if recipe.from_image:
+            return recipe.from_image, Defaults() if recipe.from_image in bases.BY_NAME else None
+        parent = await self.ready(recipe.from_template or "")
+        return parent.image, parent.defaults
+
+    async def _finalize(self, template: Template, build: Build) -> Reason | None:
+        """Boot it once, so that the first create is as quick as the others."""
+        note, start = partial(logs.write, template.log_file(build)), build.defaults.start
+        note(f"[finalize] {start.command or start.ready if start else 'Starting a sandbox'}")
+        try:
+            options = self._starter.for_image(build.image) | build.sizes
+            async with await self._starter.start(None, options) as box:
+                await starting.run_start_command(box, build.defaults)
+                if start and not options.get("mounts"):
+                    await box.snapshot(build.snapshot)
+        except (SandboxError, GuestError, OSError) as error:
+            return Reason(f"The build failed when its sandbox started: {error}", "finalize")
+        note(f"Built in {time.time() - build.created:.0f} s")
+        return None
+
+    async def _build_interpreter(self) -> None:
+        """Unless this version of it is there. The build goes on if our caller gives up."""
+        version = interpreter.version()
+        template = self.catalog.find(INTERPRETER)
+        built = template and template.tagged(version)
+        if built and images.find(built.image):
+            return
+        if not (template and (build := template.builds[-1]).id in self._running):
+            log.warning("building the template %s, once", INTERPRETER)
+            template, build = self.catalog.add_build(
+                INTERPRETER, [DEFAULT_TAG, version], self._starter.sizes
+            )
+            build.defaults = Defaults(start=_INTERPRETER_START)
+            work = partial(imaging.name_image, build.image, interpreter.image)
+            self._launch(template, build, partial(_in_own_thread, work))
+        await self._running[build.id][1].wait()
+        if build.reason:
+            raise ApiError(500, f"{INTERPRETER} could not be built: {build.reason.message}")
+
+
+async def _in_own_thread(work: Callable[[], None]) -> None:
+    """It may take minutes, and a server that stops does not wait for it."""
+    await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
