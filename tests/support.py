@@ -143,6 +143,7 @@ class Cutter:
         self.cuts = 0
         self._rng = random.Random(seed)
         self._open = set()
+        self._dialling = set()  # Clients whose other side is not there yet.
         self._listener = socket.create_server(str(path), family=socket.AF_UNIX, backlog=1024)
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -155,6 +156,7 @@ class Cutter:
         self.cut_all()
 
     def cut_all(self):
+        self._cut(list(self._dialling))
         for pair in list(self._open):
             self._cut(pair)
 
@@ -166,13 +168,14 @@ class Cutter:
     def _accept(self):
         with suppress(OSError):
             while True:
-                client = self._listener.accept()[0]
+                self._dialling.add(client := self._listener.accept()[0])
                 left = [self.budget(self._rng) if self.budget else 1 << 62]
                 threading.Thread(target=self._carry, args=(client, left), daemon=True).start()
 
     def _carry(self, client, left):
         with client, suppress(OSError), dial(self.upstream) as server:
             self._open.add(pair := (client, server))
+            self._dialling.remove(client)
             other = threading.Thread(target=self._copy, args=(server, client, left), daemon=True)
             other.start()
             self._copy(client, server, left)

@@ -34,7 +34,10 @@ def serving(address, *program):
 def test_a_chosen_id_never_runs_twice_and_random_ones_are_not_counted(sockets, tmp_path):
     def start_as_released(name):
         with Raw(address) as raw:
-            return raw.call(method="start", id=name, command={"argv": [b"true"]})[1]
+            answer = raw.call(method="start", id=name, command={"argv": [b"true"]})[1]
+        if "pid" in answer:  # If it ended later, it would push the next job out of the history.
+            guest.attach(name).wait()
+        return answer
 
     def spawn(name):
         guest.spawn(f"echo {name} >> ran", id=name, workdir=tmp_path, detach=True).wait()
