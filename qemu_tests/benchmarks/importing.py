@@ -2,6 +2,7 @@
 
 import io
 import os
+import random
 import shutil
 import subprocess
 import tarfile
@@ -20,12 +21,13 @@ skopeo copy --quiet --src-tls-verify=false "docker://$0" dir:blobs
 
 
 def write_layer(path, number):
-    """Half of each file is random."""
-    size = SIZE // FILES
+    """Half of each file is random. Sizes vary, since mksquashfs compares all files of one size."""
+    sizes = random.Random(number)
     with open(path, "wb") as file:
         tar = tarfile.TarFile(fileobj=file, mode="w")
         for index in range(number, FILES, LAYERS):
-            (info := tarfile.TarInfo(f"layer{number}/{index // 400}/{index}")).size = size
+            info = tarfile.TarInfo(f"layer{number}/{index // 400}/{index}")
+            size = info.size = sizes.randrange(2 * SIZE // FILES)
             tar.addfile(info, io.BytesIO(os.urandom(size // 2).ljust(size, b"x")))
     return path
 

@@ -43,6 +43,6 @@ def unpack(
         return
     try:
         with gzip.open(source) if head.startswith(GZIP) else lzma.open(source) as content:
-            shutil.copyfileobj(content, out)
+            shutil.copyfileobj(content, out, 1 << 20)
     except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
         raise BuildError(str(error)) from None

@@ -1,5 +1,6 @@
 """Finding and running the host's programs."""
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -98,6 +99,8 @@ def feeding(
             env=_environment(env),
         )
         assert process.stdin
+        with suppress(PermissionError):  # With more room, it and we wait less for each other.
+            fcntl.fcntl(process.stdin, fcntl.F_SETPIPE_SZ, 1 << 20)
         try:
             with suppress(BrokenPipeError), process.stdin:  # Its own message says more.
                 yield process.stdin

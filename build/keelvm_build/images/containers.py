@@ -4,8 +4,10 @@ import hashlib
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from tarfile import TarFile
 
 import msgspec
 from msgspec import Struct, structs
@@ -30,6 +32,7 @@ _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?/")
 _WAITING = re.compile(rb"Too many requests to \S+/manifests/\S+ sleeping for ([\d.]+)")
 COMMANDS = ".keelvm/commands.json"
 BLOBS = "blobs"  # In the cache: the layers that have been pulled.
+_AT_ONCE = 3  # Layers being unpacked.
 _MAX_WAIT = 3.0  # For a limit on bursts, its first wait of 2 s is enough.
 _SKOPEO = ["skopeo", "--debug", "--override-os=linux", "--override-arch=amd64"]
 
@@ -196,12 +199,17 @@ def _add(
         raise BuildError(f"the image's manifest cannot be read: {error}") from None
     if (config.os, config.architecture) != ("linux", "amd64"):
         raise BuildError(f"the image is for {config.os}/{config.architecture}, not linux/amd64")
-    for number, layer in enumerate(manifest.layers, 1):
-        title = f"layer {number} of {len(manifest.layers)}"
-        if number == 1 and (disk := stand_ins.get(layer.file_name)):
-            archives.add_squashfs(tree, disk, resources)
-        else:
-            tar = archives.open_tar(blobs / layer.file_name, title, resources, verified=True)
+    layers = list(enumerate(manifest.layers, 1))
+    if layers and (disk := stand_ins.get(manifest.layers[0].file_name)):
+        archives.add_squashfs(tree, disk, resources)
+        del layers[0]
+
+    def unpack(numbered: tuple[int, _Blob]) -> TarFile:
+        title = f"layer {numbered[0]} of {len(manifest.layers)}"
+        return archives.open_tar(blobs / numbered[1].file_name, title, resources, verified=True)
+
+    with ThreadPoolExecutor(_AT_ONCE) as threads:
+        for tar in threads.map(unpack, layers):
             archives.add_layer(tree, tar)
     try:
         return _apply(tree, config.config or Settings())
