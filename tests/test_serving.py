@@ -84,12 +84,12 @@ def test_admission_goes_by_count_memory_and_disk(home, monkeypatch):
     door = admission.Admission(3, lambda: running)
     monkeypatch.setattr(admission, "free_memory", lambda: 600 << 20)
     with door.room_for("first"):
-        refused(r"maximum number of concurrent sandboxes \(1\).* 600M of memory")
+        refused(r"maximum number of concurrent sandboxes \(1\).* 600 MiB of memory")
     running |= {"a", "b", "c"}
     refused("--max-sandboxes")
     running.clear()
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=5 << 20))
-    refused("No sandbox can start: .* 5M of disk")
+    refused("No sandbox can start: .* 5 MiB of disk")
 
 
 def test_listening_beyond_loopback_takes_a_usable_certificate(tmp_path):

@@ -19,7 +19,7 @@ def box(tmp_path_factory):
     with (
         mirrors.serve(tmp_path_factory.mktemp("mirror")) as mirror,
         serving(f"--allow=*{mirror.route}", "--memory=1G"),
-        Sandbox.create(timeout=3000, envs={"WHO": "all"}, request_timeout=900) as box,
+        Sandbox.create(timeout=3000, envs={"WHO": "all"}) as box,
     ):
         yield box
 

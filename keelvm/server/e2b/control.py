@@ -109,7 +109,11 @@ async def create(request: Request, fleet: Fleet) -> Response:
         offline=call.internet is False,
         request=request.headers.get("idempotency-key"),
     )
-    return web.json(views.access(request, await fleet.create(lease, None, **call.sizes)), 201)
+    if fleet.builds.has_to_build(lease.template):
+        fleet.create_later(lease, **call.sizes)
+    else:
+        lease = (await fleet.create(lease, None, **call.sizes)).lease
+    return web.json(views.access(request, lease), 201)
 
 
 async def list_sandboxes(request: Request, fleet: Fleet) -> Response:
@@ -119,7 +123,7 @@ async def list_sandboxes(request: Request, fleet: Fleet) -> Response:
 
 async def describe(request: Request, fleet: Fleet) -> Response:
     return web.json(
-        views.detail(session := _session(request, fleet)) | views.access(request, session)
+        views.detail(session := _session(request, fleet)) | views.access(request, session.lease)
     )
 
 
@@ -132,7 +136,7 @@ async def connect(request: Request, fleet: Fleet) -> Response:
     call, session = await web.body(request, Connect), _session(request, fleet)
     resumed = await fleet.connect(session, call.timeout, cold=not call.memory, **call.sizes)
     return web.json(
-        views.access(request, session),
+        views.access(request, session.lease),
         201 if resumed or request.url.path.endswith("resume") else 200,
     )
 
@@ -181,7 +185,7 @@ async def fork(request: Request, fleet: Fleet) -> Response:
             results.append({"error": {"code": failure.status, "message": failure.message}})
         else:
             made.processes.starts.update(session.processes.starts)
-            results.append({"sandbox": views.access(request, made)})
+            results.append({"sandbox": views.access(request, made.lease)})
 
     source = await session.box.snapshot(FORK + os.urandom(8).hex())
     try:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import anyio
+from anyio.abc import TaskGroup
 from msgspec import structs
 
 from vsock_rpc import GuestError, UnknownUser
@@ -34,7 +35,9 @@ _OFFLINE = {"allow": [], "secrets": [], "net": "none"}
 
 
 class Fleet:
-    def __init__(self, starter: Starter, builds: Builds, limit: int) -> None:
+    def __init__(self, starter: Starter, builds: Builds, limit: int, group: TaskGroup) -> None:
+        self.pending: dict[str, anyio.Event] = {}  # See `create_later`.
+        self._group = group
         self.sessions: dict[str, Session] = {}
         self.builds = builds
         self.expiry = leases.Expiry(self.sessions, self._expire)
@@ -75,6 +78,7 @@ class Fleet:
         """From the lease's template or, for a fork, from the snapshot `source`."""
         allow = narrowed(self._starter.widest, lease.network or Network(), offline=lease.offline)
         options, unsaved = await self._how_to_start(lease, source or lease.template)
+        lease.ends = time.time() + lease.timeout  # That may have waited for a build.
         for other in list(self.sessions.values()) if lease.request else ():
             if other.lease.request == lease.request:
                 async with other.lock:
@@ -97,6 +101,21 @@ class Fleet:
                         await self._remove(session)
                     raise
         return session
+
+    def create_later(self, lease: Lease, **sizes: Any) -> None:
+        """For a create that takes longer than an SDK waits. Calls on it wait for `pending`."""
+        made = self.pending[lease.id] = anyio.Event()
+
+        async def create() -> None:
+            try:
+                await self.create(lease, None, **sizes)
+            except Exception as error:
+                log.warning("%s could not be created: %s", lease.id, error)
+            finally:
+                del self.pending[lease.id]
+                made.set()
+
+        self._group.start_soon(create)
 
     async def connect(self, session: Session, timeout: int, **options: Any) -> bool:
         """Returns whether it had to be resumed. Its time is never shortened."""

@@ -36,6 +36,9 @@ class Router:
             named = headers.target_of(given.get("host", ""))
             target = named or _target_in(given)
             headers.check_origin(given, named and named.sandbox)
+            for word in [target.sandbox] if target else scope["path"].split("/"):
+                if made := self._fleet.pending.get(word):
+                    await made.wait()
             if target and target.port != _ENVD_PORT:
                 return await self._to_port(target, scope, receive, send)
             if scope["type"] != "http":

@@ -47,7 +47,7 @@ async def serve(settings: Settings, on_ready: Callable[[Mapping[str, str]], None
         async with helper_tasks() as group, AsyncExitStack() as stack:
             starter = Starter(settings.options, settings.images)
             builds = Builds(Catalog(), starter, group)
-            fleet = Fleet(starter, builds, settings.max_sandboxes)
+            fleet = Fleet(starter, builds, settings.max_sandboxes, group)
             api = [
                 *template_routes.for_uploads(builds, key),
                 *web.with_key(key, builds, template_routes.ROUTES),

@@ -14,6 +14,7 @@ from ..errors import ApiError
 from .http import web
 from .http.web import Json
 from .session import Session
+from .stored import Lease
 
 T = TypeVar("T")
 
@@ -21,17 +22,16 @@ ENVD_VERSION = "0.6.4"  # The SDK decides from this which features to use.
 _PAGE = 100
 
 
-def access(request: Request, session: Session) -> Json:
-    lease = session.lease
+def access(request: Request, lease: Lease) -> Json:
     tokens = {"envdAccessToken": lease.token, "trafficAccessToken": lease.traffic_token}
-    return _identity(session) | tokens | {"domain": request.state.domain}
+    return _identity(lease) | tokens | {"domain": request.state.domain}
 
 
 def detail(session: Session) -> Json:
     lease, config = session.lease, session.folder.config()
     if not config:
         raise ApiError(404, f"The sandbox {lease.id} was not found")
-    return _identity(session) | {
+    return _identity(lease) | {
         "startedAt": as_datetime(lease.started),
         "endAt": as_datetime(lease.ends),
         "cpuCount": config.cpus,
@@ -120,9 +120,8 @@ def _is_of(template: str, wanted: str | None) -> bool:
     return wanted in (None, template, template.partition(":")[0])
 
 
-def _identity(session: Session) -> Json:
-    template = session.lease.template
-    names = {"sandboxID": session.lease.id, "templateID": template, "alias": template}
+def _identity(lease: Lease) -> Json:
+    names = {"sandboxID": lease.id, "templateID": lease.template, "alias": lease.template}
     return names | {"clientID": "keelvm", "envdVersion": ENVD_VERSION}
 
 

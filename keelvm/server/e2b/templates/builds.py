@@ -52,6 +52,13 @@ class Builds:
             self.offers(name) or name.startswith(catalog.SNAPSHOTS) or bool(self.catalog.find(name))
         )
 
+    def has_to_build(self, name: str) -> bool:
+        """Whether it is the code interpreter, and this keelvm's version of that is not there."""
+        if name != INTERPRETER:
+            return False
+        built = (template := self.catalog.find(name)) and template.tagged(interpreter.version())
+        return not (built and images.find(built.image))
+
     def request(self, name: str, tags: list[str], sizes: dict[str, int]) -> tuple[Template, Build]:
         """A new build, which waits for its files and its `start`."""
         if self.offers(name) or name in (path.name for path in snapshots.every()):
@@ -76,7 +83,7 @@ class Builds:
     async def ready(self, reference: str) -> Build:
         """The build that NAME, NAME:TAG or NAME:BUILD stands for."""
         name, _, tag = reference.partition(":")
-        if name == INTERPRETER:
+        if self.has_to_build(name):
             await self._build_interpreter()
         if not (template := self.catalog.find(name)):
             known = ", ".join([BASE, *self._starter.images, INTERPRETER])
@@ -195,12 +202,8 @@ class Builds:
         return None
 
     async def _build_interpreter(self) -> None:
-        """Unless this version of it is there. The build goes on if our caller gives up."""
-        version = interpreter.version()
-        template = self.catalog.find(INTERPRETER)
-        built = template and template.tagged(version)
-        if built and images.find(built.image):
-            return
+        """The build goes on if our caller gives up."""
+        version, template = interpreter.version(), self.catalog.find(INTERPRETER)
         if not (template and (build := template.builds[-1]).id in self._running):
             log.warning("building the template %s, once", INTERPRETER)
             template, build = self.catalog.add_build(
