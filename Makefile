@@ -10,9 +10,12 @@ APT_TESTS := bc bison chromium curl flex gcc git gpg gpg-agent iproute2 libc6-de
              openssh-client rsync strace umoci
 # Debian's npm would replace a Node from elsewhere.
 APT_TESTS += $(if $(shell command -v npm),,npm)
+# Each has an environment of its own, since they are heavy and may conflict.
+FRAMEWORKS := mcp inspect pydantic-ai deepagents
+LOCKS := qemu_tests/integrations
 
 .PHONY: demo test test-slow test-huge bench soak lint generate setup lock
-.PHONY: system-packages test-packages
+.PHONY: system-packages test-packages test-integrations
 
 demo: setup
 	@$(BIN)/python examples/demo/demo.py
@@ -25,6 +28,11 @@ test-slow: setup test-packages
 
 test-huge: setup test-packages
 	$(BIN)/pytest -n 2 --dist loadgroup -m huge
+
+test-integrations: $(FRAMEWORKS:%=test-with-%)
+
+test-with-%: .venv/%/ready
+	.venv/$*/bin/pytest -c $(LOCKS)/pytest.ini $(LOCKS)/test_$(subst -,_,$*).py $(ARGS)
 
 bench: setup test-packages
 	@$(BIN)/python -m qemu_tests.benchmarks $(ARGS)
@@ -63,7 +71,21 @@ system-packages test-packages:
 	@$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	@touch $@
 
+.PRECIOUS: .venv/%/ready
+.venv/%/ready: $(LOCKS)/%.lock pyproject.toml | setup
+	@echo "Installing Python packages into .venv/$*" >&2
+	@$(PYTHON) -m venv --clear .venv/$*
+	@.venv/$*/bin/pip install --quiet --no-deps --no-compile --requirement $<
+	@.venv/$*/bin/pip install --quiet --no-deps --no-build-isolation --editable .
+	@touch $@
+
 # Needs uv. Afterwards, bring build/keelvm_build/guest-requirements.txt in line.
 lock:
 	uv pip compile --quiet --upgrade --extra dev --python-version 3.11 --no-header --no-annotate \
 	    pyproject.toml --output-file requirements.lock
+	$(MAKE) $(FRAMEWORKS:%=lock-%)
+
+lock-%:
+	echo editables hatchling pytest pytest-timeout $(if $(filter deepagents,$*),langchain-tests) | tr ' ' '\n' | \
+	    uv pip compile --quiet --upgrade --extra $* --extra gateway --python-version 3.11 --no-header \
+	    --no-annotate pyproject.toml - --output-file $(LOCKS)/$*.lock

@@ -18,6 +18,7 @@ from .config.generated import VmOptions
 from .config.options import anchored, check, to_stored
 from .config.secrets import Given
 from .errors import NoSuchSandbox, SandboxError
+from .home.folders import Folder
 from .sandbox import AsyncSandbox
 from .supervisor.client import NoAnswer
 
@@ -65,14 +66,19 @@ class AsyncPool:
         await self.aclose()
 
     def take(
-        self, *, labels: Mapping[str, str] | None = None, secrets: Given | None = None
+        self,
+        name: str | None = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        secrets: Given | None = None,
     ) -> Opening[AsyncSandbox]:
         """Return a sandbox that no one has used, for you to stop. Another is started in its place.
 
         `labels` are added to the pool's, and `secrets` replace the pool's. If none is waiting, this
-        waits for one to start, and raises what that start raises.
+        waits for one to start, and raises what that start raises. With a `name`, the sandbox is no
+        longer a throwaway, and outlives this process.
         """
-        return Opening(self._take(None, {"labels": labels, "secrets": secrets}))
+        return Opening(self._take(name, {"labels": labels, "secrets": secrets}))
 
     async def aclose(self) -> None:
         """Stop the sandboxes that are waiting. Those that were taken go on."""
@@ -87,8 +93,9 @@ class AsyncPool:
         await uninterrupted(discard_all)
 
     async def _take(self, name: str | None, given: VmOptions) -> AsyncSandbox:
-        """With a `name`, the sandbox is no longer a throwaway."""
         to_stored(given)  # A mistake does not cost a sandbox.
+        if name is not None and Folder.named(name).path.exists():
+            raise SandboxError(f"sandbox {name!r} exists")
         while True:
             self._fill()
             member = next((one for one in self._members if one.box), self._members[0])
@@ -217,14 +224,19 @@ class Pool:
         self.close()
 
     def take(
-        self, *, labels: Mapping[str, str] | None = None, secrets: Given | None = None
+        self,
+        name: str | None = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        secrets: Given | None = None,
     ) -> Sandbox:
         """Return a sandbox that no one has used, for you to stop. Another is started in its place.
 
         `labels` are added to the pool's, and `secrets` replace the pool's. If none is waiting, this
-        waits for one to start, and raises what that start raises.
+        waits for one to start, and raises what that start raises. With a `name`, the sandbox is no
+        longer a throwaway, and outlives this process.
         """
-        return Sandbox(run_blocking(lambda: self._inner.take(labels=labels, secrets=secrets)))
+        return Sandbox(run_blocking(lambda: self._inner.take(name, labels=labels, secrets=secrets)))
 
     def close(self) -> None:
         """Stop the sandboxes that are waiting. Those that were taken go on."""

@@ -25,6 +25,7 @@ _MODULES = {
     "images": "images",
     "jobs": "exec shell ps logs attach kill",
     "listing": "ls stats inspect",
+    "mcp": "mcp",
     "sandboxes": "run start stop restart rm extend console export prune",
     "serve": "serve",
     "snapshots": "snapshot fork pause resume",
@@ -36,7 +37,7 @@ _SECTIONS = {
     "Sandboxes": ("sandboxes", "listing"),
     "Commands and files": ("jobs", "transfers", "ssh"),
     "Snapshots": ("snapshots",),
-    "Network and servers": ("egress", "serve"),
+    "Network and servers": ("egress", "serve", "mcp"),
 }
 
 
