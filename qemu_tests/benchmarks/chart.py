@@ -3,7 +3,7 @@
 import math
 from html import escape
 
-LEFT, WIDTH, ROW, LOW, HIGH = 330, 400, 26, 0.25, 64
+LEFT, WIDTH, ROW, LOW, HIGH = 330, 400, 26, 0.25, 1024
 
 
 def x(ratio):
@@ -25,7 +25,7 @@ def draw(targets):
             "middle",
         )
     ]
-    for tick in (0.25, 1, 4, 16, 64):
+    for tick in (0.25, 1, 4, 16, 64, 256, 1024):
         parts.append(f'<path d="M{x(tick)} 34V{bottom}" stroke="#ccc"/>')
         parts.append(text(x(tick), bottom + 16, f"{tick:g}", "middle"))
     for number, row in enumerate(rows):
