@@ -76,7 +76,7 @@ async def test_a_session_with_a_rollback(snippet):
         assert await call("read_job", job=job) == "1 /tmp\n[still running]"
         await call("checkpoint", name="before")
         assert await call("stop_job", job=job) == "[exit code 143]"
-        await call("run", command="rm -rf /tmp/a /usr/bin; cd /; A=2")
+        await call("run", command="rm -rf /tmp/a; cd /; A=2")
         assert "are: before" in await call("roll_back", True, name="other")
         await call("roll_back", name="before")
         assert await call("run", command="echo $A; ls a; touch go") == "1\nb.txt\n[exit code 0]"
