@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import time
 from collections import Counter
 from pathlib import Path
@@ -16,6 +17,7 @@ from qemu_tests.support import busybox_image_file, processes_of
 from tests.support import Cutter, noise, service_status
 
 CLIENTS = 50
+SPARE_CGROUPS = 4  # PID 1 keeps so many open, for later jobs.
 MAX_GROWTH = 1.35  # Python's allocator keeps the arenas of its peak, which are a fifth more.
 PATTERN = noise(1 << 18)
 
@@ -94,8 +96,11 @@ class Client:
 def held(box):
     """What a leak would add to, at both ends."""
     with vsock_rpc.connect(box.address) as guest:
-        names = {"PID 1's descriptors": "/proc/1/fd/*", "strays": "/soak/*/**/.keelvm-*"}
-        found = {title: len(list(guest.files.glob(pattern))) for title, pattern in names.items()}
+        found = {"strays": len(list(guest.files.glob("/soak/*/**/.keelvm-*")))}
+        targets = [entry.target or "" for entry in guest.files.list("/proc/1/fd")]
+        cgroups = [re.search(r"/cgroup/jobs/\d+", target) for target in targets]
+        found["PID 1's descriptors"] = cgroups.count(None)
+        found["cgroups"] = max(SPARE_CGROUPS, len({match[0] for match in cgroups if match}))
         found["processes"] = sum(len(job.pids) for job in guest.jobs())
     for title, pid in {"our": os.getpid(), "the supervisor's": processes_of(box.name)[0]}.items():
         found[f"{title} descriptors"] = len(list(Path(f"/proc/{pid}/fd").iterdir()))
