@@ -12,6 +12,7 @@ from .config.generated import VmOptions
 from .config.kinds import Duration, File
 from .egress.log import EgressRecord
 from .home.listing import SandboxInfo, SnapshotInfo
+from .hosts.base import Host
 from .sandbox import AsyncSandbox
 
 
@@ -23,8 +24,8 @@ class Sandbox(Guest):
 
     Leaving its `with` block stops the VM if this object booted it, and otherwise only disconnects.
 
-    It can be pickled for another process on this host. That copy has no secret's value, and has not
-    booted the VM.
+    It can be pickled for another process that can reach its host. That copy has no secret's value,
+    and has not booted the VM. A remote one has its server's key.
     """
 
     _inner: AsyncSandbox
@@ -38,47 +39,61 @@ class Sandbox(Guest):
 
     @classmethod
     def start(
-        cls, name: str | None = None, *, exist_ok: bool = False, **options: Unpack[VmOptions]
+        cls,
+        name: str | None = None,
+        *,
+        exist_ok: bool = False,
+        host: str | Host | None = None,
+        **options: Unpack[VmOptions],
     ) -> Self:
         """Boot a sandbox, or resume a paused one, and return when it is ready.
 
         A sandbox with a `name` keeps its disk and options for the next start, and runs until it is
         stopped. One without is deleted when it is stopped, and ends with this process at the
         latest. If the name is running already, this raises `AlreadyRunning` or, with `exist_ok`,
-        joins that sandbox as it is.
+        joins that sandbox as it is. `host` is a server's URL. By default it is $KEELVM_HOST or, as
+        with "", this machine.
 
         It raises `BootError` if the guest does not become ready, and `CannotRestore` if saved
         memory cannot be loaded. After an error or a cancel, a new sandbox does not exist, unless
         it has a name and only its `wait` was left.
         """
-        return cls(run_blocking(lambda: AsyncSandbox.start(name, exist_ok=exist_ok, **options)))
+        return cls(
+            run_blocking(lambda: AsyncSandbox.start(name, exist_ok=exist_ok, host=host, **options))
+        )
 
     @classmethod
-    def connect(cls, name: str, *, stopped_ok: bool = False) -> Self:
+    def connect(
+        cls, name: str, *, stopped_ok: bool = False, host: str | Host | None = None
+    ) -> Self:
         """Join a running sandbox, after waiting for a start that is under way.
 
         It raises `NoSuchSandbox` or `NotRunning`. With `stopped_ok`, a stopped or paused sandbox is
         returned too, for `resume`, `export`, `remove` and the like.
         """
-        return cls(run_blocking(lambda: AsyncSandbox.connect(name, stopped_ok=stopped_ok)))
+        return cls(
+            run_blocking(lambda: AsyncSandbox.connect(name, stopped_ok=stopped_ok, host=host))
+        )
 
     @staticmethod
-    def list(*, labels: Mapping[str, str | None] | None = None) -> builtins.list[SandboxInfo]:
+    def list(
+        *, labels: Mapping[str, str | None] | None = None, host: str | Host | None = None
+    ) -> builtins.list[SandboxInfo]:
         """Describe all sandboxes, or those that have all these labels. None stands for any value.
 
         One whose record is damaged is logged and left out.
         """
-        return run_blocking(lambda: AsyncSandbox.list(labels=labels))
+        return run_blocking(lambda: AsyncSandbox.list(labels=labels, host=host))
 
     @staticmethod
-    def list_snapshots() -> builtins.list[SnapshotInfo]:
+    def list_snapshots(*, host: str | Host | None = None) -> builtins.list[SnapshotInfo]:
         """Describe all snapshots. One whose record is damaged is logged and left out."""
-        return run_blocking(AsyncSandbox.list_snapshots)
+        return run_blocking(lambda: AsyncSandbox.list_snapshots(host=host))
 
     @staticmethod
-    def remove_snapshot(name: str) -> None:
+    def remove_snapshot(name: str, *, host: str | Host | None = None) -> None:
         """Delete a snapshot, or raise `NoSuchSnapshot`. Its copies are not affected."""
-        run_blocking(lambda: AsyncSandbox.remove_snapshot(name))
+        run_blocking(lambda: AsyncSandbox.remove_snapshot(name, host=host))
 
     def snapshot(self, name: str | None = None) -> str:
         """Save the memory and the disk as of one instant, and return the snapshot's name.

@@ -38,6 +38,10 @@ class CannotRestore(SandboxError):
     """Saved memory cannot be loaded here. Nothing is lost, and `cold=True` boots the disk."""
 
 
+class HostLost(SandboxError, GuestLost):
+    """A remote host does not answer. The call may or may not have taken effect."""
+
+
 def require_extra(feature: str, extra: str, packages: Sequence[str]) -> None:
     """Raise unless the packages of one of our extras are installed."""
     if not all(find_spec(name.replace("-", "_")) for name in packages):

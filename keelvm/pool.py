@@ -1,9 +1,9 @@
 """`Pool` and `AsyncPool`: sandboxes that are started before they are needed."""
 
 import logging
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Self, Unpack
 
 import anyio
@@ -11,16 +11,18 @@ import anyio
 from vsock_rpc import GuestError
 from vsock_rpc.internal import Background, Opening, run_blocking, uninterrupted
 
-from . import linux
+from . import hosts
 from .blocking import Sandbox
 from .config import ports
 from .config.generated import VmOptions
 from .config.options import anchored, check, to_stored
 from .config.secrets import Given
 from .errors import NoSuchSandbox, SandboxError
-from .home.folders import Folder
+from .home import check_name
+from .hosts.base import Host
 from .sandbox import AsyncSandbox
 from .supervisor.client import NoAnswer
+from .tasks import cpus
 
 log = logging.getLogger("keelvm")
 
@@ -37,15 +39,17 @@ class AsyncPool:
     taken. None outlives this process. Their time limits and ports start when they are taken.
     """
 
-    def __init__(self, size: int, **options: Unpack[VmOptions]) -> None:
+    def __init__(
+        self, size: int, *, host: str | Host | None = None, **options: Unpack[VmOptions]
+    ) -> None:
         if not isinstance(size, int) or not 1 <= size <= MAX_SIZE:
             raise SandboxError(f"a pool keeps 1 to {MAX_SIZE} sandboxes, not {size!r}")
         check(options)
         ports.check_shareable(options.get("ports") or ())
         self._size = size
-        self._options = anchored(options)
+        self._start = partial(_start_on_hold, hosts.find(host), anchored(options))
         self._members: list[_Member] = []
-        self._starts = anyio.Semaphore(2 * len(os.sched_getaffinity(0)))
+        self._starts = anyio.Semaphore(2 * cpus())
         self._closed = False
 
     def __repr__(self) -> str:
@@ -94,8 +98,7 @@ class AsyncPool:
 
     async def _take(self, name: str | None, given: VmOptions) -> AsyncSandbox:
         to_stored(given)  # A mistake does not cost a sandbox.
-        if name is not None and Folder.named(name).path.exists():
-            raise SandboxError(f"sandbox {name!r} exists")
+        name = None if name is None else check_name(name)
         while True:
             self._fill()
             member = next((one for one in self._members if one.box), self._members[0])
@@ -113,7 +116,7 @@ class AsyncPool:
         if self._closed:
             raise SandboxError("the pool is closed")
         while len(self._members) < self._size:
-            self._members.append(_Member(self._options, self._starts, delay, self._replace))
+            self._members.append(_Member(self._start, self._starts, delay, self._replace))
 
     def _replace(self, lost: "_Member") -> bool:
         """Returns False if it was no longer the pool's."""
@@ -130,7 +133,7 @@ class _Member:
 
     def __init__(
         self,
-        options: VmOptions,
+        start: Callable[[], Awaitable[AsyncSandbox]],
         starts: anyio.Semaphore,
         delay: float,
         on_loss: Callable[["_Member"], bool],
@@ -145,13 +148,13 @@ class _Member:
                 await self._wanted.wait()
             try:
                 async with starts:
-                    self.box = await _start_on_hold(options)
+                    self.box = await start()
             except Exception as error:
                 self.error = error
             finally:
                 self._settled.set()
             if self.box:
-                await _wait_for_end(self.box)
+                await self.box._handle.wait_for_end()
             if on_loss(self):
                 await self._stop_box()
 
@@ -179,8 +182,8 @@ class _Member:
                 await self.box.stop()
 
 
-async def _start_on_hold(options: VmOptions) -> AsyncSandbox:
-    box = await AsyncSandbox._open(None, options, on_hold=True)
+async def _start_on_hold(host: Host, options: VmOptions) -> AsyncSandbox:
+    box = await AsyncSandbox._open(host, None, options, on_hold=True)
     try:
         with suppress(GuestError, OSError):  # The image may have no shell.
             await box.run("true")  # The first command of a new VM takes several times as long.
@@ -190,19 +193,6 @@ async def _start_on_hold(options: VmOptions) -> AsyncSandbox:
     return box
 
 
-async def _wait_for_end(box: AsyncSandbox) -> None:
-    try:
-        supervisor = linux.pidfd_open(box._supervisor or 0)
-    except ProcessLookupError:
-        return
-    except OSError:  # Out of descriptors. A take finds out whether it lives.
-        await anyio.sleep_forever()
-    try:
-        await anyio.wait_readable(supervisor)
-    finally:
-        os.close(supervisor)
-
-
 class Pool:
     """Keeps `size` throwaway sandboxes waiting, which all have the options of `Sandbox.start`.
 
@@ -210,8 +200,10 @@ class Pool:
     taken. None outlives this process. Their time limits and ports start when they are taken.
     """
 
-    def __init__(self, size: int, **options: Unpack[VmOptions]) -> None:
-        self._inner = AsyncPool(size, **options)
+    def __init__(
+        self, size: int, *, host: str | Host | None = None, **options: Unpack[VmOptions]
+    ) -> None:
+        self._inner = AsyncPool(size, host=host, **options)
 
     def __repr__(self) -> str:
         return repr(self._inner).replace(type(self._inner).__name__, type(self).__name__, 1)

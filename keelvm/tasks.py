@@ -17,6 +17,11 @@ T = TypeVar("T")
 _POLL = 0.05
 
 
+def cpus() -> int:
+    """How many this process may use. A remote host's client may not be on Linux."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @asynccontextmanager
 async def threaded(manager: AbstractContextManager[T]) -> AsyncIterator[T]:
     """Enter and leave `manager` in worker threads. No cancel can skip the leaving."""

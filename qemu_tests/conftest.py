@@ -8,6 +8,7 @@ import pytest
 from keelvm import Sandbox
 from keelvm_build.kernels import kernel
 from qemu_tests.support import busybox_image_file, make_harness
+from tests import remote
 from tests.fixtures import cutter, guest, shaky, sockets  # noqa: F401
 
 
@@ -67,7 +68,14 @@ def privileged(home):
 
 @pytest.fixture(scope="session")
 def address(shared):
-    return shared.address
+    """With KEELVM_TEST_REMOTE, the wire goes through a server."""
+    if not os.environ.get("KEELVM_TEST_REMOTE"):
+        yield shared.address
+        return
+    with remote.serving() as server, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KEELVM_API_KEY", remote.KEY)
+        with Sandbox.connect("shared", host=server.url) as box:
+            yield box.address
 
 
 @pytest.fixture

@@ -69,7 +69,7 @@ def test_racing_starts_boot_one_vm_and_only_its_starter_stops_it(busybox_image):
     assert len({box.info().boot for box in boxes}) == 1
     with pytest.raises(AlreadyRunning):
         Sandbox.start("raced")
-    *joiners, starter = sorted(boxes, key=lambda box: bool(box._inner._supervisor))
+    *joiners, starter = sorted(boxes, key=lambda box: bool(box._inner._handle.run))
     for box in joiners:
         with box:
             box.ping()

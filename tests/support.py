@@ -63,6 +63,15 @@ def plain_service(path, *options):
 
 
 def dial(address):
+    """For an https:// address this is only the TCP connection."""
+    if server := (parsed := Address.parse(address)).server:
+        sock = socket.create_connection((server.host, server.port))
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if not server.is_tls:
+            request = f"GET {parsed.target} HTTP/1.1\r\nAuthorization: Bearer {server.key}\r\n\r\n"
+            sock.sendall(request.encode())
+            sock.recv(4096)
+        return sock
     sock = socket.socket(socket.AF_UNIX)
     try:
         with Address.parse(address).endpoint() as endpoint:
@@ -80,7 +89,7 @@ class Raw:
         self.socket = dial(address)
         self.socket.settimeout(60)
         self.reader = FrameReader()
-        if address.startswith("firecracker:"):
+        if address.startswith(("firecracker:", "http:")):
             self.socket.sendall(b"CONNECT 2024\n")
             while self.socket.recv(1) not in (b"\n", b""):
                 pass
@@ -136,7 +145,6 @@ class Cutter:
     """
 
     def __init__(self, upstream, path, budget=None, seed=2024):
-        self.address = f"{upstream.partition(':')[0]}:{path}"
         self.upstream = upstream
         self.budget = budget
         self.deaf = False  # While set, the guest's answers are dropped.
@@ -144,7 +152,13 @@ class Cutter:
         self._rng = random.Random(seed)
         self._open = set()
         self._dialling = set()  # Clients whose other side is not there yet.
-        self._listener = socket.create_server(str(path), family=socket.AF_UNIX, backlog=1024)
+        if upstream.startswith("https:"):  # TLS goes from end to end, and is cut like the rest.
+            self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+            port = self._listener.getsockname()[1]
+            self.address = f"https://127.0.0.1:{port}{Address.parse(upstream).target}"
+        else:
+            self._listener = socket.create_server(str(path), family=socket.AF_UNIX, backlog=1024)
+            self.address = f"{Address.parse(upstream).scheme}:{path}"
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from keelvm import SandboxError
 from keelvm.config import rules
+from keelvm.hosts.local import LocalHost
 from keelvm.server import admission, listening
 from keelvm.server.e2b.network import Network, narrowed
 from keelvm.server.e2b.stored import Defaults
@@ -74,22 +75,19 @@ def test_a_visitors_cookie_does_not_follow_a_request_from_another_sandbox(sent, 
     assert (b"cookie" in dict(passed)) == keeps_cookie
 
 
-def test_admission_goes_by_count_memory_and_disk(home, monkeypatch):
-    def refused(reason):
-        with pytest.raises(ApiError, match=reason), door.room_for("new"):
-            pass
+async def test_admission_goes_by_memory_and_disk(home, monkeypatch):
+    async def refused(reason):
+        with pytest.raises(ApiError, match=reason):
+            async with door.room_for("new"):
+                pass
 
-    running = set()
+    door = admission.Admission(LocalHost(), 3)
     home.mkdir()
-    door = admission.Admission(3, lambda: running)
     monkeypatch.setattr(admission, "free_memory", lambda: 600 << 20)
-    with door.room_for("first"):
-        refused(r"maximum number of concurrent sandboxes \(1\).* 600 MiB of memory")
-    running |= {"a", "b", "c"}
-    refused("--max-sandboxes")
-    running.clear()
+    async with door.room_for("first"):
+        await refused(r"maximum number of concurrent sandboxes \(1\).* 600 MiB of memory")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=5 << 20))
-    refused("No sandbox can start: .* 5 MiB of disk")
+    await refused("No sandbox can start: .* 5 MiB of disk")
 
 
 def test_listening_beyond_loopback_takes_a_usable_certificate(tmp_path):

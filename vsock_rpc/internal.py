@@ -3,14 +3,16 @@
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from .client.blocking.portal import run_blocking
 from .client.files import transfers
 from .client.guest import AsyncGuest
 from .client.jobs.commands import encode_env
 from .client.tasks import Background, Opening, helper_tasks, in_thread, uninterrupted
-from .client.transport.address import Address
-from .client.transport.sockets import Socket
+from .client.transport.address import Address, Server
+from .client.transport.dialling import dial, new_socket
+from .client.transport.sockets import Disconnected, NotListening, Socket
 from .client.trust.stores import Stores
 from .client.tunnels import forwards
 from .client.tunnels.forwards import relay
@@ -21,13 +23,20 @@ from .wire.text import printable, printable_lines
 from .wire.tunnels import matches
 from .wire.units import format_size, parse_duration, parse_size
 
+if TYPE_CHECKING:
+    import ssl
+
 __all__ = [
     "Address",
     "AsyncTunnel",
     "Background",
+    "Disconnected",
+    "NotListening",
     "Opening",
+    "Server",
     "Socket",
     "accept_egress",
+    "dial",
     "disconnect",
     "encode_env",
     "export",
@@ -37,6 +46,7 @@ __all__ = [
     "keep_jobs",
     "listen_again",
     "matches",
+    "new_socket",
     "outlast_boots",
     "parse_duration",
     "parse_size",
@@ -47,6 +57,7 @@ __all__ = [
     "run_blocking",
     "set_egress",
     "sync",
+    "tls_context",
     "tolerate_silence",
     "uninterrupted",
     "verify_connections",
@@ -54,6 +65,12 @@ __all__ = [
     "wake_with",
     "without_pings",
 ]
+
+
+def tls_context(server: Server) -> "ssl.SSLContext":
+    from .client.transport import upgrade  # Here, since `ssl` takes long to import.
+
+    return upgrade.tls_context(server.ca)
 
 
 def without_pings(address: str) -> AsyncGuest:

@@ -68,8 +68,16 @@ class _Commands(click.Group):
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="keelvm")
-def cli() -> None:
+@click.option("-H", "--host", metavar="URL", help="Use a remote host.  [default: $KEELVM_HOST]")
+def cli(host: str | None) -> None:
     """Run commands in microVM sandboxes."""
+    if host is not None:
+        os.environ["KEELVM_HOST"] = host
+
+
+def _command_name(words: list[str]) -> str | None:
+    skipped = 2 if words[:1] in (["-H"], ["--host"]) else 0
+    return next((word for word in words[skipped:] if not word.startswith("-")), None)
 
 
 def main() -> None:
@@ -85,7 +93,7 @@ def main() -> None:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     # Where the exit code is a command's own, ours must stand apart from it.
-    passes_code_on = sys.argv[1:2] in (["run"], ["exec"], ["shell"], ["attach"])
+    passes_code_on = _command_name(sys.argv[1:]) in ("run", "exec", "shell", "attach")
     try:
         sys.exit(cli.main(standalone_mode=False))
     except click.ClickException as error:

@@ -10,9 +10,9 @@ from keelvm_build.host.tools import BuildError
 from vsock_rpc import GuestError
 from vsock_rpc.internal import run_blocking
 
+from .. import hosts
 from ..errors import NoSuchSandbox, SandboxError
-from ..home import listing
-from ..home.folders import Folder
+from ..hosts.base import Handle
 from . import params
 from .output import say
 from .params import F
@@ -42,27 +42,32 @@ def options(function: F) -> F:
     return params.together(names_argument, label_option, everything)(function)
 
 
+def handle_of(name: str) -> Handle:
+    """Whether or not it runs."""
+    return run_blocking(lambda: hosts.find(None).connect(name, stopped_ok=True))
+
+
 def select(
     names: Sequence[str], labels: Mapping[str, str | None], everything: bool
-) -> list[Folder]:
+) -> list[Handle]:
     """A name that no sandbox has fails the command before it does anything."""
     if bool(names) + bool(labels) + everything != 1:
         raise click.UsageError("give names, or --label, or --all")
-    chosen = [Folder.existing(name) for name in dict.fromkeys(names)]
-    for info in () if names else listing.all_sandboxes(labels):
+    chosen = [handle_of(name) for name in dict.fromkeys(names)]
+    for info in () if names else run_blocking(lambda: hosts.find(None).list(labels)):
         with suppress(NoSuchSandbox):  # It has gone meanwhile.
-            chosen.append(Folder.existing(info.name))
+            chosen.append(handle_of(info.name))
     return chosen
 
 
-def for_each(chosen: Sequence[Folder], action: Callable[[Folder], Awaitable[object]]) -> int:
+def for_each(chosen: Sequence[Handle], action: Callable[[Handle], Awaitable[object]]) -> int:
     """Act on several at once, and return the exit code. One's failure does not stop the others."""
     failures = []
 
-    async def attempt(folder: Folder, turn: anyio.Semaphore) -> None:
+    async def attempt(handle: Handle, turn: anyio.Semaphore) -> None:
         async with turn:
             try:
-                await action(folder)
+                await action(handle)
             except (SandboxError, GuestError, BuildError, OSError) as error:
                 failures.append(error)
                 say(str(error))
@@ -70,8 +75,8 @@ def for_each(chosen: Sequence[Folder], action: Callable[[Folder], Awaitable[obje
     async def attempt_all() -> None:
         turn = anyio.Semaphore(_AT_ONCE)
         async with anyio.create_task_group() as group:
-            for folder in chosen:
-                group.start_soon(attempt, folder, turn)
+            for handle in chosen:
+                group.start_soon(attempt, handle, turn)
 
     run_blocking(attempt_all)
     return int(bool(failures))

@@ -190,7 +190,7 @@ RULES = Kind(
     metavar="RULE|@FILE",
     repeated=True,
     check=_check_list,
-    to_stored=lambda texts: rules.merge(rulefiles.parse_all(texts, rules.parse)),
+    to_stored=lambda texts: rules.merge(rulefiles.parse_rules(texts)),
     to_listed=lambda stored: list(map(str, stored)),
     locate=lambda texts, locate: [rulefiles.locate(text, locate) for text in texts],
 )

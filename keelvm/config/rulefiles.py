@@ -24,6 +24,15 @@ def parse_all(texts: Iterable[str], parse: Callable[[str], T]) -> list[T]:
     return parsed
 
 
+def parse_rules(given: Iterable[str | rules.Rule]) -> list[rules.Rule]:
+    """A server passes on rules that it has parsed and checked."""
+    return [
+        rule
+        for one in given
+        for rule in ([one] if isinstance(one, rules.Rule) else parse_all([one], rules.parse))
+    ]
+
+
 def locate(text: str, find: Callable[[str], Path]) -> str:
     """The same rule or `@FILE`, with its path replaced by what `find` returns."""
     start, mark, file = text.partition("@" if text.startswith("@") else ",ca=")

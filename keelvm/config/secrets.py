@@ -13,6 +13,12 @@ _VALUE = re.compile(r"[ -~]{1,16384}")
 Given = Mapping[str, str | None] | Sequence[str]
 
 
+class Complete(dict[str, str]):
+    """Values to which our environment adds none, since a server's client has named them."""
+
+    only_for: Mapping[str, Sequence[str]] = {}  # The hosts of those that are the operator's.
+
+
 def bindings(given: Given) -> dict[str, list[str]]:
     """From each NAME@HOST, the hosts by the names."""
     hosts: dict[str, list[str]] = {}
@@ -51,10 +57,16 @@ def passed(given: Given | None) -> dict[str, str]:
 
 def values(bound: Mapping[str, list[str]], known: Mapping[str, str]) -> dict[str, str]:
     """Those that the caller has not passed come from our environment."""
-    found = {name: known.get(name, os.environ.get(name, "")).strip() for name in bound}
+    ours = {} if isinstance(known, Complete) else os.environ
+    found = {name: known.get(name, ours.get(name, "")).strip() for name in bound}
     for name, value in found.items():
+        if isinstance(known, Complete) and set(bound[name]) - {
+            *known.only_for.get(name, bound[name])
+        }:
+            raise SandboxError(f"the server's own secret {name} is for other hosts")
         if not value:
-            raise SandboxError(f"the secret {name} has no value: set ${name} on the host")
+            fix = "give it again" if isinstance(known, Complete) else f"set ${name} on the host"
+            raise SandboxError(f"the secret {name} has no value: {fix}")
         if not _VALUE.fullmatch(value):
             raise SandboxError(f"the secret {name} must be one line of ASCII, to go into a header")
     return found

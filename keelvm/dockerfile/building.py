@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -26,6 +27,9 @@ from ..config.kinds import File
 from ..config.options import to_stored
 from ..errors import SandboxError
 from ..home import builds, images, snapshots, store
+from ..home.folders import Folder
+from ..hosts.base import Start
+from ..hosts.local import LocalHost
 from ..sandbox import AsyncSandbox
 from ..start.privileged import MAX_HARNESSES
 from ..start.resolve import stored_image
@@ -133,7 +137,7 @@ def _builder(folder: Path, file: Path, machine: VmOptions) -> Iterator[Sandbox]:
     options = machine | VmOptions(image=image, privileged=True, cold=True)
 
     def start(saved: Path | None) -> Sandbox:
-        return Sandbox(run_blocking(lambda: AsyncSandbox._open(None, options, saved=saved)))
+        return Sandbox(run_blocking(partial(_start_here, options, saved)))
 
     box = None
     if (saved := builds.builder(key)).exists():
@@ -148,11 +152,15 @@ def _builder(folder: Path, file: Path, machine: VmOptions) -> Iterator[Sandbox]:
         _keep(box, key)
 
 
+async def _start_here(options: VmOptions, saved: Path | None) -> AsyncSandbox:
+    return AsyncSandbox(await LocalHost().start(Start(None, options, {}), saved))
+
+
 def _keep(box: Sandbox, key: str) -> None:
     try:
         box.files.remove("/disk/context", recursive=True)
         with snapshots.draft() as draft:
-            run_blocking(lambda: client.snapshot(box._inner._folder, draft))
+            run_blocking(lambda: client.snapshot(Folder.existing(box.name), draft))
             builds.keep_builder(draft, key)
     except (SandboxError, GuestError, OSError) as error:
         log.warning("this build's layers are not cached: %s", error)

@@ -39,6 +39,7 @@ class SandboxInfo(ListedOptions, kw_only=True, frozen=True):
     source: str | None = None  # The image's name or reference, or the root disk's path.
     created: float = 0.0  # Unix time.
     disk_used: int = 0  # On the host, with the layers that it shares.
+    node: str | None = None  # In a cluster, the server that it is on.
 
 
 class SnapshotInfo(Struct, kw_only=True, frozen=True):

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Container
+from contextlib import suppress
 from pathlib import Path
 
 from keelvm_build.host import locks
@@ -14,7 +15,8 @@ from . import subfolder
 
 def add(source: Path) -> str:
     """Copy a file in, if its content is new, and return its digest."""
-    store = subfolder("store")
+    if source.parent == (store := subfolder("store")) and source.exists():
+        return source.name
     # A note of each source file saves reading a large image again at every start.
     note = store / _note_name(source)
     if not note.exists():
@@ -24,6 +26,14 @@ def add(source: Path) -> str:
                 note.unlink(missing_ok=True)
                 note.symlink_to(digest)
     return os.readlink(note)
+
+
+def adopt(file: Path, digest: str) -> None:
+    """Take in a file on the same filesystem, which has that digest and is never written again."""
+    file.chmod(0o444)
+    sync(file)
+    with suppress(FileExistsError):
+        path(digest).hardlink_to(file)
 
 
 def link(digest: str, target: Path) -> None:

@@ -2,13 +2,16 @@
 
 import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from vsock_rpc.internal import format_size
 
 from .. import home
+from ..hosts.base import Host
+from ..hosts.local import LocalHost
+from . import metrics
 from .errors import ApiError
 
 # A guest takes its RAM only as it uses it, so this is what a start needs, and not its size.
@@ -18,30 +21,50 @@ SPARE_DISK = 1 << 30
 
 
 class Admission:
-    """`running` gives the ids of the sandboxes that count against `limit`."""
+    """`limit` is for the running ones among the sandboxes that this has admitted."""
 
-    def __init__(self, limit: int, running: Callable[[], set[str]]) -> None:
+    def __init__(self, host: Host, limit: int) -> None:
+        self._host = host
         self._limit = limit
-        self._running = running
-        self._starting: set[str] = set()
+        self._starting: list[str] = []
+        self._admitted: set[str] = (
+            set()
+        )  # Some may have ended. That is looked at only if it matters.
 
-    @contextmanager
-    def room_for(self, sandbox: str) -> Iterator[None]:
+    def count(self, name: str) -> None:
+        """For one that an earlier server has admitted, or that has been renamed."""
+        self._admitted.add(name)
+
+    @asynccontextmanager
+    async def room_for(self, name: str) -> AsyncIterator[None]:
         """Hold a place while the block starts that sandbox, or raise with status 429."""
-        others = len((self._running() | self._starting) - {sandbox})
-        if shortage := self._shortage(others):
+        if self._shortage(name):
+            before = self._admitted - {*self._starting}
+            found = await self._host.list({})
+            running = {info.name for info in found if info.state not in ("paused", "stopped")}
+            self._admitted -= before - running - {*self._starting}
+        if shortage := self._shortage(name):
+            metrics.REFUSED.inc()
             # Clients that see these words wait for a sandbox to end, so there has to be one.
+            others = self._others(name)
             full = f"The maximum number of concurrent sandboxes ({others}) is reached"
             raise ApiError(429, f"{full if others else 'No sandbox can start'}: {shortage}")
-        self._starting.add(sandbox)
+        self._admitted.add(name)
+        self._starting.append(name)
         try:
-            yield
+            with metrics.STARTS.time():
+                yield
         finally:
-            self._starting.discard(sandbox)
+            self._starting.remove(name)
 
-    def _shortage(self, others: int) -> str | None:
-        if others >= self._limit:
+    def _others(self, name: str) -> int:
+        return len(self._admitted) - (name in self._admitted)
+
+    def _shortage(self, name: str) -> str | None:
+        if self._others(name) >= self._limit:
             return "see --max-sandboxes"
+        if not isinstance(self._host, LocalHost):  # Each node looks at its own.
+            return None
         if (free := free_memory()) < SPARE_MEMORY + (len(self._starting) + 1) * MEMORY_PER_START:
             return f"the host has only {format_size(free >> 20 << 20)} of memory free"
         if (free := shutil.disk_usage(home.root()).free) < SPARE_DISK:

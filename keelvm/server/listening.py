@@ -1,14 +1,18 @@
 """Where and how a server listens."""
 
+import asyncio
 import ipaddress
 import logging
+import signal
 import socket
 import ssl
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ..config.rules import format_address
 from ..errors import SandboxError
@@ -42,15 +46,18 @@ def listen(place: Place) -> socket.socket:
     return listener
 
 
-def local_url(listener: socket.socket) -> str:
-    return f"http://{format_address(*listener.getsockname()[:2])}"
+def url(listener: socket.socket, place: Place, name: str | None = None) -> str:
+    address, port = listener.getsockname()[:2]
+    return f"{'https' if place.certificate else 'http'}://{format_address(name or address, port)}"
 
 
-def server_for(app: ASGIApp, place: Place) -> uvicorn.Server:
+def server_for(
+    app: ASGIApp, place: Place, http: type[asyncio.Protocol] = H11Protocol
+) -> uvicorn.Server:
     """An `app` that leaves a response unfinished has its connection cut, and means to."""
     config = uvicorn.Config(
         app,
-        http="h11",
+        http=http,
         ws="wsproto",
         ws_per_message_deflate=False,
         lifespan="off",
@@ -64,7 +71,16 @@ def server_for(app: ASGIApp, place: Place) -> uvicorn.Server:
         ssl_keyfile=place.key,
     )
     logging.getLogger("uvicorn.error").addFilter(lambda r: "returned without" not in str(r.msg))
-    return uvicorn.Server(config)
+    return _Server(config)
+
+
+class _Server(uvicorn.Server):
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvicorn raises these again once it has stopped, and requests are still being ended then.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(number, lambda *_: None)
+        await super().serve(sockets)
 
 
 def _check_certificate(certificate: Path, key: Path | None) -> None:

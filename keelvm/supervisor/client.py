@@ -86,12 +86,14 @@ async def pause(folder: Folder) -> None:
     await _wait_for_end(folder, supervisor)
 
 
-async def change_rules(folder: Folder, add: Iterable[str] = (), remove: Iterable[str] = ()) -> None:
+async def change_rules(
+    folder: Folder, add: Iterable[str | Rule] = (), remove: Iterable[str] = ()
+) -> None:
     """Through the supervisor if there is one, and otherwise in the sandbox's record."""
 
     def parse() -> tuple[list[Rule], list[str]]:
         rules.require_gateway()
-        return rulefiles.parse_all(add, rules.parse), rulefiles.parse_all(remove, str)
+        return rulefiles.parse_rules(add), rulefiles.parse_all(remove, str)
 
     added, denied = await anyio.to_thread.run_sync(parse, abandon_on_cancel=True)
     while not await wait_until_ready(folder):
@@ -99,7 +101,8 @@ async def change_rules(folder: Folder, add: Iterable[str] = (), remove: Iterable
             await in_thread(partial(_change_stored_rules, folder, added, denied))
             return
     removed = await in_thread(lambda: rules.select(config_of(folder).allow, denied))
-    kind = ChangeRules if all(rule.transport == "https" for rule in added) else ChangeAnyRules
+    is_plain = all(rule.transport == "https" and not rule.from_wildcard for rule in added)
+    kind = ChangeRules if is_plain else ChangeAnyRules
     await send(folder, kind(added, removed), "could not change its rules")
     await warn_of_unusable_rules(folder, added)
 

@@ -16,6 +16,7 @@ from qemu_tests.benchmarks import (
     importing,
     mounts,
     native,
+    remote,
     shell,
     starts,
     transfers,
@@ -36,6 +37,8 @@ PARTS += [
     starts.crowd,
     starts.stored,
     native.native,
+    remote.remote,
+    remote.many,
 ]
 
 

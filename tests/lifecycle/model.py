@@ -123,7 +123,7 @@ class Lifecycle(RuleBasedStateMachine):
         assert_no_leftovers(self.host.home)
         if len(verbs) == 1 and outcomes == [None] and (before or verbs[0] in ("start", "warm")):
             assert self.state == VERBS[verbs[0]]
-        if self.handle and not self.handle._inner._folder.exists():
+        if self.handle and not self.handle._inner._handle.folder.exists():
             assert "remove" in verbs
             self.removed.append(self.handle)
             self.handle = self.disk = self.memory = None

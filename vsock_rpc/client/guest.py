@@ -42,8 +42,9 @@ def connect_async(
 ) -> Opening["AsyncGuest"]:
     """Connect to a guest, waiting up to `timeout` seconds for it to boot.
 
-    `address` is firecracker:PATH, vsock:CID or unix:PATH. Raises `GuestLost` if no guest answers
-    in time. Later calls raise it once the guest has been silent for `patience` seconds.
+    `address` is firecracker:PATH, vsock:CID, unix:PATH or a remote sandbox's URL. Raises
+    `GuestLost` if no guest answers in time. Later calls raise it once the guest has been silent for
+    `patience` seconds.
     """
 
     async def connect() -> AsyncGuest:
@@ -62,10 +63,12 @@ class AsyncGuest:
     have run by then. The same holds for a call that is cancelled, unless it says otherwise.
     """
 
-    def __init__(self, address: str, patience: float = PATIENCE) -> None:
-        self._link = Link(Address.parse(address), patience)
+    def __init__(self, address: str | Address, patience: float = PATIENCE) -> None:
+        self._link = Link(
+            address if isinstance(address, Address) else Address.parse(address), patience
+        )
         self._runs = anyio.Semaphore(_MAX_RUNS, fast_acquire=True)
-        self.address = address
+        self.address = str(self._link.address) if self._link.address.server else str(address)
         self.files = AsyncFiles(self._link)
 
     def __repr__(self) -> str:

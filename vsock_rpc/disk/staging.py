@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 TEMPORARY = b".keelvm-"
+_NAMELESS = getattr(os, "O_TMPFILE", 0)  # Only Linux has it.
 
 own_process: int | None = None  # /proc/self, for a process that cannot reach it by that path.
 
@@ -23,9 +24,9 @@ class StagedFile:
         self._dir_fd = dir_fd
         self._temporary: bytes | None = None
         try:
-            self.fd = os.open(".", os.O_TMPFILE | os.O_WRONLY, mode, dir_fd=dir_fd)
+            self.fd = os.open(".", _NAMELESS | os.O_WRONLY, mode, dir_fd=dir_fd)
         except OSError as error:
-            if error.errno != errno.EOPNOTSUPP:  # As on NFS, FUSE and FAT.
+            if error.errno != errno.EOPNOTSUPP and _NAMELESS:  # As on NFS, FUSE and FAT.
                 raise
             name = temporary_name()
             self.fd = os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode, dir_fd=dir_fd)

@@ -20,6 +20,7 @@ from .pack import MAX_DEPTH
 from .staging import StagedFile, make_parents, place, write_all
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_PATH = getattr(os, "O_PATH", os.O_RDONLY)  # Only Linux has it.
 _ENTRY_COST = 4096
 
 
@@ -172,7 +173,7 @@ class Unpacker:
             # The caller named this path, so here alone symlinks are followed.
             folder, entry.name = os.path.split(to.path if keep_link else os.path.realpath(to.path))
             entry.name = entry.name or b"."
-        self._stack.append(_Folder(os.open(folder, os.O_PATH | os.O_DIRECTORY), folder, None))
+        self._stack.append(_Folder(os.open(folder, _PATH | os.O_DIRECTORY), folder, None))
 
     def _enter(self, entry: Entry, folder: int) -> None:
         made = None

@@ -2,13 +2,13 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 import click
 import msgspec
 
-from vsock_rpc.internal import printable
+from vsock_rpc.internal import printable, run_blocking
 
 from ...blocking import Sandbox
 from ...config.rules import HTTPS_PORT
@@ -16,12 +16,13 @@ from ...egress import log as egress_log
 from ...egress import recording
 from ...egress.log import EgressRecord
 from ...home import logfiles
-from ...home.folders import Folder
-from .. import params
+from ...hosts.base import Handle
+from ...hosts.local import LocalHandle
+from .. import params, selecting
 from ..output import moment, show, show_table, write
 
 _HEADER = ("TIME", "STATUS", "METHOD", "TO", "PROBLEM")
-_POLL = 0.2
+_POLL, _REMOTE_POLL = 0.2, 2.0
 
 
 @click.group()
@@ -57,7 +58,7 @@ def log(name: str, follow: bool, as_rules: bool, as_json: bool) -> None:
     if as_rules and (follow or as_json):
         raise click.UsageError("--rules cannot go with --follow or --json")
     if follow:
-        _follow(Folder.existing(name), as_json=as_json)
+        _follow(selecting.handle_of(name), as_json=as_json)
         return
     with Sandbox.connect(name, stopped_ok=True) as box:
         records = box.egress_log()
@@ -70,20 +71,38 @@ def log(name: str, follow: bool, as_rules: bool, as_json: bool) -> None:
         show_table(_HEADER, list(map(_as_row, records)))
 
 
-def _follow(folder: Folder, *, as_json: bool) -> None:
+def _follow(handle: Handle, *, as_json: bool) -> None:
     def show_row(cells: Sequence[object]) -> None:
         show(printable("{!s:15}  {!s:6}  {!s:7}  {}  {}".format(*cells).rstrip()))
 
     if not as_json:
         show_row(_HEADER)
-    with closing(logfiles.follow(folder.egress_log)) as batches:
-        while folder.exists():
-            is_last = not folder.in_use()  # Asked first, so that the last lines are read.
-            for record in egress_log.parse(next(batches)):
-                show(_as_json(record)) if as_json else show_row(_as_row(record))
+    for record in (
+        _local_records(handle) if isinstance(handle, LocalHandle) else _remote_records(handle)
+    ):
+        show(_as_json(record)) if as_json else show_row(_as_row(record))
+
+
+def _local_records(handle: LocalHandle) -> Iterator[EgressRecord]:
+    with closing(logfiles.follow(handle.folder.egress_log)) as batches:
+        while handle.folder.exists():
+            is_last = not handle.folder.in_use()  # Asked first, so that the last lines are read.
+            yield from egress_log.parse(next(batches))
             if is_last:
                 return
             time.sleep(_POLL)
+
+
+def _remote_records(handle: Handle) -> Iterator[EgressRecord]:
+    seen: set[str] = set()
+    while True:
+        is_last = not run_blocking(handle.is_running)
+        records = {_as_json(record): record for record in run_blocking(handle.egress_log)}
+        yield from (record for text, record in records.items() if text not in seen)
+        if is_last:
+            return
+        seen = {*records}
+        time.sleep(_REMOTE_POLL)
 
 
 def _as_json(record: EgressRecord) -> str:

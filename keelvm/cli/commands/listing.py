@@ -9,12 +9,13 @@ import click
 from msgspec import structs
 
 from vsock_rpc import GuestError
-from vsock_rpc.internal import format_size
+from vsock_rpc.internal import format_size, run_blocking
 
+from ... import hosts
 from ...blocking import Sandbox
-from ...errors import NotRunning
-from ...home.folders import Folder
-from ...home.listing import SandboxInfo, describe
+from ...errors import NotRunning, SandboxError
+from ...home.listing import SandboxInfo
+from ...hosts.local import LocalHost
 from ...vmm import usage
 from .. import params, selecting
 from ..output import say, show, show_json, show_table
@@ -37,7 +38,9 @@ def ls(labels: Mapping[str, str | None], quiet: bool, as_json: bool) -> None:
             show(box.name)
     else:
         header = "NAME STATE CPUS MEMORY HARNESSES IMAGE AGE DISK PORTS LABELS"
-        show_table(header.split(), [[cell or "-" for cell in _row(box)] for box in boxes])
+        has_nodes = any(box.node for box in boxes)
+        rows = [[cell or "-" for cell in _row(box) + [box.node] * has_nodes] for box in boxes]
+        show_table(header.split() + ["NODE"] * has_nodes, rows)
 
 
 def _row(box: SandboxInfo) -> list[object]:
@@ -65,7 +68,9 @@ class _Stats(NamedTuple):
 @params.json_option
 def stats(names: Sequence[str], labels: Mapping[str, str | None], as_json: bool) -> None:
     """Show what running sandboxes take of the host. This does not count as use of them."""
-    wanted = {Folder.existing(name).name for name in names}
+    if not isinstance(hosts.find(None), LocalHost):
+        raise SandboxError("stats reads the VMs' processes, so run it on their own machine")
+    wanted = {selecting.handle_of(name).name for name in names}
     boxes = [box for box in Sandbox.list(labels=labels) if box.name in wanted or not names]
     before, found = {}, []
     for box in boxes:
@@ -93,7 +98,7 @@ def stats(names: Sequence[str], labels: Mapping[str, str | None], as_json: bool)
 @params.name_argument
 def inspect(name: str) -> None:
     """Print a sandbox's settings and, if it runs, the guest's state, as JSON."""
-    if not (info := describe(Folder.existing(name))):
+    if not (info := run_blocking(selecting.handle_of(name).describe)):
         raise NotRunning(f"sandbox {name!r} is still being made")
     guest = services = None
     if info.state == "running":

@@ -7,15 +7,15 @@ from typing import Any
 
 import click
 
-from vsock_rpc.internal import format_size, in_thread, printable_lines
+from vsock_rpc.internal import format_size, printable_lines, run_blocking
 
 from ...blocking import Sandbox
 from ...config import secrets
-from ...errors import SandboxError
-from ...home.folders import Folder
+from ...errors import SandboxError, SandboxRemoved
 from ...home.prune import refresh_cache, remove_unused
+from ...hosts.base import Handle
+from ...hosts.local import LocalHandle
 from ...sandbox import AsyncSandbox
-from ...supervisor import client
 from .. import params, refusals, selecting, vm
 from ..output import say, write
 from . import jobs
@@ -41,11 +41,11 @@ def run(command: Sequence[str], **options: Any) -> int:
 @vm.options
 def start(name: str, **options: Any) -> None:
     """Create a sandbox, or boot its disk again. Options are remembered."""
-    Sandbox.start(name, **vm.take(options)).close()
-    run = Folder.named(name).run_state()
+    (box := Sandbox.start(name, **vm.take(options))).close()
+    info = run_blocking(box._inner._handle.describe)
     say(
         f"{name} is ready"
-        + (f", and publishes {', '.join(run.ports)}" if run and run.ports else "")
+        + (f", and publishes {', '.join(info.ports)}" if info and info.ports else "")
     )
 
 
@@ -67,7 +67,7 @@ def extend(name: str, lifetime: float | None, idle_timeout: float | None) -> Non
 def stop(force: bool, **choice: Any) -> int:
     """Shut sandboxes down. Their disks stay."""
     chosen = selecting.select(**choice)
-    return selecting.for_each(chosen, lambda folder: AsyncSandbox(folder).stop(force=force))
+    return selecting.for_each(chosen, lambda handle: handle.stop(force=force))
 
 
 @click.command()
@@ -75,14 +75,18 @@ def stop(force: bool, **choice: Any) -> int:
 def restart(**choice: Any) -> int:
     """Shut sandboxes down, and boot their disks again."""
 
-    async def stop_and_start(folder: Folder) -> None:
-        if folder.is_throwaway:
-            raise SandboxError(f"{folder.name!r} is a throwaway, which a stop would delete")
-        secrets.values(client.config_of(folder).secrets, {})  # Or it would stay stopped.
-        await AsyncSandbox(folder).stop()
-        folder.require()
-        await (await AsyncSandbox.start(folder.name, exist_ok=True)).aclose()
-        say(f"{folder.name} is ready")
+    async def stop_and_start(handle: Handle) -> None:
+        if handle.is_throwaway:
+            raise SandboxError(f"{handle.name!r} is a throwaway, which a stop would delete")
+        specs = info.secrets if (info := await handle.describe()) else []
+        if specs and not isinstance(handle, LocalHandle):
+            raise SandboxError(f"{handle.name!r} has secrets: stop it, and start it with --secret")
+        secrets.values(secrets.bindings(specs), {})  # Or it would stay stopped.
+        await handle.stop(force=False)
+        if not await handle.describe():
+            raise SandboxRemoved(f"sandbox {handle.name!r} has been removed")
+        await (await AsyncSandbox.start(handle.name, exist_ok=True)).aclose()
+        say(f"{handle.name} is ready")
 
     return selecting.for_each(selecting.select(**choice), stop_and_start)
 
@@ -92,16 +96,14 @@ def restart(**choice: Any) -> int:
 @click.option("-f", "--force", is_flag=True, help="Even if they are running.")
 def rm(force: bool, **choice: Any) -> int:
     """Delete sandboxes and their disks."""
-    return selecting.for_each(
-        selecting.select(**choice), client.remove if force else lambda f: in_thread(f.remove)
-    )
+    return selecting.for_each(selecting.select(**choice), lambda handle: handle.remove(force=force))
 
 
 @click.command()
 @params.name_argument
 def console(name: str) -> None:
     """Print the console's output since the last boot, with escape codes as text."""
-    text = Folder.existing(name).console().decode(errors="backslashreplace")
+    text = run_blocking(selecting.handle_of(name).console).decode(errors="backslashreplace")
     write(1, printable_lines(text).encode())
 
 

@@ -1,8 +1,8 @@
 """`keelvm serve`."""
 
+import re
 import resource
 import shlex
-import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,10 @@ from typing import Any
 import anyio
 import click
 
+from ... import hosts
 from ...config import ports, rules
 from ...errors import require_extra
+from ...hosts.base import Host
 from .. import vm
 from ..output import say, show
 
@@ -21,7 +23,16 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 @click.command()
 @click.option("--port", type=click.IntRange(0, 0xFFFF), default=8024, show_default=True)
-@click.option("--listen", default="127.0.0.1", metavar="ADDRESS", show_default=True)
+@click.option("--listen", metavar="ADDRESS[:PORT]", help="Serve there, and keelvm's own API too.")
+@click.option(
+    "--registry",
+    "registries",
+    multiple=True,
+    metavar="PREFIX",
+    help="Its clients may pull from there.",
+)
+@click.option("--allow-import", is_flag=True, help="Its clients may bring snapshots. Trust them.")
+@click.option("--ray", "on_ray", is_flag=True, help="Run the sandboxes on a Ray cluster's nodes.")
 @click.option("--tls-cert", type=_FILE, help="In PEM, for *.DOMAIN. Needed beyond loopback.")
 @click.option("--tls-key", type=_FILE, help="In PEM, unless the certificate's file has it.")
 @click.option("--domain", default="localhost", show_default=True, help="Ports are PORT-ID.DOMAIN.")
@@ -33,7 +44,10 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @vm.options
 def serve(
     port: int,
-    listen: str,
+    listen: str | None,
+    registries: Sequence[str],
+    allow_import: bool,
+    on_ray: bool,
     tls_cert: Path | None,
     tls_key: Path | None,
     domain: str,
@@ -42,10 +56,16 @@ def serve(
     pool: int,
     **arguments: Any,
 ) -> None:
-    """Serve E2B's API. The VM options are those of every sandbox."""
-    require_extra("serve", "e2b", ["python-multipart", "starlette", "uvicorn", "wsproto"])
-    from ...server.e2b import server
+    """Serve E2B's API and, with --listen, keelvm's own.
+
+    The VM options are those of each of E2B's sandboxes. They are also all that a client of keelvm's
+    own API may name of this machine.
+    """
+    packages = ["prometheus-client", "python-multipart", "starlette", "uvicorn", "wsproto"]
+    require_extra("serve", "e2b", packages)
+    from ...server import serving
     from ...server.listening import Place
+    from ...server.native.policy import Permissions
 
     options = vm.take(arguments)
     if any(options.get(name) for name in _PER_SANDBOX):
@@ -56,16 +76,32 @@ def serve(
         raise click.UsageError("--template takes NAME=IMAGE, and the image of base is --image")
     if tls_key and not tls_cert:
         raise click.UsageError("--tls-key needs --tls-cert")
-    place, domain = Place(listen, port, tls_cert, tls_key), rules.parse_name(domain)
+    place, domain = (
+        Place(*_address(listen or "127.0.0.1", port), tls_cert, tls_key),
+        rules.parse_name(domain),
+    )
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
-    settings = server.Settings(place, domain, options, images, max_sandboxes, pool)
-    anyio.run(server.serve, settings, _announce)
+    permissions = Permissions(options, images, registries, allow_import)
+    settings = serving.Settings(place, domain, permissions, bool(listen), max_sandboxes, pool)
+    anyio.run(serving.serve, _cluster() if on_ray else hosts.find(""), settings, _announce)
+
+
+def _address(text: str, port: int) -> tuple[str, int]:
+    if found := re.fullmatch(r"(?:\[(.*)\]|([^:]*)):(\d{1,5})", text):
+        if (port := int(found[3])) > 0xFFFF:
+            raise click.BadParameter(f"{port} is not a port", param_hint="--listen")
+        return found[1] or found[2], port
+    return text.strip("[]"), port
+
+
+def _cluster() -> Host:
+    require_extra("--ray", "ray", ["cryptography", "ray"])
+    from ...cluster.host import ClusterHost
+
+    return ClusterHost(None)
 
 
 def _announce(env: Mapping[str, str]) -> None:
     show("\n".join(f"export {name}={shlex.quote(value)}" for name, value in env.items()))
     say("serving; sandboxes outlive this command, and expire on time without it")
-    # The server passes these on once it has stopped, and its requests are still being ended then.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)

@@ -1,15 +1,17 @@
 """The commands that save a running sandbox."""
 
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
 import click
 
 from vsock_rpc.internal import format_size, run_blocking
 
+from ... import hosts
 from ...blocking import Sandbox
-from ...errors import SandboxError
-from ...home import snapshots
-from ...home.folders import Folder
+from ...errors import NoSuchSnapshot
+from ...home import check_name
 from .. import params
 from ..output import moment, say, show_json, show_table
 
@@ -26,7 +28,8 @@ def create(name: str, snapshot: str) -> None:
     """Save a sandbox's memory and disk. It goes on running."""
     with Sandbox.connect(name) as box:
         box.snapshot(snapshot)
-    say(f"saved {snapshot} ({format_size(snapshots.space_used(snapshots.path_of(snapshot)))})")
+    size = sum(info.size for info in Sandbox.list_snapshots() if info.name == snapshot)
+    say(f"saved {snapshot} ({format_size(size)})")
 
 
 @snapshot.command()
@@ -61,8 +64,28 @@ def ls(as_json: bool) -> None:
 )
 def rm(names: Sequence[str]) -> None:
     """Delete a snapshot. Its copies are not affected."""
-    for path in {snapshots.existing(name) for name in names}:
-        snapshots.remove(path)
+    for name in names:
+        if not run_blocking(partial(hosts.find(None).has_snapshot, check_name(name))):
+            raise NoSuchSnapshot(f"no snapshot is named {name!r}")
+    for name in dict.fromkeys(names):
+        Sandbox.remove_snapshot(name)
+
+
+@snapshot.command()
+@click.argument("name", metavar="SNAPSHOT", shell_complete=params.snapshot_names)
+@params.output_option
+def export(name: str, output: Path) -> None:
+    """Write a snapshot to a file, with all that it needs and any secret that its guest had."""
+    run_blocking(lambda: hosts.find(None).export_snapshot(name, output))
+    say(f"wrote {output} ({format_size(output.stat().st_size)})")
+
+
+@snapshot.command("import")
+@click.argument("file", type=params.FILE)
+@click.option("--name", help="[default: the one that it had]")
+def import_(file: Path, name: str | None) -> None:
+    """Make a snapshot from an exported file. Take one only from someone whom you trust."""
+    say(f"imported {run_blocking(lambda: hosts.find(None).import_snapshot(file, name))}")
 
 
 @click.command()
@@ -70,13 +93,10 @@ def rm(names: Sequence[str]) -> None:
 @click.argument("copies", nargs=-1, required=True, metavar="NEW...")
 def fork(name: str, copies: Sequence[str]) -> None:
     """Start copies of a running sandbox as it is now, with its jobs."""
-    targets = [Folder.named(new) for new in dict.fromkeys(copies)]
-    if taken := next((folder.name for folder in targets if not folder.is_new()), None):
-        raise SandboxError(f"there is a sandbox named {taken!r} already")
+    names = [check_name(new) for new in dict.fromkeys(copies)]
     with Sandbox.connect(name) as box:
-        for copy in run_blocking(lambda: box._inner._fork(targets)):
-            Sandbox(copy).close()
-    say(f"ready: {', '.join(folder.name for folder in targets)}")
+        run_blocking(lambda: box._inner._handle.fork(names))
+    say(f"ready: {', '.join(names)}")
 
 
 @click.command()

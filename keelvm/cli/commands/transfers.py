@@ -8,10 +8,9 @@ from contextlib import contextmanager
 
 import click
 
-from vsock_rpc.internal import format_size
+from vsock_rpc.internal import format_size, run_blocking
 
 from ...blocking import Sandbox
-from ...home.folders import Folder
 from .. import params
 from ..output import say, write
 
@@ -88,10 +87,7 @@ def forward(name: str, local: Sequence[str], reverse: Sequence[str]) -> None:
         for guest_port, host, port in outward:
             listener = box.reverse((host.strip("[]"), int(port)), int(guest_port))
             say(f"port {listener.port} in {name} leads to {host}:{port}")
-        folder = Folder.existing(name)
-        supervisor = folder.supervisor_pid()  # Asking the guest would keep it from being idle.
-        while folder.in_use() and folder.supervisor_pid() == supervisor:
-            time.sleep(2)
+        run_blocking(box._inner._handle.wait_for_end)  # Asking the guest would keep it from idling.
         raise click.ClickException(f"{name} has stopped")
 
 

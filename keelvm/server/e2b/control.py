@@ -2,7 +2,6 @@
 
 import os
 import sys
-from functools import partial
 from typing import Annotated, Any
 
 import anyio
@@ -11,10 +10,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from harness_loader.image import is_variable
-from vsock_rpc.internal import in_thread
 
-from ...home import records, snapshots
-from ...sandbox import AsyncSandbox
+from ...errors import SandboxError
+from ...home import records
 from ..errors import ApiError
 from . import stored, views
 from .fleet import FORK, Fleet
@@ -117,23 +115,28 @@ async def create(request: Request, fleet: Fleet) -> Response:
 
 
 async def list_sandboxes(request: Request, fleet: Fleet) -> Response:
-    found = views.matching(request, list(fleet.sessions.values()))
+    found = views.matching(request, await fleet.refreshed())
     return views.page(request, found, lambda s: (s.lease.started, s.lease.id), views.detail)
 
 
 async def describe(request: Request, fleet: Fleet) -> Response:
     return web.json(
-        views.detail(session := _session(request, fleet)) | views.access(request, session.lease)
+        views.detail(session := await _session(request, fleet))
+        | views.access(request, session.lease)
     )
 
 
 async def kill(request: Request, fleet: Fleet) -> Response:
-    await fleet.kill(_session(request, fleet))
+    try:
+        session = await _session(request, fleet)
+    except SandboxError:  # One whose record is damaged can still be removed.
+        session = fleet.sessions[request.path_params["id"]]
+    await fleet.kill(session)
     return Response(status_code=204)
 
 
 async def connect(request: Request, fleet: Fleet) -> Response:
-    call, session = await web.body(request, Connect), _session(request, fleet)
+    call, session = await web.body(request, Connect), await _session(request, fleet)
     resumed = await fleet.connect(session, call.timeout, cold=not call.memory, **call.sizes)
     return web.json(
         views.access(request, session.lease),
@@ -142,24 +145,26 @@ async def connect(request: Request, fleet: Fleet) -> Response:
 
 
 async def set_timeout(request: Request, fleet: Fleet) -> Response:
-    await fleet.set_timeout(_session(request, fleet), (await web.body(request, Timeout)).timeout)
+    await fleet.set_timeout(
+        await _session(request, fleet), (await web.body(request, Timeout)).timeout
+    )
     return Response(status_code=204)
 
 
 async def set_network(request: Request, fleet: Fleet) -> Response:
-    call, session = await web.body(request, NetworkUpdate), _session(request, fleet)
+    call, session = await web.body(request, NetworkUpdate), await _session(request, fleet)
     call.check()
     await fleet.set_network(session, call, offline=call.internet is False)
     return Response(status_code=204)
 
 
 async def pause(request: Request, fleet: Fleet) -> Response:
-    await fleet.pause(_session(request, fleet), memory=(await web.body(request, Save)).memory)
+    await fleet.pause(await _session(request, fleet), memory=(await web.body(request, Save)).memory)
     return Response(status_code=204)
 
 
 async def metrics(request: Request, fleet: Fleet) -> Response:
-    session, query = _session(request, fleet), request.query_params
+    session, query = await _session(request, fleet), request.query_params
     if session.is_running:
         session.metrics.append(await views.sample(session))
     start, end = (
@@ -170,7 +175,7 @@ async def metrics(request: Request, fleet: Fleet) -> Response:
 
 
 async def fork(request: Request, fleet: Fleet) -> Response:
-    call, session = await web.body(request, Fork), _session(request, fleet)
+    call, session = await web.body(request, Fork), await _session(request, fleet)
     kept = ("metadata", "env", "built", "auto_pause", "keeps_memory", "auto_resume")
     fields = {name: getattr(session.lease, name) for name in (*kept, "offline", "network")}
     results: list[Json] = []
@@ -193,24 +198,16 @@ async def fork(request: Request, fleet: Fleet) -> Response:
             for _ in range(call.count):
                 group.start_soon(copy, source)
     finally:
-        await AsyncSandbox.remove_snapshot(source)
+        await fleet.host.remove_snapshot(source)
     return web.json(results, 201)
 
 
 async def snapshot(request: Request, fleet: Fleet) -> Response:
-    call, session = await web.body(request, Save), _session(request, fleet)
+    call, session = await web.body(request, Save), await _session(request, fleet)
     if call.name and (fleet.builds.is_taken(call.name) or call.name.startswith(FORK)):
         raise ApiError(400, f"The name {call.name!r} is taken")
-    if (
-        call.name
-        and stored.snapshot_file(call.name).exists()
-        and snapshots.path_of(call.name).exists()
-    ):
-        newer = snapshots.path_of(await session.box.snapshot())
-        await AsyncSandbox.remove_snapshot(name := call.name)
-        await in_thread(partial(snapshots.add, newer, name))
-    else:
-        name = await session.box.snapshot(call.name)
+    name = call.name or f"{session.lease.name}-{os.urandom(4).hex()}"
+    await session.handle.snapshot(name, replace=stored.snapshot_file(name).exists())
     kept = Snapshot(env=session.lease.env, cold=not call.memory, built=session.lease.built)
     records.save(stored.snapshot_file(name), kept, durable=True)
     return web.json({"snapshotID": name, "names": [name]}, 201)
@@ -220,7 +217,7 @@ async def list_snapshots(request: Request, fleet: Fleet) -> Response:
     query = request.query_params
     found = [
         info
-        for info in await AsyncSandbox.list_snapshots()
+        for info in await fleet.host.list_snapshots()
         if stored.snapshot_file(info.name).exists()
         and query.get("name") in (None, info.name)
         and query.get("sandboxID") in (None, info.sandbox.removeprefix("e2b-"))
@@ -237,12 +234,9 @@ async def remove_template(request: Request, fleet: Fleet) -> Response:
     """A template or a snapshot, but only one that was made through the API."""
     if await fleet.builds.remove(name := request.path_params["name"]):
         return Response(status_code=204)
-    if (
-        name not in (path.name for path in snapshots.every())
-        or not stored.snapshot_file(name).exists()
-    ):
+    if not await fleet.host.has_snapshot(name) or not stored.snapshot_file(name).exists():
         raise ApiError(404, f"The template or snapshot {name!r} was not found")
-    await AsyncSandbox.remove_snapshot(name)
+    await fleet.host.remove_snapshot(name)
     stored.snapshot_file(name).unlink()
     return Response(status_code=204)
 
@@ -270,5 +264,5 @@ ROUTES: list[tuple[str, str, web.Handler[Fleet]]] = [
 ]
 
 
-def _session(request: Request, fleet: Fleet) -> Session:
-    return fleet.get(request.path_params["id"])
+async def _session(request: Request, fleet: Fleet) -> Session:
+    return await fleet.get(request.path_params["id"])

@@ -12,11 +12,10 @@ from msgspec import structs
 
 from vsock_rpc import GuestError, UnknownUser
 
-from ...config.rules import Rule, require_gateway
-from ...errors import CannotRestore, SandboxError
-from ...home import records, snapshots
-from ...supervisor import client
-from ...supervisor.protocol import ChangeAnyRules, Expire
+from ...config.rules import Rule
+from ...errors import CannotRestore, NoSuchSandbox, SandboxError
+from ...home import records
+from ...hosts.base import Handle
 from .. import leases
 from ..admission import Admission
 from ..errors import ApiError
@@ -35,14 +34,17 @@ _OFFLINE = {"allow": [], "secrets": [], "net": "none"}
 
 
 class Fleet:
-    def __init__(self, starter: Starter, builds: Builds, limit: int, group: TaskGroup) -> None:
+    def __init__(
+        self, starter: Starter, builds: Builds, admission: Admission, group: TaskGroup
+    ) -> None:
         self.pending: dict[str, anyio.Event] = {}  # See `create_later`.
         self._group = group
         self.sessions: dict[str, Session] = {}
         self.builds = builds
         self.expiry = leases.Expiry(self.sessions, self._expire)
         self._starter = starter
-        self._admission = Admission(limit, self._running)
+        self._admission = admission
+        self.host = starter.host
 
     async def recover(self) -> None:
         for path in stored.lease_files():
@@ -53,18 +55,45 @@ class Fleet:
                 continue
             assert lease
             self.sessions[lease.id] = session = Session(lease)
-            if session.is_running and not session.folder.is_saving():
+            try:
+                await self._find(session)
+            except SandboxError as error:
+                log.warning("%s", error)
+            if session.is_running:
+                self._admission.count(lease.name)
+            if session.is_running and not session.handle.is_saving():
                 lease.paused = False
                 with suppress(GuestError, OSError):
                     await session.processes.detach_all()  # The server before may have been killed.
-        for path in snapshots.every():
-            if path.name.startswith(FORK):
-                snapshots.remove(path)
+        for info in await self.host.list_snapshots():
+            if info.name.startswith(FORK):
+                await self.host.remove_snapshot(info.name)
 
-    def get(self, sandbox: str) -> Session:
-        if (session := self.sessions.get(sandbox)) and session.is_listed:
-            return session
+    async def get(self, sandbox: str) -> Session:
+        if session := self.sessions.get(sandbox):
+            await self._find(session)
+            if session.is_listed:
+                return session
         raise ApiError(404, f"The sandbox {sandbox} was not found")
+
+    async def _find(self, session: Session) -> None:
+        """Its node may have been down when this server started."""
+        if not (session.is_attached or session.lock.locked()):
+            with suppress(NoSuchSandbox):
+                self._attach(session, await self.host.connect(session.lease.name, stopped_ok=True))
+        await session.refresh()
+
+    def _attach(self, session: Session, handle: Handle) -> None:
+        if not session.is_attached:
+            handle.secrets = self._starter.secrets
+            session.attach(handle)
+
+    async def refreshed(self) -> list[Session]:
+        found = {info.name: info for info in await self.host.list({})}
+        for session in self.sessions.values():
+            if session.is_attached and not session.lock.locked():
+                session.info = found.get(session.lease.name)
+        return list(self.sessions.values())
 
     def new_lease(self, template: str, timeout: int, **fields: Any) -> Lease:
         now, token = time.time(), secrets.token_hex(32)
@@ -82,8 +111,8 @@ class Fleet:
         for other in list(self.sessions.values()) if lease.request else ():
             if other.lease.request == lease.request:
                 async with other.lock:
-                    return self.get(other.lease.id)
-        with self._admission.room_for(lease.id):
+                    return await self.get(other.lease.id)
+        async with self._admission.room_for(lease.name):
             # Noted first, so that a sandbox is never left with no one to expire it.
             self.sessions[lease.id] = session = Session(lease)
             async with session.lock:
@@ -120,14 +149,15 @@ class Fleet:
     async def connect(self, session: Session, timeout: int, **options: Any) -> bool:
         """Returns whether it had to be resumed. Its time is never shortened."""
         async with session.lock:
-            self.get(session.lease.id)
-            if await client.wait_until_ready(session.folder):
+            await self.get(session.lease.id)
+            if await session.handle.is_running():
                 if time.time() + timeout > session.lease.ends:
                     await self._set_end(session, timeout)
                 return False
-            boots = bool(options.get("cold")) or not session.folder.is_paused()
+            await session.refresh()
+            boots = bool(options.get("cold") or not session.info or session.info.state != "paused")
             options |= {name: self._starter.options.get(name) for name in ("harness_env", "wait")}
-            with self._admission.room_for(session.lease.id):
+            async with self._admission.room_for(session.lease.name):
                 await self._start(session, timeout, options)
             await self._finish_start(session, timeout, has_booted=boots)
             await session.processes.detach_all()  # Their streams have ended, if it paused itself.
@@ -135,8 +165,10 @@ class Fleet:
 
     async def wake(self, session: Session) -> None:
         """Resume it if it is set to resume on a call. Raises unless it is running then."""
+        await session.refresh()
         if session.is_listed and session.lease.auto_resume and not session.is_running:
             await self.connect(session, session.lease.timeout)
+            await session.refresh()
         if not (session.is_listed and session.is_running):
             raise gone(session.lease.id)
 
@@ -144,9 +176,8 @@ class Fleet:
         """Replace what it may reach."""
         allow = narrowed(self._starter.widest, network, offline=offline)
         async with session.lock:
-            await client.require_running(session.folder)
-            if client.config_of(session.folder).net == "none":
-                await self._set_rules(session, self._starter.widest if allow is None else allow)
+            if session.info and session.info.net == "none":
+                await session.handle.set_rules(self._starter.widest if allow is None else allow)
             elif allow is not None:
                 raise unsupported("Limiting a sandbox that was created with a NIC")
             lists = {"allow_out": network.allow_out, "deny_out": network.deny_out}
@@ -156,20 +187,20 @@ class Fleet:
 
     async def set_timeout(self, session: Session, timeout: int) -> None:
         async with session.lock:
-            await client.require_running(session.folder)
             await self._set_end(session, timeout)
 
     async def pause(self, session: Session, *, memory: bool) -> None:
         async with session.lock:
-            if not await client.wait_until_ready(session.folder):
-                self.get(session.lease.id)
+            if not await session.handle.is_running():
+                await self.get(session.lease.id)
                 raise ApiError(409, f"The sandbox {session.lease.id} is paused already")
             await session.processes.detach_all()
             session.lease.paused = True  # First, or a crash now would let a paused one expire.
             session.save()
             try:
-                await (session.box.pause() if memory else client.stop(session.folder, force=False))
+                await (session.box.pause() if memory else session.handle.stop(force=False))
             except Exception:  # If we are only cancelled, the pause goes on without us.
+                await session.refresh()
                 session.lease.paused = not session.is_running
                 session.save()
                 raise
@@ -179,23 +210,18 @@ class Fleet:
             await self._remove(session)
 
     async def _expire(self, session: Session) -> None:
-        if session.lease.auto_pause and session.folder.config():
+        if session.lease.auto_pause and session.is_attached and await session.handle.describe():
             session.lease.paused = True
             session.save()
         else:
             await self._remove(session)
-
-    def _running(self) -> set[str]:
-        # A paused one is not looked at, since there may be very many of those.
-        awake = (session for session in self.sessions.values() if not session.lease.paused)
-        return {session.lease.id for session in awake if session.folder.in_use()}
 
     async def _how_to_start(self, lease: Lease, template: str) -> tuple[Options, Options | None]:
         """The options, and any that would do without saved memory. This fills in the lease."""
         starter = self._starter
         if starter.offers(template):
             return starter.for_image(starter.images.get(template)), None
-        if template in (path.name for path in snapshots.every()):
+        if await self.host.has_snapshot(template):
             options = {"snapshot": template, "harness_env": starter.options.get("harness_env")}
             if kept := records.load(stored.snapshot_file(template), Snapshot, newest=stored.FORMAT):
                 lease.env, lease.built = kept.env | lease.env, kept.built
@@ -203,7 +229,7 @@ class Fleet:
             return options, None
         build = await self.builds.ready(template)
         lease.built, unsaved = build.defaults, starter.for_image(build.image) | build.sizes
-        if not snapshots.path_of(build.snapshot).exists():
+        if not (build.defaults.start and await self.host.has_snapshot(build.snapshot)):
             return unsaved, None
         # The operator's options of today, and not those that the template was built under.
         same: Options = {"allow": [], "secrets": [], "net": "none", "privileged": False}
@@ -222,7 +248,7 @@ class Fleet:
                 options = options | {"allow": [], "secrets": None}
         await self._start(session, lease.timeout, options)
         if allow is not None:
-            await self._set_rules(session, allow)
+            await session.handle.set_rules(allow)
         with suppress(UnknownUser):
             user = lease.built.user if lease.built else "user"
             await session.box.files.exists("/", user=user)
@@ -234,7 +260,9 @@ class Fleet:
         lifetime = timeout + leases.RETRY + starting.READY_TIMEOUT * bool(built and built.start)
         box = await self._starter.start(session.lease.name, options | {"lifetime": lifetime})
         await box.aclose()
+        self._attach(session, box._handle)
         session.processes.forget_handles()
+        await session.refresh()
 
     async def _finish_start(self, session: Session, timeout: int, *, has_booted: bool) -> None:
         lease = session.lease
@@ -247,17 +275,9 @@ class Fleet:
             lease.started, lease.timeout = time.time(), timeout
             await self._set_end(session, timeout)
 
-    async def _set_rules(self, session: Session, allow: list[Rule]) -> None:
-        if (before := client.config_of(session.folder).allow) != allow:
-            require_gateway()
-            dropped = {rule.name for rule in before} - {rule.name for rule in allow}
-            change = ChangeAnyRules(allow, sorted(dropped))
-            await client.send(session.folder, change, "could not change its rules")
-
     async def _set_end(self, session: Session, seconds: float) -> None:
         lease = session.lease
-        end = Expire(seconds, pause=lease.auto_pause and lease.keeps_memory)
-        await client.send(session.folder, end, "took no timeout")
+        await session.handle.expire(seconds, pause=lease.auto_pause and lease.keeps_memory)
         lease.ends, lease.paused = time.time() + seconds, False
         session.save()
         self.expiry.note_change()
@@ -265,7 +285,11 @@ class Fleet:
     async def _remove(self, session: Session) -> None:
         session.is_killed = True
         try:
-            await session.box.remove()
+            await (
+                session.box.remove()
+                if session.is_attached
+                else self.host.remove(session.lease.name)
+            )
         except Exception:
             session.is_killed = False
             raise

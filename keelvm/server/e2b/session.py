@@ -6,7 +6,8 @@ from typing import Any
 import anyio
 
 from ...home import records
-from ...home.folders import Folder
+from ...home.listing import SandboxInfo
+from ...hosts.base import Handle
 from ...sandbox import AsyncSandbox
 from . import stored
 from .guest.processes import Processes
@@ -15,27 +16,35 @@ from .stored import Lease
 
 
 class Session:
+    """Until `attach`, it is not listed, and has no `handle`, `box` or `processes`."""
+
     def __init__(self, lease: Lease) -> None:
         self.lease = lease
-        self.folder = Folder.named(lease.name)
-        self.box = AsyncSandbox(self.folder)  # It lasts across pauses and boots.
+        self.info: SandboxInfo | None = None  # As of the last `refresh`.
+        self.is_attached = self.is_killed = False
         self.lock = anyio.Lock()  # For whatever starts, stops or saves it.
-        self.processes = Processes(self.box)
         self.watches = Watches()
         self.uploads: deque[str] = deque(maxlen=1024)  # Their paths, for the watches.
-        self.is_killed = False
         self.metrics: deque[dict[str, Any]] = deque(maxlen=720)
         self.cpu_before = (0.0, 0.0)  # The uptime and the CPU time at the last sample.
 
+    def attach(self, handle: Handle) -> None:
+        self.handle, self.is_attached = handle, True
+        self.box = AsyncSandbox(handle)  # It lasts across pauses and boots.
+        self.processes = Processes(self.box)
+
+    async def refresh(self) -> None:
+        self.info = await self.handle.describe() if self.is_attached else None
+
     @property
     def is_running(self) -> bool:
-        return self.folder.is_ready()
+        return bool(self.info and self.info.state == "running")
 
     @property
     def is_listed(self) -> bool:
         """One that has stopped before its time counts as paused, since its disk is there."""
         lives = self.lease.seconds_left > 0 or self.lease.auto_pause
-        return lives and not self.is_killed and self.folder.config_file.exists()
+        return lives and not self.is_killed and self.info is not None
 
     def save(self) -> None:
         records.save(stored.lease_file(self.lease.id), self.lease, durable=True)

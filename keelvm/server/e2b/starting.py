@@ -1,6 +1,5 @@
 """Starting the VM of a template, within what the operator has allowed."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,8 +15,11 @@ from ...config.generated import VmOptions
 from ...config.options import BY_NAME, to_stored
 from ...config.rules import Rule
 from ...errors import SandboxError
+from ...hosts.base import Host
+from ...hosts.local import LocalHost
 from ...pool import AsyncPool
 from ...sandbox import AsyncSandbox
+from ...tasks import cpus
 from ..login import LOGIN_BASH
 from .stored import Defaults
 
@@ -34,9 +36,15 @@ Options = dict[str, Any]
 
 
 class Starter:
-    """`options` are every sandbox's, and `images` are the operator's templates besides `base`."""
+    """`options` are every sandbox's, and `images` are the operator's templates besides `base`.
 
-    def __init__(self, options: VmOptions, images: Mapping[str, str]) -> None:
+    `secrets` are the values for every start and resume.
+    """
+
+    def __init__(
+        self, host: Host, options: VmOptions, images: Mapping[str, str], secrets: Mapping[str, str]
+    ) -> None:
+        self.host, self.secrets = host, secrets
         self.options = options
         self.images = images
         self.pool: AsyncPool | None = None  # Of `base`, with `options` as they are.
@@ -46,7 +54,7 @@ class Starter:
         given |= to_stored({name: options.get(name) for name in names})
         self.rules: list[Rule] = given.pop("allow")
         self.sizes: dict[str, int] = given
-        self._starts = anyio.Semaphore(2 * len(os.sched_getaffinity(0)))
+        self._starts = anyio.Semaphore(2 * cpus() if isinstance(host, LocalHost) else 1024)
 
     @property
     def widest(self) -> list[Rule]:
@@ -71,7 +79,9 @@ class Starter:
         if name and self.pool and others == self.for_image(None):
             return await self.pool._take(name, {"lifetime": options["lifetime"]})
         async with self._starts:
-            return await AsyncSandbox.start(name, **cast(VmOptions, options))
+            return await AsyncSandbox._open(
+                self.host, name, cast(VmOptions, options), values=self.secrets
+            )
 
 
 async def run_start_command(box: AsyncGuest, built: Defaults) -> None:

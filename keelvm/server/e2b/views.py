@@ -28,7 +28,7 @@ def access(request: Request, lease: Lease) -> Json:
 
 
 def detail(session: Session) -> Json:
-    lease, config = session.lease, session.folder.config()
+    lease, config = session.lease, session.info
     if not config:
         raise ApiError(404, f"The sandbox {lease.id} was not found")
     return _identity(lease) | {
@@ -126,7 +126,9 @@ def _identity(lease: Lease) -> Json:
 
 
 def _state(session: Session) -> str:
-    return "running" if session.folder.in_use() else "paused"
+    return (
+        "running" if session.info and session.info.state not in ("paused", "stopped") else "paused"
+    )
 
 
 def as_datetime(unix_time: float) -> datetime.datetime:

@@ -38,7 +38,11 @@ def block() -> str:
     """Write the file of known hosts, and return the block that names it."""
     known_hosts = home.subfolder("ssh").absolute() / "known_hosts"
     # A whole path, since an editor starts ssh without this PATH or these variables.
-    python = f"env KEELVM_HOME={_for_shell(home.root().absolute())} {_for_shell(sys.executable)}"
+    env = {"KEELVM_HOME": home.root().absolute(), "KEELVM_HOST": os.environ.get("KEELVM_HOST", "")}
+    if env["KEELVM_HOST"] and (ca := os.environ.get("KEELVM_CA")):
+        env["KEELVM_CA"] = Path(ca).absolute()
+    words = [f"{name}={_for_shell(str(value))}" for name, value in env.items()]
+    python = " ".join(["env", *words, _for_shell(sys.executable)])
     lines = [
         # A name can come from a git URL, and an older ssh would let a quote in it reach the shell.
         f'Host *{SUFFIX} "!*\'*"',

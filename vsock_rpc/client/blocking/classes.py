@@ -923,7 +923,8 @@ class Guest:
 def connect(address: str, *, timeout: float | None = 30.0, patience: float = PATIENCE) -> Guest:
     """Connect to a guest, waiting up to `timeout` seconds for it to boot.
 
-    `address` is firecracker:PATH, vsock:CID or unix:PATH. Raises `GuestLost` if no guest answers
-    in time. Later calls raise it once the guest has been silent for `patience` seconds.
+    `address` is firecracker:PATH, vsock:CID, unix:PATH or a remote sandbox's URL. Raises
+    `GuestLost` if no guest answers in time. Later calls raise it once the guest has been silent for
+    `patience` seconds.
     """
     return Guest(run_blocking(lambda: connect_async(address, timeout=timeout, patience=patience)))

@@ -1,8 +1,6 @@
 """One connection to a guest, as frames."""
 
-import errno
 import select
-import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -13,17 +11,10 @@ from ...wire.base import PORT, VERSION, Hello
 from ...wire.errors import Failure, ProtocolError, Unsupported, from_failure
 from ...wire.frames import Frame, FrameReader, Kind
 from .address import Address
-from .sockets import Socket
+from .dialling import dial, new_socket
+from .sockets import Disconnected
 
 _MAX_HANDSHAKE = 32
-
-
-class Disconnected(Exception):
-    """The connection is dead, though the guest may be alive."""
-
-
-class NotListening(Disconnected):
-    """Nothing listens at the address, so the VMM is gone or has yet to start."""
 
 
 class Connection:
@@ -32,8 +23,7 @@ class Connection:
     def __init__(
         self, address: Address, on_received: Callable[[], None], verify: Callable[[], object]
     ) -> None:
-        family = socket.AF_VSOCK if address.scheme == "vsock" else socket.AF_UNIX
-        self._socket = Socket(socket.socket(family))
+        self._socket = new_socket(address)
         self._address = address
         self._on_received = on_received
         self._verify = verify
@@ -69,7 +59,7 @@ class Connection:
 
     async def open(self) -> None:
         try:
-            await self._connect()
+            await dial(self._socket, self._address, self._on_received)
         except Disconnected:
             self._verify()
             raise
@@ -106,17 +96,6 @@ class Connection:
     async def wait_readable(self) -> None:
         with _as_disconnected():
             await self._socket.wait_readable()
-
-    async def _connect(self) -> None:
-        try:
-            with self._address.endpoint() as endpoint:
-                await self._socket.connect(endpoint)
-        except (PermissionError, NotADirectoryError) as error:  # Waiting would not help.
-            error.filename = self._address.target
-            raise
-        except OSError as error:
-            gone = error.errno in (errno.ENOENT, errno.ECONNREFUSED, errno.ENODEV)
-            raise (NotListening if gone else Disconnected)(error.strerror) from None
 
     async def _handshake(self) -> None:
         await self.send(b"CONNECT %d\n" % PORT)

@@ -25,9 +25,10 @@ from ...wire.system import Leave, Ping
 from ...wire.tunnels import Accept, Connect
 from ..tasks import Background, helper_tasks
 from .address import Address
-from .connection import Connection, Disconnected
+from .connection import Connection
 from .pool import Pool
 from .retries import Exchange, TypedCall
+from .sockets import Disconnected
 
 T = TypeVar("T")
 

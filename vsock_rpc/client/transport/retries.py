@@ -45,8 +45,9 @@ from ...wire.jobs import Start
 from ...wire.system import Leave, Ping
 from ...wire.tunnels import Accept, Unlisten
 from .address import Address
-from .connection import Connection, Disconnected, NotListening
+from .connection import Connection
 from .pool import Pool
+from .sockets import Disconnected, NotListening
 
 R_co = TypeVar("R_co", covariant=True)
 

@@ -12,7 +12,16 @@ import anyio
 
 from ...wire import frames
 
-_RECEIVE_SIZE = 1 << 20
+RECEIVE_SIZE = 1 << 20
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # Not on every macOS.
+
+
+class Disconnected(Exception):
+    """The connection is dead, though the guest may be alive."""
+
+
+class NotListening(Disconnected):
+    """Nothing listens at the address, so the VMM is gone or has yet to start."""
 
 
 class Socket:
@@ -65,7 +74,7 @@ class Socket:
         pending = list(parts)
         while pending:
             try:
-                frames.consume(pending, self.raw.sendmsg(pending[:512], [], socket.MSG_NOSIGNAL))
+                frames.consume(pending, self.raw.sendmsg(pending[:512], [], _NO_SIGNAL))
             except BlockingIOError:
                 await self._wait(anyio.wait_writable)
 
@@ -73,7 +82,7 @@ class Socket:
         while True:
             await self.wait_readable()
             with suppress(BlockingIOError):
-                return self.raw.recv(_RECEIVE_SIZE)
+                return self.raw.recv(RECEIVE_SIZE)
 
     async def wait_readable(self) -> None:
         await self._wait(anyio.wait_readable)

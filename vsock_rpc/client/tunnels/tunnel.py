@@ -13,9 +13,9 @@ from ...wire.errors import Failure, InvalidArgument, ProtocolError, from_failure
 from ...wire.frames import Kind
 from ...wire.tunnels import Accept, Connect, Dialled
 from ..arguments import Text
-from ..transport.connection import Disconnected
 from ..transport.link import Link
 from ..transport.retries import Exchange
+from ..transport.sockets import Disconnected
 
 MAX_PIECE = 1 << 20
 _CLOSE_TIMEOUT = 1.0

@@ -15,7 +15,7 @@ from keelvm_build.images import bases
 from vsock_rpc import GuestError
 
 from ....errors import SandboxError
-from ....home import images, snapshots
+from ....home import images
 from ...errors import ApiError
 from .. import starting
 from ..starting import BASE, Starter
@@ -59,9 +59,11 @@ class Builds:
         built = (template := self.catalog.find(name)) and template.tagged(interpreter.version())
         return not (built and images.find(built.image))
 
-    def request(self, name: str, tags: list[str], sizes: dict[str, int]) -> tuple[Template, Build]:
+    async def request(
+        self, name: str, tags: list[str], sizes: dict[str, int]
+    ) -> tuple[Template, Build]:
         """A new build, which waits for its files and its `start`."""
-        if self.offers(name) or name in (path.name for path in snapshots.every()):
+        if self.offers(name) or await self._starter.host.has_snapshot(name):
             raise ApiError(400, f"The name {name!r} is taken, by a snapshot or by the server")
         for other in template.builds if (template := self.catalog.find(name)) else ():
             if other.status == "building" and (shared := {*other.tags} & {*tags}):
@@ -105,11 +107,23 @@ class Builds:
             running = [self._running[b.id] for b in template.builds if b.id in self._running]
             if not running:
                 self.catalog.remove(template)
+                await self.drop_unused_snapshots()
                 return True
             for scope, ended in running:
                 scope.cancel()
                 await ended.wait()
         return False
+
+    async def drop_unused_snapshots(self) -> None:
+        """Those of builds that have failed, or that the catalog has let go."""
+        try:
+            for info in await self._starter.host.list_snapshots():
+                builds = (b for t in self.catalog.templates.values() for b in t.builds)
+                used = (build.snapshot for build in builds if build.status != "error")
+                if info.name.startswith(catalog.SNAPSHOTS) and info.name not in used:
+                    await self._starter.host.remove_snapshot(info.name)
+        except (SandboxError, OSError) as error:
+            log.warning("a template's old snapshot stays: %s", error)
 
     def _check(self, template: Template, build: Build, recipe: Recipe) -> None:
         if bool(recipe.from_image) == bool(recipe.from_template):
@@ -145,6 +159,7 @@ class Builds:
                 del self._running[build.id]
                 ended.set()
                 self._end(template, build, reason)
+            await self.drop_unused_snapshots()
 
         self._group.start_soon(run)
 

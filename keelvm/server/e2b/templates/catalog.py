@@ -12,7 +12,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from ....errors import SandboxError
-from ....home import images, records, snapshots, subfolder
+from ....home import images, records, subfolder
 from ...errors import ApiError
 from .. import stored
 from ..stored import Defaults
@@ -146,10 +146,9 @@ def check_name(text: str, title: str) -> str:
 
 
 def drop_results(build: Build) -> None:
+    """Its snapshot is on the host, and `Builds` removes that."""
     with suppress(FileNotFoundError):
         images.remove(build.image)
-    with suppress(FileNotFoundError):
-        snapshots.remove(snapshots.path_of(build.snapshot))
 
 
 def _top() -> Path:

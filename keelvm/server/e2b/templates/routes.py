@@ -46,7 +46,7 @@ async def request_build(request: Request, builds: Builds) -> Response:
     tags = _checked([*[tag] * bool(colon), *(call.tags or ())]) or [DEFAULT_TAG]
     given = {"cpus": call.cpu_count, "memory": call.memory_mb and call.memory_mb << 20}
     to_stored(sizes := {key: value for key, value in given.items() if value is not None})
-    template, build = builds.request(check_name(name, "A template's name"), tags, sizes)
+    template, build = await builds.request(check_name(name, "A template's name"), tags, sizes)
     return web.json(_names(template) | {"buildID": build.id, "tags": tags}, 202)
 
 

@@ -1,0 +1,162 @@
+"""What each kind of host does. `AsyncSandbox` has the contract of the calls that it passes on."""
+
+import builtins
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from keelvm_build.host.tools import BuildError
+from vsock_rpc import AsyncGuest, InvalidArgument
+from vsock_rpc.internal import Address
+
+from ..config.generated import VmOptions
+from ..config.rules import Rule
+from ..egress.log import EgressRecord
+from ..errors import NoSuchSandbox, SandboxError
+from ..home.listing import SandboxInfo, SnapshotInfo
+
+
+class Start(NamedTuple):
+    name: str | None  # None for a throwaway.
+    options: VmOptions
+    secrets: Mapping[str, str]  # The values that the caller holds.
+    exist_ok: bool = False
+    on_hold: bool = False  # Its time limits and its ports wait for `Handle.assign`.
+
+
+class Handle(ABC):
+    """One sandbox, across its stops and starts. It holds no connection, and can be pickled."""
+
+    name: str
+    address: Address
+    identity: str | None  # Unlike its name, this is never used again.
+    is_throwaway: bool
+    # Set if this handle has booted the VM: a number for that run, which lasts through a restore.
+    run: int | None = None
+    secrets: Mapping[str, str] = {}  # For a resume or a fork.
+    has_docker = False  # Known only to a handle that `Host.start` has made.
+
+    def prepare_client(self, guest: AsyncGuest) -> None:  # noqa: B027
+        """Tell a client of its guest whatever helps that to judge a silence."""
+
+    def is_saving(self) -> bool:
+        """Whether its guest is known to be frozen for a snapshot."""
+        return False
+
+    @abstractmethod
+    def for_others(self) -> "Handle":
+        """A copy that has not booted the VM, and has no secret."""
+
+    @abstractmethod
+    async def describe(self) -> SandboxInfo | None:
+        """None while it is being made, and once it has been removed."""
+
+    @abstractmethod
+    async def is_running(self) -> bool:
+        """After waiting out a start or a stop that is under way."""
+
+    @abstractmethod
+    async def wait_for_end(self) -> None:
+        """Return when the VM that is running now has gone."""
+
+    @abstractmethod
+    async def wake(self) -> bool:
+        """Resume it if it paused itself when idle. Returns whether a call should try again."""
+
+    @abstractmethod
+    async def snapshot(self, name: str, *, replace: bool = False) -> None: ...
+
+    @abstractmethod
+    async def fork(self, names: Sequence[str | None]) -> builtins.list["Handle"]: ...
+
+    @abstractmethod
+    async def restore(self, snapshot: str, *, cold: bool) -> None: ...
+
+    @abstractmethod
+    async def pause(self) -> None: ...
+
+    @abstractmethod
+    async def resume(self, *, cold: bool) -> None: ...
+
+    @abstractmethod
+    async def extend(self, lifetime: float | None, idle_timeout: float | None) -> None: ...
+
+    @abstractmethod
+    async def expire(self, seconds: float, *, pause: bool) -> None:
+        """Stop it, or pause it, that long from now. This may shorten its lifetime."""
+
+    @abstractmethod
+    async def change_rules(self, add: Sequence[str | Rule], remove: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    async def set_rules(self, allow: Sequence[Rule]) -> None:
+        """Replace a running sandbox's rules, in one step."""
+
+    @abstractmethod
+    async def egress_log(self) -> builtins.list[EgressRecord]: ...
+
+    @abstractmethod
+    async def console(self) -> bytes: ...
+
+    @abstractmethod
+    async def export(self, path: Path) -> None: ...
+
+    @abstractmethod
+    async def stop(self, *, force: bool) -> None: ...
+
+    @abstractmethod
+    async def stop_own_run(self) -> None:
+        """Stop it, unless the VM that runs now is not the one of `run`."""
+
+    @abstractmethod
+    async def remove(self, *, force: bool = True) -> None:
+        """Without `force`, a running one raises `AlreadyRunning`."""
+
+    @abstractmethod
+    async def assign(self, name: str | None, given: VmOptions) -> "Handle":
+        """Put one that was started on hold to use. With a `name`, this handle is spent."""
+
+
+class Host(ABC):
+    @abstractmethod
+    async def start(self, request: Start) -> Handle: ...
+
+    @abstractmethod
+    async def connect(self, name: str, *, stopped_ok: bool) -> Handle: ...
+
+    @abstractmethod
+    async def list(self, labels: Mapping[str, str | None]) -> builtins.list[SandboxInfo]: ...
+
+    @abstractmethod
+    async def list_snapshots(self) -> builtins.list[SnapshotInfo]: ...
+
+    @abstractmethod
+    async def remove_snapshot(self, name: str) -> None: ...
+
+    @abstractmethod
+    async def export_snapshot(self, name: str, path: Path) -> None: ...
+
+    @abstractmethod
+    async def import_snapshot(self, path: Path, name: str | None) -> str:
+        """Returns its name, which by default is the one that it was exported under."""
+
+    async def keep_alive(self, name: str) -> None:  # noqa: B027
+        """Take over a throwaway that an earlier server has started here."""
+
+    async def has_snapshot(self, name: str) -> bool:
+        return any(info.name == name for info in await self.list_snapshots())
+
+    async def remove(self, name: str) -> None:
+        """Whichever sandbox has that name, if any has."""
+        with suppress(NoSuchSandbox):
+            await (await self.connect(name, stopped_ok=True)).remove()
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except (BuildError, InvalidArgument) as error:
+        raise SandboxError(str(error)) from None

@@ -1,0 +1,341 @@
+"""This machine as a host."""
+
+import builtins
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+import anyio
+
+from keelvm_build.host.files import atomic_write
+from vsock_rpc import AsyncGuest, internal
+from vsock_rpc.internal import Address, helper_tasks, in_thread, uninterrupted
+
+from .. import linux
+from ..config import mounts, rules
+from ..config.generated import VmOptions
+from ..config.rules import Rule
+from ..egress import log as egress_log
+from ..egress.log import EgressRecord
+from ..errors import AlreadyRunning, NoSuchSandbox, NotRunning, SandboxError
+from ..home import folders, listing, snapshots
+from ..home.folders import Folder
+from ..home.listing import SandboxInfo, SnapshotInfo
+from ..start.request import Request
+from ..supervisor import client
+from ..supervisor.protocol import ChangeAnyRules, Expire, Extend
+from ..tasks import threaded
+from .base import Handle, Host, Start, explained
+
+
+class LocalHost(Host):
+    async def start(self, request: Start, saved: Path | None = None) -> "LocalHandle":
+        """`saved` is a saved machine to copy that is no snapshot by name."""
+        with explained():
+            handle = await _start_or_join(request, saved)
+        handle.secrets = request.secrets
+        handle.has_docker = bool((config := handle.folder.config()) and config.docker)
+        return handle
+
+    async def connect(self, name: str, *, stopped_ok: bool) -> "LocalHandle":
+        folder = Folder.existing(name)
+        if not folder.is_throwaway:  # The sweep could take that very one.
+            await in_thread(folders.sweep)
+        if not (stopped_ok or await client.wait_until_ready(folder) or _can_wake(folder)):
+            raise folder.not_running()
+        return LocalHandle(folder)
+
+    async def list(self, labels: Mapping[str, str | None]) -> builtins.list[SandboxInfo]:
+        return await in_thread(partial(listing.all_sandboxes, labels))
+
+    async def list_snapshots(self) -> builtins.list[SnapshotInfo]:
+        return await in_thread(listing.all_snapshots)
+
+    async def has_snapshot(self, name: str) -> bool:
+        return name in (path.name for path in snapshots.every())
+
+    async def remove_snapshot(self, name: str) -> None:
+        await in_thread(partial(snapshots.remove, snapshots.existing(name)))
+
+    async def export_snapshot(self, name: str, path: Path) -> None:
+        from ..home import archives  # Here, to keep `tarfile` out of a mere join.
+
+        with explained():
+            await in_thread(partial(archives.export, name, path))
+
+    async def import_snapshot(self, path: Path, name: str | None) -> str:
+        from ..home import archives
+
+        return await in_thread(partial(archives.add, path, name))
+
+
+class LocalHandle(Handle):
+    """Its `run` is the pid of the supervisor that began the run."""
+
+    def __init__(self, folder: Folder, run: int | None = None) -> None:
+        self.folder, self.run = folder, run
+        self.name, self.is_throwaway, self.identity = folder.name, folder.is_throwaway, folder.id
+        self.address = Address.parse(folder.address)
+
+    def prepare_client(self, guest: AsyncGuest) -> None:
+        internal.tolerate_silence(guest, self.folder.is_saving)
+        internal.verify_connections(guest, self.folder.require)
+
+    def is_saving(self) -> bool:
+        return self.folder.is_saving()
+
+    def for_others(self) -> Handle:
+        return LocalHandle(self.folder.handle_for_others())
+
+    async def describe(self) -> SandboxInfo | None:
+        return listing.describe(self.folder) if self.folder.exists() else None
+
+    async def is_running(self) -> bool:
+        return await client.wait_until_ready(self.folder)
+
+    async def wait_for_end(self) -> None:
+        try:
+            if not ((pid := self.folder.supervisor_pid()) and self.folder.in_use()):
+                return
+            supervisor = linux.pidfd_open(pid)
+        except ProcessLookupError:
+            return
+        except OSError:  # Out of descriptors. Whoever uses it next finds out whether it lives.
+            await anyio.sleep_forever()
+        try:
+            await anyio.wait_readable(supervisor)
+        finally:
+            os.close(supervisor)
+
+    async def wake(self) -> bool:
+        folder = self.folder
+        if folder.is_ready() or not ((config := folder.config()) and config.on_idle == "pause"):
+            return False
+        if await client.wait_until_ready(folder):
+            return True
+        if not _can_wake(folder, is_owner=bool(self.run)):
+            return folder.in_use()  # Another call has begun to wake it.
+        await self.resume(cold=False)
+        return True
+
+    async def snapshot(self, name: str, *, replace: bool = False) -> None:
+        if not replace:
+            snapshots.check_free(name)
+        await self._require_running()
+        async with threaded(snapshots.draft()) as draft:
+            await client.snapshot(self.folder, draft)
+            if replace and snapshots.path_of(name).exists():
+                await in_thread(partial(snapshots.remove, snapshots.path_of(name)))
+            await in_thread(partial(snapshots.add, draft, name))
+
+    async def fork(self, names: Sequence[str | None]) -> builtins.list[Handle]:
+        targets = [Folder.named(name) for name in names]
+        if taken := next((folder.name for folder in targets if not folder.is_new()), None):
+            raise SandboxError(f"there is a sandbox named {taken!r} already")
+        await self._require_running()
+        copies: list[Handle] = []
+        at_once = anyio.Semaphore(2 * len(os.sched_getaffinity(0)))
+
+        async def start(folder: Folder, source: Path) -> None:
+            async with at_once:
+                supervisor = await _start(folder, Request({}, source, secrets=self.secrets))
+                copies.append(LocalHandle(folder, supervisor))
+                copies[-1].secrets = self.secrets
+
+        async def remove_copies() -> None:
+            for copy in copies:
+                with suppress(OSError):  # A sweep removes it, and the others must still go.
+                    await copy.remove()
+
+        try:
+            with explained():
+                async with threaded(snapshots.draft()) as draft:
+                    await client.snapshot(self.folder, draft)
+                    async with helper_tasks(), anyio.create_task_group() as group:
+                        for folder in targets:
+                            group.start_soon(start, folder, draft)
+        except BaseException:
+            await uninterrupted(remove_copies)
+            raise
+        return copies
+
+    async def restore(self, snapshot: str, *, cold: bool) -> None:
+        folder, source = self.folder, snapshots.existing(snapshot)
+        folder.require()
+        if folder.is_throwaway and not self.run:
+            raise SandboxError("a throwaway sandbox can be restored only by whoever started it")
+        if (config := client.config_of(folder)).mounts:
+            raise mounts.cannot("go back to a snapshot")
+        # Two VMs cannot have one tap open.
+        makes_way = config.net.startswith("tap:") and folder.is_ready()
+        if makes_way:
+            await self.pause()
+        await _import_start()
+        from ..start.handover import Restore
+
+        restore = Restore(folder, self.secrets)
+        try:
+            with explained():
+                await restore.run(source, cold=cold)
+        finally:
+            if restore.supervisor:
+                self.run = self.run and restore.supervisor
+            elif makes_way:
+                await uninterrupted(partial(self.resume, cold=False))
+
+    async def pause(self) -> None:
+        if self.is_throwaway and not self.run:
+            raise SandboxError("a throwaway sandbox can be paused only by whoever started it")
+        if await client.wait_until_ready(self.folder):
+            await client.pause(self.folder)
+        elif not self.folder.is_paused():
+            raise self.folder.not_running()
+        elif self.folder.waking():
+            await in_thread(partial(snapshots.keep_paused, self.folder))
+
+    async def resume(self, *, cold: bool) -> None:
+        folder, request = (
+            self.folder,
+            Request({"cold": cold}, resume_only=True, secrets=self.secrets),
+        )
+        while not await client.wait_until_ready(folder):
+            folder.require()
+            is_anothers = self.is_throwaway and not self.run
+            if is_anothers or not (folder.paused.exists() or folder.in_use()):
+                raise NotRunning(f"sandbox {self.name!r} is not paused")
+            with explained(), suppress(AlreadyRunning):
+                await _start(folder, request)
+                self.run = self.run and (folder.origin() or self.run)
+
+    async def extend(self, lifetime: float | None, idle_timeout: float | None) -> None:
+        await self._require_running()
+        await client.send(self.folder, Extend(lifetime, idle_timeout), "could not be extended")
+
+    async def expire(self, seconds: float, *, pause: bool) -> None:
+        await client.require_running(self.folder)
+        await client.send(self.folder, Expire(seconds, pause), "took no timeout")
+
+    async def change_rules(self, add: Sequence[str | Rule], remove: Sequence[str]) -> None:
+        await client.change_rules(self.folder, add, remove)
+
+    async def set_rules(self, allow: Sequence[Rule]) -> None:
+        await client.require_running(self.folder)
+        if (before := client.config_of(self.folder).allow) != list(allow):
+            rules.require_gateway()
+            dropped = {rule.name for rule in before} - {rule.name for rule in allow}
+            change = ChangeAnyRules(list(allow), sorted(dropped))
+            await client.send(self.folder, change, "could not change its rules")
+
+    async def egress_log(self) -> builtins.list[EgressRecord]:
+        await client.update_egress_log(self.folder)
+        records = await in_thread(partial(egress_log.read, self.folder.egress_log))
+        self._check_not_replaced()
+        return records
+
+    async def console(self) -> bytes:
+        return await in_thread(self.folder.console)
+
+    async def export(self, path: Path) -> None:
+        folder = self.folder
+        with explained():
+            async with threaded(atomic_write(path)) as draft:
+                booted = None
+                await self.wake()
+                if not await client.wait_until_ready(folder):
+                    if folder.paused.exists() or not folder.config():
+                        raise folder.not_running()
+                    booted = await _start(folder, Request({}, purpose="bare"))
+                try:
+                    async with AsyncGuest(self.address) as guest:
+                        self.prepare_client(guest)
+                        await internal.export(guest, draft)
+                finally:
+                    if booted:
+                        await uninterrupted(partial(client.stop, folder, force=False, only=booted))
+
+    async def stop(self, *, force: bool) -> None:
+        if self.is_throwaway:  # No one will read its disk again, so it need not be clean.
+            await uninterrupted(self.remove)
+            return
+        self._check_not_replaced()
+        await client.stop(self.folder, force=force)
+        while self.folder.is_paused():
+            with suppress(AlreadyRunning, NotRunning):  # Someone else was quicker.
+                await (in_thread(self._discard_memory) if force else self._resume_to_stop())
+            await client.stop(self.folder, force=force)
+
+    async def stop_own_run(self) -> None:
+        if (waking := self.folder.waking()) and waking.origin == self.run:
+            await self.stop(force=False)
+            return
+        pid, is_ours = self.folder.supervisor_pid(), self.folder.origin() == self.run
+        await client.stop(self.folder, force=False, only=pid if is_ours and pid else self.run)
+
+    async def remove(self, *, force: bool = True) -> None:
+        self._check_not_replaced()
+        await (client.remove(self.folder) if force else in_thread(self.folder.remove))
+
+    async def assign(self, name: str | None, given: VmOptions) -> Handle:
+        from ..start.handover import assign
+
+        with explained():
+            folder = await assign(self.folder, name, given, self.secrets)
+        if name is None:
+            return self
+        named = LocalHandle(folder, self.run)
+        named.secrets = self.secrets
+        return named
+
+    async def _require_running(self) -> None:
+        await self.wake()
+        await client.require_running(self.folder)
+
+    def _check_not_replaced(self) -> None:
+        """For the calls that have nothing to do, and so succeed, if the sandbox is simply gone."""
+        if self.folder.path.exists():
+            self.folder.require()
+
+    async def _resume_to_stop(self) -> None:
+        with explained():
+            await _start(self.folder, Request({}, resume_only=True, purpose="stop"))
+
+    def _discard_memory(self) -> None:
+        with self.folder.locked(), suppress(FileNotFoundError):
+            snapshots.remove(self.folder.paused)
+
+
+async def _start_or_join(start: Start, saved: Path | None) -> LocalHandle:
+    snapshot = start.options.get("snapshot")
+    source = saved if snapshot is None else snapshots.existing(snapshot)
+    request = Request(
+        start.options, source, start.exist_ok, secrets=start.secrets, on_hold=start.on_hold
+    )
+    while True:
+        try:
+            folder = Folder.named(start.name)
+            return LocalHandle(folder, await _start(folder, request))
+        except AlreadyRunning:
+            if not start.exist_ok:
+                raise
+        with suppress(NoSuchSandbox):
+            if await client.wait_until_ready(folder := Folder.existing(folder.name)):
+                return LocalHandle(folder)
+
+
+def _can_wake(folder: Folder, *, is_owner: bool = False) -> bool:
+    return (is_owner or not folder.is_throwaway) and bool(folder.waking())
+
+
+async def _start(folder: Folder, request: Request) -> int:
+    await _import_start()
+    from ..start.run import start
+
+    return await start(folder, request)
+
+
+async def _import_start() -> None:
+    """It brings in the builder, which takes long to import, and which joining does not need."""
+    await in_thread(partial(import_module, "keelvm.start.handover"))

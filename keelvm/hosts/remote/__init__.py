@@ -1,0 +1,1 @@
+"""Another machine as a host. Nothing here needs Linux."""

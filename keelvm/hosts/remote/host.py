@@ -1,0 +1,265 @@
+"""A server as a host, and a sandbox on it."""
+
+import builtins
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote, urlencode
+
+import anyio
+
+from keelvm_build.host.files import atomic_write
+from vsock_rpc import AsyncGuest, internal
+from vsock_rpc.internal import Address, Server, uninterrupted
+
+from ...config import labels as label_rules
+from ...config import rulefiles
+from ...config.generated import VmOptions
+from ...config.rules import Rule
+from ...egress.log import EgressRecord
+from ...errors import HostLost, SandboxError, SandboxRemoved
+from ...home import check_name
+from ...home.listing import SandboxInfo, SnapshotInfo
+from ...tasks import threaded
+from ..base import Handle, Host, Start, explained
+from . import leases, options, protocol
+from .calls import PATIENCE, Caller, Line, in_own_thread
+from .options import Encoded
+from .protocol import Call
+
+_POLL = 5.0
+_BRIEFLY = 2.0  # For a call whose work the end of a lease would do too.
+
+
+def throwaway_name() -> str:
+    return f"tmp-{os.urandom(6).hex()}"
+
+
+class RemoteHost(Host):
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self.caller = Caller(server)
+
+    @classmethod
+    def at(cls, url: str) -> Self:
+        with explained():
+            server, path = Server.parse(url)
+        if path.strip("/"):
+            raise SandboxError(f"a host's URL has no path, so it is just {server}")
+        return cls(server)
+
+    async def call(self, *arguments: Any, **keywords: Any) -> Any:
+        """As `Caller.call`. A cancel hangs up, at which the server undoes a start or a fork."""
+        line = Line()
+        try:
+            with explained():
+                call = partial(self.caller.call, *arguments, **keywords, line=line)
+                return await in_own_thread(call)
+        except anyio.get_cancelled_exc_class():
+            line.cut()
+            raise
+
+    async def start(
+        self, request: Start, encoded: Encoded | None = None, *, throwaway: str | None = None
+    ) -> "RemoteHandle":
+        """A cluster has the options `encoded` already, and has chosen a `throwaway`'s name."""
+        name = (throwaway or throwaway_name()) if request.name is None else check_name(request.name)
+        encoded = encoded or await options.for_start(self, request)
+        for digest, path in encoded.sources.items():
+            if not await self.call("GET", f"/files/{digest}/exists"):
+                await self.call("PUT", f"/files/{digest}", path)
+        secrets = options.secret_values(request.options, request.secrets)
+        call = Call(
+            options=encoded.options,
+            secrets=dict(secrets),
+            exist_ok=request.exist_ok,
+            on_hold=request.on_hold,
+        )
+        throwaways = [name] if protocol.THROWAWAY.fullmatch(name) else []
+        [handle] = await self.make(f"/sandboxes/{name}/start", call, throwaways)
+        handle.secrets = secrets
+        return handle
+
+    async def make(
+        self, path: str, call: Call, throwaways: Sequence[str]
+    ) -> builtins.list["RemoteHandle"]:
+        """A call that starts sandboxes. If we give up on it, their leases end the throwaways."""
+        for name in throwaways:
+            leases.hold(self.server, name, is_started=False)
+        try:
+            made = await self.call("POST", path, call, list[protocol.Sandbox])
+        except BaseException:
+            for name in throwaways:
+                leases.drop(self.server, name)
+            raise
+        for name in throwaways:
+            leases.hold(self.server, name, is_started=True)
+        return [RemoteHandle(self, one) for one in made]
+
+    async def connect(self, name: str, *, stopped_ok: bool) -> "RemoteHandle":
+        path, call = f"/sandboxes/{quote(name, safe='')}/connect", Call(stopped_ok=stopped_ok)
+        return RemoteHandle(self, await self.call("POST", path, call, protocol.Sandbox))
+
+    async def list(self, labels: Mapping[str, str | None]) -> builtins.list[SandboxInfo]:
+        found = await self.call("GET", "/sandboxes", None, builtins.list[SandboxInfo])
+        return [info for info in found if label_rules.match(info.labels, labels)]
+
+    async def list_snapshots(self) -> builtins.list[SnapshotInfo]:
+        return [*await self.call("GET", "/snapshots", None, builtins.list[SnapshotInfo])]
+
+    async def remove_snapshot(self, name: str) -> None:
+        await self.call("DELETE", f"/snapshots/{check_name(name)}")
+
+    async def export_snapshot(self, name: str, path: Path) -> None:
+        await self.download(f"/snapshots/{check_name(name)}/archive", path)
+
+    async def import_snapshot(self, path: Path, name: str | None) -> str:
+        await self.call("GET", "/snapshots/import")  # A refusal should not wait for the upload.
+        query = urlencode({"name": name} if name else {})
+        return str(await self.call("POST", f"/snapshots/import?{query}", path, str))
+
+    async def download(self, source: str, path: Path) -> None:
+        with explained():
+            async with threaded(atomic_write(path)) as draft:
+                draft.touch(0o600)
+                await self.call("GET", source, into=draft)
+
+
+class RemoteHandle(Handle):
+    def __init__(self, host: RemoteHost, known: protocol.Sandbox) -> None:
+        self.host = host
+        self.name, self.identity, self.run = known.name, known.identity, known.run
+        self.has_docker = known.has_docker
+        self.is_throwaway = bool(protocol.THROWAWAY.fullmatch(known.name))
+        self._path = f"/sandboxes/{quote(known.name, safe='')}"
+        self._query = urlencode({"identity": known.identity or ""})
+        self.address = Address(
+            "firecracker", f"{protocol.PREFIX}{self._path}/wire?{self._query}", host.server
+        )
+        self._saves = 0
+
+    def prepare_client(self, guest: AsyncGuest) -> None:
+        internal.tolerate_silence(guest, lambda: self._saves > 0)
+
+    def for_others(self) -> Handle:
+        other = copy.copy(self)
+        other.run, other.secrets, other._saves = None, {}, 0
+        return other
+
+    async def describe(self) -> SandboxInfo | None:
+        with suppress(SandboxRemoved):
+            info: SandboxInfo | None = await self._post("describe", Call(), SandboxInfo | None)
+            return info
+        return None
+
+    async def is_running(self) -> bool:
+        with suppress(SandboxRemoved):
+            return bool(await self._post("is-running", Call()))
+        return False
+
+    async def wait_for_end(self) -> None:
+        with suppress(HostLost):
+            while await self.is_running():  # noqa: ASYNC110
+                await anyio.sleep(_POLL)
+
+    async def wake(self) -> bool:
+        return bool(await self._post("wake", Call()))
+
+    async def snapshot(self, name: str, *, replace: bool = False) -> None:
+        self._saves += 1
+        try:
+            await self._post("snapshot", Call(name=check_name(name), replace=replace))
+        finally:
+            self._saves -= 1
+
+    async def fork(self, names: Sequence[str | None]) -> builtins.list[Handle]:
+        chosen = [throwaway_name() if name is None else check_name(name) for name in names]
+        throwaways = [name for name in chosen if protocol.THROWAWAY.fullmatch(name)]
+        self._saves += 1
+        try:
+            copies = await self.host.make(
+                f"{self._path}/fork", self._signed(Call(names=chosen)), throwaways
+            )
+        finally:
+            self._saves -= 1
+        for one in copies:
+            one.secrets = self.secrets
+        return [*copies]
+
+    async def restore(self, snapshot: str, *, cold: bool) -> None:
+        self.run = await self._post("restore", Call(name=snapshot, cold=cold))
+
+    async def pause(self) -> None:
+        await self._post("pause", Call())
+
+    async def resume(self, *, cold: bool) -> None:
+        self.run = await self._post("resume", Call(cold=cold))
+
+    async def extend(self, lifetime: float | None, idle_timeout: float | None) -> None:
+        await self._post("extend", Call(lifetime=lifetime, idle_timeout=idle_timeout))
+
+    async def expire(self, seconds: float, *, pause: bool) -> None:
+        await self._post("expire", Call(lifetime=max(seconds, 0), pause=pause))
+
+    async def change_rules(self, add: Sequence[str | Rule], remove: Sequence[str]) -> None:
+        def parse() -> Call:
+            return Call(rules=rulefiles.parse_rules(add), names=rulefiles.parse_all(remove, str))
+
+        await self._post("change-rules", await in_own_thread(parse))
+
+    async def set_rules(self, allow: Sequence[Rule]) -> None:
+        await self._post("set-rules", Call(rules=list(allow)))
+
+    async def egress_log(self) -> builtins.list[EgressRecord]:
+        return [*await self._post("egress-log", Call(), list[EgressRecord])]
+
+    async def console(self) -> bytes:
+        return bytes(await self._post("console", Call(), bytes))
+
+    async def export(self, path: Path) -> None:
+        await self.host.download(f"{self._path}/root?{self._query}", path)
+
+    async def stop(self, *, force: bool) -> None:
+        if not self.is_throwaway:
+            await self._post("stop", Call(force=force))
+            return
+        with suppress(*[HostLost] * bool(self.run)):
+            await uninterrupted(partial(self._remove, force=True, patience=_BRIEFLY))
+
+    async def stop_own_run(self) -> None:
+        with suppress(SandboxRemoved):
+            await self._post("stop-own-run", Call())
+
+    async def remove(self, *, force: bool = True) -> None:
+        await self._remove(force=force, patience=PATIENCE)
+
+    async def assign(self, name: str | None, given: VmOptions) -> Handle:
+        self.secrets = options.secret_values(given, self.secrets)
+        call = Call(name=name, options=options.encode(given).options)
+        known = await self._post("assign", call, protocol.Sandbox)
+        if name is None:
+            return self
+        leases.drop(self.host.server, self.name)
+        named = RemoteHandle(self.host, known)
+        named.secrets = self.secrets
+        return named
+
+    async def _remove(self, *, force: bool, patience: float) -> None:
+        try:
+            await self._post("remove", Call(force=force), patience=patience)
+        finally:
+            if force:
+                leases.drop(self.host.server, self.name)
+
+    async def _post(self, verb: str, call: Call, kind: Any = Any, **keywords: Any) -> Any:
+        return await self.host.call(
+            "POST", f"{self._path}/{verb}", self._signed(call), kind, **keywords
+        )
+
+    def _signed(self, call: Call) -> Call:
+        call.identity, call.run, call.secrets = self.identity, self.run, dict(self.secrets)
+        return call

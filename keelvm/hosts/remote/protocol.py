@@ -1,0 +1,104 @@
+"""The messages of keelvm's own HTTP API. docs/remote.md has its routes."""
+
+import errno
+import re
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+import vsock_rpc
+
+from ... import errors
+from ...config.rules import MAX_RULES, Rule
+from ...supervisor.client import NoAnswer
+
+PREFIX = "/keelvm/v1"
+LEASE = 30  # Seconds for which a throwaway outlives the last word of its client.
+THROWAWAY = re.compile(r"tmp-[0-9a-f]{12}")  # To the server, it is a named one with a lease.
+
+Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Rules = Annotated[list[Rule], Meta(max_length=MAX_RULES)]
+Seconds = Annotated[float, Meta(ge=0, le=10**9)]
+
+
+class Options(Struct, kw_only=True, omit_defaults=True):
+    plain: dict[str, Any] = {}  # As `Sandbox.start` takes them.
+    files: dict[str, list[Digest]] = {}  # The options that name files, which have been uploaded.
+    allow: Rules | None = None
+    secrets: list[str] | None = None  # Each is NAME@HOST.
+
+
+class Call(Struct, kw_only=True, omit_defaults=True):
+    """The body of every POST on a sandbox. Each verb reads the fields that it needs."""
+
+    identity: str | None = None
+    run: int | None = None
+    secrets: dict[str, str] = {}
+    options: Options | None = None
+    exist_ok: bool = False
+    on_hold: bool = False
+    stopped_ok: bool = False
+    name: str | None = None  # Of a snapshot, or the sandbox's new one.
+    names: Annotated[list[str], Meta(max_length=MAX_RULES)] = []
+    replace: bool = False
+    cold: bool = False
+    force: bool = False
+    pause: bool = False
+    lifetime: Seconds | None = None
+    idle_timeout: Seconds | None = None
+    rules: Rules = []
+
+
+class Sandbox(Struct, kw_only=True):
+    """What it takes to make further calls on one."""
+
+    name: str
+    identity: str | None
+    run: int | None = None
+    has_docker: bool = False
+
+
+class Failure(Struct):
+    kind: str
+    message: str
+    errno: int | None = None
+
+
+class Leases(Struct):
+    names: Annotated[list[str], Meta(max_length=100_000)]
+
+
+# Each with its status. A class comes before those that it derives from.
+_KINDS: dict[type[Exception], int] = {
+    errors.SandboxRemoved: 410,
+    errors.NoSuchSandbox: 404,
+    errors.NoSuchSnapshot: 404,
+    errors.AlreadyRunning: 409,
+    errors.NotRunning: 409,
+    errors.CannotRestore: 409,
+    errors.BootError: 500,
+    errors.HostLost: 504,
+    NoAnswer: 409,
+    errors.SandboxError: 400,
+    vsock_rpc.GuestLost: 504,
+    vsock_rpc.GuestError: 500,
+    TypeError: 400,
+    OSError: 500,
+}
+
+
+def to_failure(error: Exception) -> tuple[int, Failure] | None:
+    """With its status. None for an error that no caller expects."""
+    for kind, status in _KINDS.items():
+        if isinstance(error, kind):
+            text = (error.strerror if isinstance(error, OSError) else None) or str(error)
+            message = text.encode(errors="backslashreplace").decode()
+            return status, Failure(kind.__name__, message, getattr(error, "errno", None))
+    return None
+
+
+def from_failure(failure: Failure) -> Exception:
+    if failure.kind == OSError.__name__:
+        return OSError(failure.errno or errno.EIO, f"on the server: {failure.message}")
+    found = (kind for kind in _KINDS if kind.__name__ == failure.kind)
+    return next(found, errors.SandboxError)(failure.message)

@@ -1,0 +1,1 @@
+"""keelvm's own HTTP API, which `keelvm.hosts.remote` calls."""

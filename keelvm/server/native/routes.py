@@ -1,0 +1,260 @@
+"""The API's routes. All but `health` want the key."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from pathlib import Path
+
+import msgspec
+from anyio.abc import TaskGroup
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import FileResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from keelvm_build.host import locks
+from keelvm_build.host.tools import BuildError
+from vsock_rpc import __version__
+from vsock_rpc.internal import helper_tasks, in_thread
+
+from ...errors import SandboxError
+from ...home import store
+from ...hosts.base import Host
+from ...hosts.remote import protocol
+from ...hosts.remote.protocol import Call, Digest, Failure, Leases
+from ...tasks import threaded
+from .. import keys, metrics, uploads
+from ..admission import Admission
+from ..errors import ApiError
+from .answers import RETRY, Answer, Answers
+from .policy import Permissions, Policy
+from .throwaways import Throwaways
+from .verbs import READING, Verbs
+
+log = logging.getLogger("keelvm")
+
+MAX_MESSAGE = 16 << 20
+
+_SCRATCH = ".scratch-"
+
+Handler = Callable[[Request], Awaitable[object]]
+
+
+class Api:
+    """It keeps its leases and answers in `folder`, and its tasks run in `group`."""
+
+    def __init__(
+        self,
+        host: Host,
+        permissions: Permissions,
+        admission: Admission,
+        folder: Path,
+        group: TaskGroup,
+    ) -> None:
+        self._host, self._permissions, self._folder = host, permissions, folder
+        self._answers = Answers(folder / "answers", group)
+        self.throwaways = Throwaways(host, folder / "leases")
+        self.verbs = Verbs(host, Policy(permissions), admission, self.throwaways)
+        group.start_soon(self._count_running, admission)
+        for name in self.throwaways.held:
+            group.start_soon(self._take_over, name)
+        locks.drop_unheld(folder, _SCRATCH)
+        group.start_soon(self.throwaways.expiry.run)
+        group.start_soon(self._answers.forget_old)
+
+    def routes(self, key: str) -> list[Route]:
+        async def guarded(handler: Handler, request: Request) -> Response:
+            try:
+                keys.check(request.headers, key)
+                result = await handler(request)
+            except Exception as error:
+                return _response(_refusal(error))
+            except asyncio.CancelledError:  # By uvicorn, which would answer 500.
+                return _response((RETRY, _encode(Failure("HostLost", "The server is stopping"))))
+            return result if isinstance(result, Response) else _response((200, _encode(result)))
+
+        table: list[tuple[str, str, Handler]] = [
+            ("GET", "/sandboxes", lambda _: self._host.list({})),
+            ("POST", "/sandboxes/{name}/{verb}", self._post),
+            ("GET", "/sandboxes/{name}/root", self._export_root),
+            ("POST", "/leases", self._renew),
+            ("GET", "/snapshots", lambda _: self._host.list_snapshots()),
+            ("GET POST", "/snapshots/import", self._import_snapshot),
+            ("DELETE", "/snapshots/{name}", self._remove_snapshot),
+            ("GET", "/snapshots/{name}/archive", self._export_snapshot),
+            ("GET", "/files/{digest}/exists", self._has_file),
+            ("PUT", "/files/{digest}", self._put_file),
+            ("GET", "/files/{digest}", self._get_file),
+        ]
+        return [
+            Route(protocol.PREFIX + path, partial(guarded, handler), methods=methods.split())
+            for methods, path, handler in table
+        ]
+
+    async def _count_running(self, admission: Admission) -> None:
+        for info in await self._host.list({}):
+            admission.count(info.name)
+
+    async def _take_over(self, name: str) -> None:
+        with suppress(SandboxError):
+            await self._host.keep_alive(name)
+
+    async def _post(self, request: Request) -> Response:
+        name, verb = request.path_params["name"], request.path_params["verb"]
+        call = msgspec.json.decode(await _body(request), type=Call)
+
+        async def work(is_repeat: bool) -> object:
+            async def cancel_at_hang_up() -> None:
+                await request.receive()  # After the body, there is only that message.
+                group.cancel_scope.cancel()
+
+            async with helper_tasks() as group:
+                if verb in ("start", "fork"):
+                    group.start_soon(cancel_at_hang_up)
+                return await self.verbs.do(name, verb, call, is_repeat=is_repeat)
+            raise ClientDisconnect
+
+        answer = await self._once(request, work, keep=verb not in READING)
+        # A word that is no verb must not become a label.
+        is_verb = answer.status_code < 300 or verb in ("start", "fork", "snapshot", "restore")
+        metrics.CALLS.labels(verb if is_verb else "other", answer.status_code).inc()
+        return answer
+
+    async def _once(
+        self, request: Request, work: Callable[[bool], Awaitable[object]], *, keep: bool = True
+    ) -> Response:
+        async def attempt(is_repeat: bool) -> Answer:
+            try:
+                return 200, _encode(await work(is_repeat))
+            except ClientDisconnect:  # Its repeat must start afresh.
+                return RETRY, b""
+            except Exception as error:
+                return _refusal(error)
+
+        key = request.headers.get("idempotency-key") if keep else None
+        return _response(await self._answers.once(key, attempt))
+
+    async def _renew(self, request: Request) -> Leases:
+        return Leases(
+            self.throwaways.renew(msgspec.json.decode(await _body(request), type=Leases).names)
+        )
+
+    async def _remove_snapshot(self, request: Request) -> Response:
+        return await self._once(
+            request, lambda _: self._host.remove_snapshot(request.path_params["name"])
+        )
+
+    async def _export_root(self, request: Request) -> Response:
+        handle = await self.verbs.find(
+            request.path_params["name"], request.query_params.get("identity")
+        )
+        return await self._file_from(handle.export)
+
+    async def _export_snapshot(self, request: Request) -> Response:
+        return await self._file_from(
+            partial(self._host.export_snapshot, request.path_params["name"])
+        )
+
+    async def _import_snapshot(self, request: Request) -> Response | None:
+        """A GET only says whether a POST is allowed."""
+        if not (self._permissions.imports or self._permissions.everything):
+            raise ApiError(
+                403, "The server takes no snapshots: its operator can pass --allow-import"
+            )
+
+        async def work(is_repeat: bool) -> str:
+            async with threaded(locks.held_folder(self._folder, _SCRATCH)) as scratch:
+                await uploads.receive(request, scratch / "archive")
+                return await self._host.import_snapshot(
+                    scratch / "archive", request.query_params.get("name")
+                )
+
+        return await self._once(request, work) if request.method == "POST" else None
+
+    async def _has_file(self, request: Request) -> bool:
+        return store.path(_digest(request)).exists()
+
+    async def _put_file(self, request: Request) -> None:
+        digest = _digest(request)
+        async with threaded(locks.held_folder(self._folder, _SCRATCH)) as scratch:
+            if await uploads.receive(request, scratch / "file") != digest:
+                raise ApiError(400, "The file does not have that digest. Has it just changed?")
+            await in_thread(partial(store.adopt, scratch / "file", digest))
+
+    async def _get_file(self, request: Request) -> Response:
+        """For the other nodes of a cluster."""
+        if not (self._permissions.everything and (path := store.path(_digest(request))).exists()):
+            raise ApiError(404, "There is no such file")
+        return _File(path, AsyncExitStack())
+
+    async def _file_from(self, write: Callable[[Path], Awaitable[None]]) -> Response:
+        async with AsyncExitStack() as stack:
+            scratch = await stack.enter_async_context(
+                threaded(locks.held_folder(self._folder, _SCRATCH))
+            )
+            # A write locks the file's folder for a moment, and `scratch` is locked already.
+            (path := scratch / "out/file").parent.mkdir()
+            await write(path)
+            return _File(path, stack.pop_all())
+
+
+def monitoring(host: Host, key: str) -> list[Route]:
+    """These are served with either API."""
+
+    async def health(request: Request) -> Response:
+        return _response((200, _encode({"version": __version__})))
+
+    async def page(request: Request) -> Response:
+        try:
+            keys.check(request.headers, key)
+            return await metrics.page(host)
+        except Exception as error:
+            return _response(_refusal(error))
+
+    return [Route(f"{protocol.PREFIX}/health", health), Route("/metrics", page)]
+
+
+class _File(FileResponse):
+    chunk_size = 1 << 20
+
+    def __init__(self, path: Path, afterwards: AsyncExitStack) -> None:
+        super().__init__(path, media_type="application/octet-stream")
+        self._afterwards = afterwards
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._afterwards:
+            await super().__call__(scope, receive, send)
+
+
+async def _body(request: Request) -> bytes:
+    data = bytearray()
+    async for piece in request.stream():
+        data += piece
+        if len(data) > MAX_MESSAGE:
+            raise ApiError(413, f"A message may have {MAX_MESSAGE >> 20} MiB")
+    return bytes(data) or b"{}"
+
+
+def _digest(request: Request) -> str:
+    return str(msgspec.convert(request.path_params["digest"], Digest))
+
+
+def _encode(value: object) -> bytes:
+    return msgspec.json.encode(value)
+
+
+def _response(answer: Answer) -> Response:
+    return Response(answer[1], answer[0], media_type="application/json")
+
+
+def _refusal(error: Exception) -> Answer:
+    if isinstance(error, ApiError):
+        return error.status, _encode(Failure("SandboxError", error.message))
+    if found := protocol.to_failure(error):
+        return found[0], _encode(found[1])
+    if isinstance(error, ValueError | ClientDisconnect | BuildError):
+        return 400, _encode(Failure("SandboxError", str(error)))
+    log.error("a request failed", exc_info=error)
+    return 500, _encode(Failure("SandboxError", f"internal error: {error!r}"))
