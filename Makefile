@@ -11,7 +11,9 @@ APT_TESTS := bc bison chromium curl flex gcc git gpg gpg-agent iproute2 libc6-de
 # Debian's npm would replace a Node from elsewhere.
 APT_TESTS += $(if $(shell command -v npm),,npm)
 # Each has an environment of its own, since they are heavy and may conflict.
-FRAMEWORKS := mcp inspect pydantic-ai deepagents
+FRAMEWORKS := mcp inspect pydantic-ai deepagents ray
+TESTED_WITH_deepagents := langchain-tests
+TESTED_WITH_ray := e2b==2.68.0
 LOCKS := qemu_tests/integrations
 
 .PHONY: demo test test-slow test-huge bench soak lint generate setup lock
@@ -86,6 +88,6 @@ lock:
 	$(MAKE) $(FRAMEWORKS:%=lock-%)
 
 lock-%:
-	echo editables hatchling pytest pytest-timeout $(if $(filter deepagents,$*),langchain-tests) | tr ' ' '\n' | \
+	echo editables hatchling pytest pytest-timeout $(TESTED_WITH_$*) | tr ' ' '\n' | \
 	    uv pip compile --quiet --upgrade --extra $* --extra gateway --python-version 3.11 --no-header \
 	    --no-annotate pyproject.toml - --output-file $(LOCKS)/$*.lock
