@@ -107,9 +107,13 @@ def add_top(folder: Path) -> Path:
     new, draft = below.with_name(f"{_number(below) + 1}.qcow2"), folder / _DRAFT
     size = str(files[0].stat().st_size)
     layout = _LAYOUT if len(files) + 1 < MAX_DEPTH else _LAST_LAYOUT
-    _qemu_img("create", "-f", "qcow2", "-o", layout, *_resting_on(below), draft, size)
-    sync(draft)
-    draft.rename(new)
+    try:
+        _qemu_img("create", "-f", "qcow2", "-o", layout, *_resting_on(below), draft, size)
+        sync(draft)
+        draft.rename(new)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
     sync(new.parent)
     return new
 

@@ -64,12 +64,8 @@ def many(report, scratch):
         while len(boxes) < count:
             list(threads.map(start, range(min(SAMPLE, count - len(boxes)))))
             due = boxes[fill.paused : max(0, len(boxes) - RUNNING)]
-            list(threads.map(pause, due))
+            list(threads.map(Sandbox.pause, due))
             fill.paused += len(due)
-
-    def pause(box):
-        with Sandbox.connect(box.name, host=server.url) as again:
-            again.pause()
 
     fill.paused = 0
     with (
