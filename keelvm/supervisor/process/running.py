@@ -33,7 +33,7 @@ from ..protocol import DONE, READY, Assign, ChangeRules, ControlRequest, Launch,
 from . import booting, console, endpoint, publishing
 from .lifespan import Lifespan
 from .refusals import RefusalLog
-from .saving import CannotContinue, Saver
+from .saving import CannotContinue, Saver, insist
 from .space import SpaceCheck
 
 if TYPE_CHECKING:
@@ -240,11 +240,14 @@ class Supervisor:
                 await self._refusals.catch_up()
         elif self._run.stopping is not None:
             raise SandboxError("it is stopping")
-        else:
-            if isinstance(request, Assign):
+        elif isinstance(request, Assign):
+            try:
                 await self._assign(request)
-            else:
-                self._lifespan.change(request)
+            finally:  # A restore goes on after a failure here, with its time limit in force.
+                self._run.ends_at = self._lifespan.ends_at
+                await insist(self._save_run_state)
+        else:
+            self._lifespan.change(request)
             self._run.ends_at = self._lifespan.ends_at
             self._save_run_state()
 
@@ -256,7 +259,6 @@ class Supervisor:
         is_rerouted = (config.allow, config.secrets) != (launch.config.allow, launch.config.secrets)
         launch.name, launch.config, launch.secrets = request.name, config, request.secrets
         self._folder = Folder(Path(), launch.name)
-        records.save(self._folder.config_file, config, durable=not self._folder.is_throwaway)
         if self._egress or is_rerouted:
             self._make_egress().update(launch)
         self._run.ports = await publishing.publish(request.ports)
@@ -266,6 +268,8 @@ class Supervisor:
                     await guest.configure(hostname=self._folder.hostname)
                 if is_rerouted:
                     await self._make_egress().join(guest)
+        # Last, so that a full disk costs a restored sandbox neither its rules nor its ports.
+        records.save(self._folder.config_file, config, durable=not self._folder.is_throwaway)
 
     async def _save(self, request: Save) -> None:
         if self._launch.folder_servers:

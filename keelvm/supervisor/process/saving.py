@@ -134,7 +134,7 @@ class Saver:
 
     async def _resume(self) -> None:
         try:
-            await _insist(self._vmm.thaw)
+            await insist(self._vmm.thaw)
         except VmmError as error:
             lost = "its memory and its running jobs are lost, and its disk is kept"
             raise CannotContinue(f"the guest could not go on, so {lost}: {error}") from None
@@ -143,12 +143,12 @@ class Saver:
                 if self._launch.purpose != "bare":
                     await guest.configure()  # Its clock has stood still.
         finally:
-            await _insist(endpoint.admit_clients)
+            await insist(endpoint.admit_clients)
             with suppress(OSError):  # A full disk is the likeliest reason to be here.
-                await _insist(partial(self._set_saving, False))
+                await insist(partial(self._set_saving, False))
 
 
-async def _insist(step: Callable[[], Awaitable[None] | None]) -> None:
+async def insist(step: Callable[[], Awaitable[None] | None]) -> None:
     """For a step without which the guest is of no use. What it lacks may soon be there."""
     for delay in (*_RETRY_DELAYS, None):
         try:
