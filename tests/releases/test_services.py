@@ -42,6 +42,7 @@ def run_service_tests(release, tmp_path, sockets, monkeypatch):
         monkeypatch.setenv("CLIENT_ROOT", str(client.root))
         monkeypatch.setenv("GUEST_ADDRESS", address := f"unix:{sockets}/guest")
         options = ["-q", "--tb=short", "--maxfail=3", f"--basetemp={sockets}/tmp"]
+        options += ["-p", "no:keelvm.integrations.pytest_plugin"]  # A release may not have it.
         with plain_service(guest, address):
             client.python("-m", "pytest", *options, "-m", "not slow and not huge", suite)
 
