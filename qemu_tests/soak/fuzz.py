@@ -26,7 +26,7 @@ with atheris.instrument_imports(include=["vsock_rpc", "initd", "keelvm.vmm.vhost
     from keelvm.vmm.vhost.rings import DeviceError
     from tests import driver
     from vsock_rpc import internal
-    from vsock_rpc.client.transport import connection as host_end
+    from vsock_rpc.client.transport import dialling
     from vsock_rpc.disk.unpack import Destination, Unpacker
     from vsock_rpc.wire import base, files, frames, jobs
 
@@ -150,7 +150,7 @@ def host_frames(data):
         finally:
             await internal.disconnect(guest)
 
-    host_end.Socket = Socket
+    dialling.Socket = Socket
     LOOP.run_until_complete(call())
 
 
