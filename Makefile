@@ -26,7 +26,7 @@ test: setup test-packages
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow and not huge"
 
 test-slow: setup test-packages
-	$(BIN)/pytest -n 2 --dist loadgroup -rs -m slow
+	$(BIN)/pytest -n 2 --dist loadgroup -rs -m "slow and not huge"
 
 test-huge: setup test-packages
 	$(BIN)/pytest -n 2 --dist loadgroup -m huge

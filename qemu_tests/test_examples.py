@@ -31,6 +31,7 @@ def test_agent_box_stops_when_idle_and_goes_on_with_its_work():
     box.remove()
 
 
+@pytest.mark.huge
 def test_desktop_box_starts_with_the_last_machines_memory_and_cookies(tmp_path):
     (tmp_path / "system.sqfs").symlink_to(systemd_image_file())
     earlier = """git init -q -b main first; cd first; mkdir visits; touch visits/1.md

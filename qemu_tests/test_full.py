@@ -93,7 +93,7 @@ def test_a_disk_with_no_block_and_no_inode_boots_again_and_again(
         box.remove()
 
 
-@pytest.mark.parametrize("memory", ["192M", pytest.param("1G", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("memory", ["192M", pytest.param("1G", marks=pytest.mark.huge)])
 def test_jobs_run_when_all_that_outlives_them_in_memory_is_full(memory):
     with Sandbox.start(memory=memory, privileged=True) as box:  # So that /dev is writable too.
         for folder in ("/dev/shm", "/run", "/run/lock", "/dev"):

@@ -44,7 +44,9 @@ def install(folder, make):
     subprocess.run([*pip, "-c", ROOT / "requirements.lock", make(folder)], check=True)
 
 
-@pytest.mark.parametrize("make", [make_wheel, make_repository])
+@pytest.mark.parametrize(
+    "make", [make_wheel, pytest.param(make_repository, marks=pytest.mark.huge)]
+)
 def test_an_installed_keelvm_builds_and_runs(make):
     with tempfile.TemporaryDirectory(dir="/tmp") as name:
         folder = Path(name)
@@ -116,7 +118,7 @@ def as_nobody(installed, ranges, *args):
 
 
 @pytest.mark.xdist_group("installed")
-@pytest.mark.parametrize("user", ["nobody", "caller"])
+@pytest.mark.parametrize("user", ["nobody", pytest.param("caller", marks=pytest.mark.huge)])
 def test_a_set_up_script_has_devices_and_leaves_nothing_of_the_host(installed, user):
     (installed / "setup").write_text(SETUP)
     image = installed / ("home/image" if user == "nobody" else "image")

@@ -76,6 +76,7 @@ def test_apt_and_npx_install_and_the_recorded_rules_are_enough(dev, mirror, tmp_
     assert ("trixie/main amd64 Packages" in said, "Err:" in said) == (True, False)
 
 
+@pytest.mark.huge
 def test_through_sudo_apt_asks_nothing_and_pip_overrides_debians_packages(dev):
     # The first brings a dependency, which apt would ask about, and the second uses debconf.
     said = last_lines(
@@ -112,6 +113,7 @@ def test_git_clones(dev, mirror, scheme, port, user, sudo):
     assert (GIT, port, True) in {(r.host, r.port, r.allowed) for r in dev.egress_log()}
 
 
+@pytest.mark.huge
 def test_the_image_has_its_tools_and_pythons_bytecode(dev):
     tools = "cc make patch rg jq unzip xz wget rsync ssh adduser ip file"
     last_lines(dev, f"for tool in {tools}; do command -v $tool; done")
