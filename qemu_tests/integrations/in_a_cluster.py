@@ -76,7 +76,9 @@ class Machines:
 
 @pytest.fixture(scope="module")
 def cluster_machines(tmp_path_factory):
-    return Machines(tmp_path_factory)
+    yield (machines := Machines(tmp_path_factory))
+    ray.shutdown()  # First, since a driver that loses its raylet exits with a failure.
+    machines.ray.shutdown()
 
 
 @pytest.fixture(autouse=True)
