@@ -128,12 +128,16 @@ def test_an_unnamed_sandbox_dies_with_its_owner_and_is_swept(busybox_image):
     assert name not in sandbox_folders()
 
 
-@pytest.mark.parametrize("args", [["run", "true"], ["start", "interrupted"]])
+@pytest.mark.parametrize("args", [["run", "--no-warm", "true"], ["start", "cut", "--memory=333M"]])
 def test_ctrl_c_during_a_boot_leaves_nothing(args):
+    """No other test has that size, so the second boot is that of a guest to keep warm."""
     before = sandbox_folders()
+
+    def booting():
+        return [info.name for info in Sandbox.list() if info.vmm_pid and info.name not in before]
+
     with subprocess.Popen([KEELVM, *args]) as process:
-        [name] = eventually(lambda: sandbox_folders() - before)
-        eventually(lambda: (info := describe(name)) and info.vmm_pid)
+        [name] = eventually(booting)
         pids = processes_of(name)
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 130
