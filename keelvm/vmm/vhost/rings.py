@@ -3,6 +3,7 @@
 import mmap
 import os
 import struct
+import threading
 from typing import NamedTuple
 
 _DESCRIPTOR = struct.Struct("<QIHH")
@@ -51,6 +52,8 @@ class Ring:
         self.call_fd = -1  # The eventfd that interrupts the guest.
         self.running = False
         self._needs_notify = False
+        self._held = threading.Lock()
+        self._held.acquire()
 
     def start(self) -> None:
         if not self.size or self.size & (self.size - 1) or self.size > 32768:
@@ -70,6 +73,7 @@ class Ring:
             return None
         if waiting > self.size:
             raise DeviceError(f"{waiting} buffers are offered on a ring of {self.size}")
+        self._fence()  # What the guest offers is read only after its count of that.
         index = self._head = self._available[2 + self.position % self.size]
         buffers: list[memoryview] = []
         while index < self.size and len(buffers) < self.size:
@@ -90,10 +94,16 @@ class Ring:
         """Publish the buffers that were marked as used, and interrupt the guest."""
         if self._needs_notify:
             self._needs_notify = False
+            self._fence()  # The guest is to see the buffers before their count.
             self._used_head[1] = self.position
-            # Always: to honour the guest's "no interrupt" flag safely takes a memory fence.
+            # Always: to honour the guest's "no interrupt" flag safely takes a full fence.
             if self.call_fd >= 0:
                 os.eventfd_write(self.call_fd, 1)
+
+    def _fence(self) -> None:
+        """Arm's CPUs reorder reads and writes, but not across a release and the next acquire."""
+        self._held.release()
+        self._held.acquire()
 
 
 def scatter(buffers: list[memoryview], *parts: bytes | memoryview) -> None:
