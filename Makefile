@@ -2,21 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Or each of the many short keelvm processes would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
+QEMU := $(if $(filter aarch64,$(shell uname -m)),qemu-system-arm,qemu-system-x86)
 # uidmap lets mmdebstrap build an image without root.
 APT := debian-archive-keyring e2fsprogs fakeroot libarchive-tools mmdebstrap patchelf python3-venv \
-       qemu-system-x86 qemu-utils skopeo squashfs-tools squashfs-tools-ng uidmap zstd
+       $(QEMU) qemu-utils skopeo squashfs-tools squashfs-tools-ng uidmap zstd
 # A compiler for the tuned kernel, and what makes the tests' inputs.
 APT_TESTS := bc bison chromium curl flex gcc git gpg gpg-agent iproute2 libc6-dev libelf-dev \
-             openssh-client rsync strace umoci
+             openssh-client qemu-system-arm qemu-user rsync strace umoci
 # Debian's npm would replace a Node from elsewhere.
 APT_TESTS += $(if $(shell command -v npm),,npm)
 # Each has an environment of its own, since they are heavy and may conflict.
 FRAMEWORKS := mcp inspect pydantic-ai deepagents ray
 TESTED_WITH_deepagents := langchain-tests
 TESTED_WITH_ray := e2b==2.68.0
+ON_ARM64 := services test_core.py test_disk.py test_network.py test_seal.py test_snapshots.py
 LOCKS := qemu_tests/integrations
 
-.PHONY: demo test test-slow test-huge bench soak lint generate setup lock
+.PHONY: demo test test-slow test-huge test-arm64 bench soak lint generate setup lock
 .PHONY: system-packages test-packages test-integrations
 
 demo: setup
@@ -30,6 +32,11 @@ test-slow: setup test-packages
 
 test-huge: setup test-packages
 	$(BIN)/pytest -n 2 --dist loadgroup -m huge
+	$(MAKE) test-arm64
+
+test-arm64: setup test-packages
+	KEELVM_ARCH=arm64 $(BIN)/pytest -n 2 --dist loadgroup -m "not huge" --timeout 3600 $(ARGS) \
+	    $(ON_ARM64:%=qemu_tests/%)
 
 test-integrations: $(FRAMEWORKS:%=test-with-%)
 

@@ -7,7 +7,7 @@ import pytest
 
 from keelvm import Sandbox
 from keelvm_build.kernels import kernel
-from qemu_tests.support import busybox_image_file, make_harness
+from qemu_tests.support import ARCH, busybox_image_file, make_harness
 from tests import remote
 from tests.fixtures import cutter, guest, shaky, sockets  # noqa: F401
 
@@ -47,7 +47,7 @@ def busybox_image():
 @pytest.fixture(scope="session")
 def tuned():
     """For `huge` tests only. As a fixture, since a test's own timeout is shorter than the build."""
-    return kernel.find("tuned").elf
+    return kernel.find("tuned", ARCH).file
 
 
 @pytest.fixture(scope="session")

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from keelvm import Sandbox
 from keelvm.vmm import layers
-from keelvm_build import cache, debian, disks, ext4
+from keelvm_build import architectures, cache, debian, disks, ext4
 from keelvm_build.images import making
 from keelvm_build.images.making import Recipe
 from keelvm_build.kernels import kernel
 from tests.images import unpack_packages
 from tests.support import eventually, sh
+
+ARCH = architectures.choose()  # Of the guests: `make test-arm64` sets KEELVM_ARCH.
 
 
 def make_harness(folder, name, mount, files=(), manifest=""):
@@ -28,30 +30,34 @@ def make_harness(folder, name, mount, files=(), manifest=""):
     return folder / f"{name}.sqfs"
 
 
-def make_busybox_root(folder):
+def make_busybox_root(folder, arch=ARCH):
     """One static program, and no library, /etc or Python for anything to be loaded from."""
     (folder / "bin").mkdir(parents=True)
     with cache.scratch() as scratch:
-        shutil.copy(unpack_packages(scratch, "busybox-static") / "usr/bin/busybox", folder / "bin")
+        unpack_packages(scratch, "busybox-static", arch=arch)
+        shutil.copy(scratch / "usr/bin/busybox", folder / "bin")
     for name in ("sh", "cat", "echo", "sleep", "true"):
         (folder / "bin" / name).symlink_to("busybox")
     return folder
 
 
-def busybox_image_file():
+def busybox_image_file(arch=ARCH):
     def build(into):
         with cache.scratch() as root:
-            making.build(Recipe(str(make_busybox_root(root))), into / "image.sqfs")
+            making.build(Recipe(str(make_busybox_root(root, arch)), arch=arch), into / "image.sqfs")
 
-    return cache.entry("busybox_image", [], build) / "image.sqfs"
+    return cache.entry(arch.entry("busybox_image"), [], build) / "image.sqfs"
 
 
-def debian_image_file(*packages, setup=""):
+def debian_image_file(*packages, setup="", arch=ARCH):
     def build(into):
         (into / "setup").write_text(setup, newline="\r\n")  # As saved on Windows.
-        making.build(Recipe(packages=packages, script=into / "setup"), into / "image.sqfs")
+        making.build(
+            Recipe(packages=packages, script=into / "setup", arch=arch), into / "image.sqfs"
+        )
 
-    return cache.entry(f"image_with_{packages[0]}", [*packages, setup], build) / "image.sqfs"
+    name = arch.entry(f"image_with_{packages[0]}")
+    return cache.entry(name, [*packages, setup], build) / "image.sqfs"
 
 
 def systemd_image_file():
@@ -67,8 +73,8 @@ def kernel_modules(*names):
             for number, (name, code) in enumerate(kernel.modules(root, names).items()):
                 (into / f"{number:02}-{name}.ko").write_bytes(code)
 
-    [package] = debian.files(debian.KERNEL)
-    folder = cache.entry(f"{names[0]}_modules", [package.name, *names], build)
+    [package] = debian.files(debian.KERNEL, arch=ARCH)
+    folder = cache.entry(ARCH.entry(f"{names[0]}_modules"), [package.name, *names], build)
     return {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
 
 

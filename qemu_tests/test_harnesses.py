@@ -12,6 +12,7 @@ import pytest
 import vsock_rpc
 from keelvm import Sandbox, SandboxError
 from keelvm_build import cache, debian
+from keelvm_build.architectures import HOST
 from qemu_tests.support import describe, make_harness
 from tests.support import eventually, keelvm, noise, sh
 
@@ -133,12 +134,12 @@ const fs = require("fs");
 fs.appendFileSync("/root/visits", "%s\\n");
 require("http").createServer((_, out) => out.end(fs.readFileSync("/root/visits"))).listen(3000);
 """
-NODE = """
+NODE = f"""
 path = "usr/bin"
 # Debian's build looks for some of its own modules by an absolute path.
 command = "ln -sfn $PWD/usr/share/nodejs /usr/share/nodejs && exec node server.js"
-env = { LD_LIBRARY_PATH = "/opt/agent/usr/lib/x86_64-linux-gnu" }
-ready = { port = 3000 }
+env = {{ LD_LIBRARY_PATH = "/opt/agent/{HOST.libraries}" }}
+ready = {{ port = 3000 }}
 """
 
 

@@ -53,7 +53,7 @@ def test_an_installed_keelvm_builds_and_runs(make):
         install(folder, make)
         # What takes minutes to fetch is handed over. The runtime is built from what was installed.
         parts = [
-            kernel.debian_kernel().elf,
+            kernel.debian_kernel().file,
             making.base_image(bases.MINIMAL),
             runtime.toolkit() / "usr",
         ]

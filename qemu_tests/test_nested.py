@@ -52,7 +52,7 @@ def make_suite(folder, which, embedded):
     runtime.run_python(["-m", "compileall", "--invalidation-mode=unchecked-hash", "-q", source])
     shutil.copytree(python_packages(), source / "packages")
     ours = kernel.find(which)
-    parts = [ours.elf, busybox_image_file(), *debian.files("libc6")]
+    parts = [ours.file, busybox_image_file(), *debian.files("libc6")]
     parts += [initramfs.initramfs(ours.modules), runtime.toolkit() / "usr"]
     for part in [*parts, runtime.folder()]:
         shutil.copytree(part.parent, source / "cache" / part.parent.name, symlinks=True)

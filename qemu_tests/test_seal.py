@@ -8,7 +8,7 @@ import pytest
 import vsock_rpc
 from keelvm import Sandbox
 from qemu_tests.manual import DOCS
-from qemu_tests.support import debian_image_file, describe, kernel_modules, make_harness
+from qemu_tests.support import ARCH, debian_image_file, describe, kernel_modules, make_harness
 from tests.support import eventually, keelvm, sh
 
 REFUSALS = ("Permission denied", "not permitted", "Read-only", "busy", "No space")
@@ -123,12 +123,13 @@ def test_a_job_that_stops_every_process_cannot_stop_new_jobs_from_being_started(
 
 
 def test_the_kernel_runs_no_helper_of_roots(box):
-    script = """
+    request_key = {"amd64": 249, "arm64": 218}[ARCH.name]
+    script = f"""
         for name in modprobe request-key; do
             printf '#!/bin/sh\\ntouch /helped\\n' > /sbin/$name; chmod +x /sbin/$name
         done
         python3 -c 'import socket; socket.socket(socket.AF_TIPC, socket.SOCK_RDM)'
-        python3 /opt/kit/call syscall 249 user debug:x callout 0
+        python3 /opt/kit/call syscall {request_key} user debug:x callout 0
     """
     assert "not supported" in box.run(script, text=True).stderr
     assert not box.files.exists("/helped")

@@ -7,7 +7,15 @@ import tarfile
 from contextlib import contextmanager, suppress
 
 from keelvm_build import cache, debian
+from keelvm_build.architectures import ALL, HOST
 from tests.support import eventually
+
+[FOREIGN] = [arch for arch in ALL if arch.is_foreign]
+
+
+def program_for(arch):
+    """The header of one."""
+    return b"\x7fELF\x02\x01\x01".ljust(18, b"\0") + arch.elf_machines[0].to_bytes(46, "little")
 
 
 def entry(name, content=None, **fields):
@@ -50,8 +58,8 @@ def oci_layout(folder, layers, *settings):
     return f"oci:{image}"
 
 
-def unpack_packages(into, *names):
-    debian.unpack(list(debian.download(f"{names[0]}_package", names).iterdir()), into)
+def unpack_packages(into, *names, arch=HOST):
+    debian.unpack(list(debian.download(f"{names[0]}_package", names, arch).iterdir()), into)
     return into
 
 

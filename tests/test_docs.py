@@ -61,4 +61,5 @@ def test_no_install_line_expects_keelvm_on_pypi(page):
 def test_the_tutorial_installs_the_same_debian_packages_as_make():
     tutorial = re.search(r"apt install ([^`]*)", (ROOT / "docs/tutorial.md").read_text())[1]
     makefile = re.search(r"(?m)^APT := ((?:.*\\\n)*.*)", (ROOT / "Makefile").read_text())[1]
+    makefile = makefile.replace("$(QEMU)", "qemu-system-x86")
     assert sorted(tutorial.replace("\\", "").split()) == sorted(makefile.replace("\\", "").split())

@@ -9,13 +9,14 @@ import tarfile
 import pytest
 
 from keelvm_build import ext4, rootfs
+from keelvm_build.architectures import HOST
 from keelvm_build.host import tools
 from keelvm_build.host.tools import BuildError
 from keelvm_build.images import containers, making
 from keelvm_build.images.making import Recipe
 from keelvm_build.kernels import kernel
 from tests import images
-from tests.images import entry, hardlink, oci_layout, symlink, tool, write_tar
+from tests.images import FOREIGN, entry, hardlink, oci_layout, program_for, symlink, tool, write_tar
 from tests.support import KEELVM, keelvm, noise
 
 LAYERS = [
@@ -178,12 +179,12 @@ def test_a_truncated_archive_is_named_and_the_old_output_stays(tmp_path, mode, l
 
 
 def test_another_architecture_is_named(tmp_path):
-    oci_layout(tmp_path, [[entry("f", b"")]], "--architecture=arm64")
-    with pytest.raises(BuildError, match="is for linux/arm64"):
+    oci_layout(tmp_path, [[entry("f", b"")]], f"--architecture={FOREIGN.name}")
+    with pytest.raises(BuildError, match=f"the image is for {FOREIGN.name}"):
         build(tmp_path / "layout", tmp_path)
-    arm = b"\x7fELF\x02\x01\x01".ljust(18, b"\0") + b"\xb7\0"
-    entries = [entry("usr/bin/dash", arm), symlink("usr/bin/sh", "dash"), symlink("bin", "usr/bin")]
-    with pytest.raises(BuildError, match="/bin/sh is for arm64"):
+    entries = [entry("usr/bin/mksh", program_for(FOREIGN)), symlink("usr/bin/sh", "mksh")]
+    entries.append(symlink("bin", "usr/bin"))
+    with pytest.raises(BuildError, match=f"/bin/sh in the root is for {FOREIGN.name}"):
         build(write_tar(tmp_path / "tar", entries), tmp_path)
 
 
@@ -281,12 +282,12 @@ def test_a_users_own_keelvm_folder_is_not_replaced(tmp_path):
 
 
 def test_what_a_kernel_lacks_is_named_at_build(tmp_path):
-    elf = kernel.debian_kernel().elf.read_bytes()
+    elf = kernel.debian_kernel().file.read_bytes()
     for content, reason in [
         (elf + b"changed", b"must be built in: CONFIG_VIRTIO_BLK=y, CONFIG_VIRTIO_VSOCKETS=y"),
         (elf.replace(b"Linux version 6.12", b"Linux version 5.10"), b"is Linux 5.10, and 5.19"),
         (elf[: 1 << 20], b"is truncated"),
-        (b"hello", b"not a vmlinux or bzImage for x86-64"),
+        (b"hello", f"not {HOST.kernel_formats} for {HOST.name}".encode()),
     ]:
         (tmp_path / "kernel").write_bytes(content)
         command = [KEELVM, "build", "initramfs", "--kernel", "kernel", "-o", "out"]
@@ -295,6 +296,6 @@ def test_what_a_kernel_lacks_is_named_at_build(tmp_path):
     assert os.listdir(tmp_path) == ["kernel"]
 
 
-def test_debians_bzimage_is_known_and_gets_its_modules(tmp_path):
+def test_debians_packed_kernel_is_known_and_gets_its_modules(tmp_path):
     kernel.debian.unpack(kernel.debian.files(kernel.debian.KERNEL), tmp_path)
     assert kernel.find(next(tmp_path.glob("boot/vmlinuz-*"))) == kernel.debian_kernel()

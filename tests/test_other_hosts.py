@@ -13,6 +13,7 @@ import pytest
 from keelvm.cli.commands import doctor
 from keelvm.home import prune
 from keelvm_build import cache, debian, ext4
+from keelvm_build.architectures import AMD64
 from keelvm_build.host.tools import BuildError
 from keelvm_build.images import bases, making, packages
 from keelvm_build.images.making import Recipe
@@ -74,10 +75,10 @@ def test_a_zstd_without_xz_and_gzip_is_enough(tmp_path, replace, module):
     (tmp_path / "bzImage").write_bytes(header + payload)
     (tmp_path / "cut").write_bytes(header + payload[:-12])
     with pytest.raises(BuildError, match="cut is truncated"):
-        kernel.find(tmp_path / "cut")
+        kernel.find(tmp_path / "cut", AMD64)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernel.drivers, "missing_from", lambda elf: [])
-        assert kernel.find(tmp_path / "bzImage").elf.read_bytes() == elf
+        assert kernel.find(tmp_path / "bzImage", AMD64).file.read_bytes() == elf
 
 
 def test_doctor_tries_the_tools_that_it_finds(replace):
@@ -135,7 +136,7 @@ def archive(monkeypatch):
     """In place of Debian's archive. Like apt, it gives a file the date that it was published."""
     state = {"version": "6.12.1"}
 
-    def bootstrap(options, target, env):
+    def bootstrap(options, target, env, arch):
         if not state["version"]:
             raise BuildError("offline")
         deb = f"{env['KEELVM_INTO']}/linux-image-{state['version']}+deb13_1.deb"

@@ -14,8 +14,9 @@ from keelvm.cli import vm
 from keelvm.home import store
 from keelvm.start.resolve import resolve
 from keelvm_build import cache
+from keelvm_build.architectures import ALL, HOST
 from keelvm_build.host.tools import BuildError
-from tests.images import entry, tool, write_tar
+from tests.images import FOREIGN, entry, tool, write_tar
 from tests.support import keelvm
 
 OCI = "application/vnd.oci.image"
@@ -29,15 +30,24 @@ class Registry(ThreadingHTTPServer):
         self.folder, self.files, self.asked, self.limit = folder, {}, [], 100
         self.reference = f"127.0.0.1:{self.server_port}/app:latest"
 
-    def publish(self, version):
+    def publish(self, version, arch=HOST):
         layer = write_tar(self.folder / "layer", [entry("version", version)]).read_bytes()
         layer = self.add("layer.v1.tar", layer)
         config = {"rootfs": {"type": "layers", "diff_ids": [layer["digest"]]}}
+        config["architecture"] = arch.name
         config = self.add("config.v1+json", json.dumps(config).encode())
         self.files["latest"] = json.dumps(
             {"schemaVersion": 2, "config": config, "layers": [layer]}
         ).encode()
-        self.add("manifest.v1+json", self.files["latest"])
+        return self.add("manifest.v1+json", self.files["latest"])
+
+    def publish_for_each_architecture(self):
+        manifests = [
+            self.publish(a.name.encode(), a) | {"platform": {"os": "linux", "architecture": a.name}}
+            for a in ALL
+        ]
+        self.files["latest"] = json.dumps({"schemaVersion": 2, "manifests": manifests}).encode()
+        self.add("index.v1+json", self.files["latest"])
 
     def add(self, kind, content):
         self.files[digest := f"sha256:{hashlib.sha256(content).hexdigest()}"] = content
@@ -52,7 +62,8 @@ class Handler(BaseHTTPRequestHandler):
             status = 429 if len(self.server.asked) > self.server.limit else 200
         body = self.server.files.get(name, b"") if status == 200 else b""
         self.send_response(status)
-        self.send_header("Content-Type", f"{OCI}.manifest.v1+json")
+        kind = "index" if b'"manifests"' in body else "manifest"
+        self.send_header("Content-Type", f"{OCI}.{kind}.v1+json")
         self.send_header("Content-Length", str(len(body)))
         if status == 429:
             self.send_header("Retry-After", "60")
@@ -160,3 +171,21 @@ def test_a_layer_is_downloaded_once_for_all_images_and_each_tag_is_listed(regist
         "mine": "named",
         registry.reference: "pulled",
     }
+
+
+def test_each_architecture_gets_its_own_image_of_a_tag(registry):
+    registry.publish_for_each_architecture()
+    for arch in (*ALL, *ALL):
+        config = resolve({"image": registry.reference, "arch": arch.name}, None)
+        assert tool("unsquashfs", "-cat", store.path(config.image), "version") == arch.name.encode()
+    listed = json.loads(keelvm("images", "ls", "--json").stdout)
+    assert [(row["name"], row["arch"]) for row in listed] == [
+        (registry.reference, a.name) for a in ALL
+    ]
+    keelvm("images", "rm", registry.reference)
+    assert json.loads(keelvm("images", "ls", "--json").stdout) == []
+
+
+def test_a_tag_without_the_architecture_is_refused(registry):
+    with pytest.raises(BuildError, match=f"is for {HOST.name}, and the guest is {FOREIGN.name}"):
+        resolve({"image": registry.reference, "arch": FOREIGN.name}, None)

@@ -10,6 +10,7 @@ import pytest
 from keelvm import Sandbox, SandboxError
 from keelvm.home import prune, snapshots, store
 from keelvm.home.folders import Folder
+from keelvm.start.resolve import resolve
 from keelvm.vmm import qemu
 from keelvm_build import cache
 from tests.support import keelvm
@@ -78,6 +79,24 @@ def snapshot(name, **changes):
     (path := snapshots.path_of(name)).mkdir()
     (path / "snapshot.json").write_text(json.dumps(SNAPSHOT | changes))
     return path
+
+
+def test_a_record_without_an_architecture_is_amd64s_on_any_host(monkeypatch):
+    monkeypatch.setenv("KEELVM_ARCH", "arm64")
+    saved = snapshots.read(snapshot("saved"))
+    assert resolve({}, sandbox("dev").config()).arch == "amd64"
+    assert (saved.config.arch, saved.machine.arch) == ("amd64", "amd64")
+
+
+def test_an_arm64_machine_keeps_its_hardware():
+    fields = MACHINE | {"arch": "arm64", "machine_type": "virt"}
+    machine = snapshots.read(snapshot("saved", format=2, machine=fields)).machine
+    words = qemu.arguments(machine, 3, 4, 5, restoring=True)
+    assert [word for word in words if word not in shlex.split(HARDWARE)] == [
+        "virt,memory-backend=ram,gic-version=max",
+        "neoverse-n1",
+        "console=ttyAMA0 panic=-1 keelvm.init",
+    ]
 
 
 def test_format_1_reads_and_gives_the_same_hardware():

@@ -8,6 +8,8 @@ import pytest
 from keelvm import CannotRestore, SandboxError
 from keelvm.vmm import accel, choice, qemu
 from keelvm.vmm.machine import Machine
+from keelvm_build.architectures import AMD64, HOST
+from tests.images import FOREIGN
 from tests.support import keelvm
 
 
@@ -37,7 +39,7 @@ def test_auto_takes_firecracker_only_with_kvm(install):
 
 def test_memory_needs_its_series_and_its_cpu(install):
     def check(**changes):
-        fields = {"vmm": "firecracker", "version": "1.15.0", "accel": "kvm"}
+        fields = {"vmm": "firecracker", "version": "1.15.0", "accel": "kvm", "arch": HOST.name}
         fields |= {"host_cpu": accel.host_cpu(), **changes}
         machine = Machine(cpus=1, memory=1, read_only_disks=[], arguments=[], **fields)
         choice.check_restorable(machine, "auto", "auto", "it")
@@ -62,15 +64,17 @@ def install_qemu(tmp_path, monkeypatch):
     def install(version, without=""):
         answers = {
             "--version": f"echo QEMU emulator version {version}",
-            "-machine help": "echo q35 Standard PC",
+            "-machine help": f"echo {HOST.board.type} A machine",
             "-device vhost": "echo vhost-user-vsock-pci options:",
             "-netdev help": "echo user",
-            "-bios": "exit 65",
+            "-bios": f"exit {HOST.board.probe[2]}",
         }
         if without == "-sandbox":
             answers = {without: "echo -sandbox support is not enabled >&2; exit 1"} | answers
         elif without:
-            answers[without] = "echo vhost-user"
+            answers[without] = (
+                "echo vhost-user; exit 1" if without == "-bios" else "echo vhost-user"
+            )
         cases = "".join(f"*'{words}'*) {answer};;\n" for words, answer in answers.items())
         program = tmp_path / f"a qemu, {os.urandom(4).hex()}"
         program.write_text(f'#!/bin/sh\ncase "$*" in\n{cases}esac\n')
@@ -91,6 +95,18 @@ def test_keelvm_qemu_picks_the_program(install_qemu, monkeypatch):
         choice.choose("qemu", "tcg")
 
 
+def test_the_other_architecture_is_only_emulated_by_the_qemu_beside_ours(install, install_qemu):
+    install("1.15.1")
+    beside = install_qemu("9.9.9")
+    beside.rename(beside.with_name(FOREIGN.qemu))
+    install_qemu("8.8.8")
+    assert choice.choose("auto", "auto", FOREIGN) == ("qemu", "9.9.9", "tcg", "")
+    for vmm, asked, name in [("firecracker", "auto", "Firecracker"), ("auto", "kvm", "KVM")]:
+        with pytest.raises(SandboxError, match=f"{name} cannot run an {FOREIGN.name} guest"):
+            choice.choose(vmm, asked, FOREIGN)
+
+
+@pytest.mark.skipif(HOST is not AMD64, reason="no upgrade has been tried with an arm64 machine")
 @pytest.mark.parametrize(
     ("versions", "accelerator", "machine_type"),
     [
@@ -133,7 +149,7 @@ def test_memory_follows_the_tested_upgrades_of_qemu(
         ("10.0.13", "", "ok", "10.0.13"),
         ("6.2.0", "", "problem", "7.2 or later"),
         ("10.0.13", "-sandbox", "problem", "-sandbox"),
-        ("10.0.13", "-machine help", "problem", "q35"),
+        ("10.0.13", "-machine help", "problem", HOST.board.type),
         ("10.0.13", "-device vhost", "problem", "vhost-user-vsock-pci"),
         ("10.0.13", "-bios", "problem", "test guest"),
         ("10.0.13", "-netdev help", "note", "--net nat"),

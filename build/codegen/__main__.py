@@ -3,11 +3,15 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from . import blocking, options
+from . import blocking, options, syscalls
 from .formatting import ROOT
 
 # Each returns its files' text, by their paths from the repository's root.
-GENERATORS: list[Callable[[], Mapping[Path, str]]] = [options.generate, blocking.generate]
+GENERATORS: list[Callable[[], Mapping[Path, str]]] = [
+    options.generate,
+    blocking.generate,
+    syscalls.generate,
+]
 
 
 def main() -> None:

@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import cache
+from .architectures import HOST, Arch
 from .host import namespaces, tools
 from .host.tools import Argument, BuildError
 
 SUITE = "trixie"
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 BOOT_PACKAGES = "Debian_packages"  # The name of their entry in the cache.
+# With these, mmdebstrap runs no program of the new root, and needs no privilege.
+ONLY_EXTRACT = ("--mode=chrootless", "--skip=check/chrootless", "--variant=extract")
 
 KERNEL = "linux-image"
 E2FSCK = "e2fsck-static"
@@ -25,7 +28,7 @@ RUNTIME = (
     "zlib1g",
 )
 # The kernel's package has its version in its name, so the metapackage is asked for it.
-_KERNEL_PACKAGE = "$(apt-cache depends linux-image-cloud-amd64 | sed -n 's/.*Depends: //p')"
+_KERNEL_PACKAGE = "$(apt-cache depends linux-image-cloud-{} | sed -n 's/.*Depends: //p')"
 # Parts of the names of the keys that sign the suite.
 _SIGNERS = (b"(13/trixie)", b"(12/bookworm)")
 _APT_HELPER = "/usr/lib/apt/apt-helper"
@@ -37,9 +40,10 @@ def bootstrap(
     env: dict[str, str] | None = None,
     *,
     mounts: bool = False,
+    arch: Arch = HOST,
 ) -> None:
     """Run mmdebstrap. With `mounts`, programs in the new root have a working /dev and /proc."""
-    command = [*_mmdebstrap(mounts), "--architectures=amd64", *_trust(), *options]
+    command = [*_mmdebstrap(mounts), f"--architectures={arch.name}", *_trust(), *options]
     with tools.explained_by(check_keyring):
         tools.run([*command, SUITE, target, *_sources()], env=env, title="mmdebstrap")
 
@@ -98,7 +102,9 @@ def _has_suite(url: str, suite: str) -> bool:
         return release.exists() and f"Codename: {suite}".encode() in release.read_bytes()
 
 
-def download(title: str, packages: Sequence[str], *, renew: bool = False) -> Path:
+def download(
+    title: str, packages: Sequence[str], arch: Arch = HOST, *, renew: bool = False
+) -> Path:
     """A folder with the .deb files of just these packages, and none that they depend on."""
     # mmdebstrap sets up apt for us, and for that has to be given something small to extract.
     hook = f"""set -e
@@ -106,24 +112,24 @@ def download(title: str, packages: Sequence[str], *, renew: bool = False) -> Pat
         cd "$KEELVM_INTO"
         apt-get -o APT::Sandbox::User="$(id -un)" download {" ".join(packages)}
     """
-    options = ["--mode=chrootless", "--skip=check/chrootless", "--variant=extract"]
-    options += ["--include=gcc-14-base", f"--extract-hook={hook}"]
+    options = [*ONLY_EXTRACT, "--include=gcc-14-base", f"--extract-hook={hook}"]
 
     def fetch(into: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            bootstrap(options, Path(scratch), {"KEELVM_INTO": str(into)})
+            bootstrap(options, Path(scratch), {"KEELVM_INTO": str(into)}, arch=arch)
         for deb in into.iterdir():
             deb.touch()  # apt gave it the server's date, and its age counts from the download.
 
-    return cache.entry(title, [SUITE, *options], fetch, renew=renew)
+    return cache.entry(arch.entry(title), [SUITE, *options], fetch, renew=renew)
 
 
-def boot_packages(*, renew: bool = False) -> Path:
-    return download(BOOT_PACKAGES, [_KERNEL_PACKAGE, E2FSCK, *RUNTIME], renew=renew)
+def boot_packages(arch: Arch = HOST, *, renew: bool = False) -> Path:
+    names = [_KERNEL_PACKAGE.format(arch.name), E2FSCK, *RUNTIME]
+    return download(BOOT_PACKAGES, names, arch, renew=renew)
 
 
-def files(*names: str) -> list[Path]:
-    folder = boot_packages()
+def files(*names: str, arch: Arch = HOST) -> list[Path]:
+    folder = boot_packages(arch)
     return [next(folder.glob(f"{name}{'-' if name == KERNEL else '_'}*.deb")) for name in names]
 
 

@@ -83,6 +83,13 @@ def read_file(disk: Path, path: str) -> bytes:
     return tools.run(["unsquashfs", "-no-wildcards", "-cat", disk.absolute(), path], fine=(0, 2))
 
 
+def read_head(disk: Path, path: str, size: int) -> bytes:
+    """As `read_file`, but only that many bytes are unpacked, however large the file is."""
+    program = tools.find("unsquashfs")
+    script = f'"$0" -no-wildcards -processors 1 -da 1 -fr 1 -cat "$1" "$2" | head -c {size}'
+    return tools.run(["/bin/sh", "-c", script, program, disk.absolute(), path])
+
+
 def made_up_harness(fields: Mapping[str, object], *, holding: Path | None = None) -> Path:
     """A harness disk from the cache, with that manifest.
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from . import cache, ext4, runtime
+from .architectures import Arch
 from .host import tools
 from .host.files import atomic_write
 from .host.tools import BuildError
@@ -36,7 +37,7 @@ def build(recipe: Recipe, target: Path, size: int | None = None) -> None:
         source = Path(recipe.source) if isinstance(recipe.source, str) and recipe.source else None
         if not source or not (space := ext4.space(source)):
             with making.open_tree(recipe, target) as root:
-                _from_tree(root, scratch, draft, size)
+                _from_tree(root, scratch, draft, size, recipe.arch)
             return
         if not recipe.is_plain:
             raise BuildError("an ext4 is taken as it is, without packages, a script or defaults")
@@ -44,19 +45,20 @@ def build(recipe: Recipe, target: Path, size: int | None = None) -> None:
             raise BuildError(
                 f"{target} is the source, which is never changed: choose another output"
             )
+        check_architecture(source, recipe.arch)
         tools.copy_sparse(source, draft)
         _make_room(draft, space, size)
-        _into_ext4(scratch, draft)
+        _into_ext4(scratch, draft, recipe.arch)
 
 
-def check_architecture(disk: Path) -> None:
-    making.check_architecture(lambda path: ext4.query(disk, f"cat /{path}"))
+def check_architecture(disk: Path, arch: Arch) -> None:
+    making.check_architecture(str(disk), lambda path: ext4.query(disk, f"cat /{path}"), arch)
 
 
-def _from_tree(root: tree.Tree, scratch: Path, draft: Path, size: int | None) -> None:
+def _from_tree(root: tree.Tree, scratch: Path, draft: Path, size: int | None, arch: Arch) -> None:
     if (old := root.root.children.pop(runtime.NAME, None)) and runtime.MARK not in old.children:
         raise BuildError(_NOT_OURS)
-    archives.add_folder(root, runtime.folder(), runtime.NAME)
+    archives.add_folder(root, runtime.folder(arch), runtime.NAME)
     root.add(INIT, tree.file(runtime.LAUNCHER, 0o755))
     for name in _MOUNT_POINTS:
         root.make_folder(name)
@@ -87,15 +89,15 @@ def _make_room(disk: Path, space: ext4.Space, size: int | None) -> None:
         tools.run(["resize2fs", disk])
 
 
-def _into_ext4(scratch: Path, disk: Path) -> None:
-    check_architecture(disk)
+def _into_ext4(scratch: Path, disk: Path, arch: Arch) -> None:
     top = _list(disk, "/")
     requests = [f"mkdir {name}" for name in (*_MOUNT_POINTS, "sbin") if name not in top]
     if runtime.NAME in top:
         if runtime.MARK not in _list(disk, runtime.FOLDER):
             raise BuildError(_NOT_OURS)
         requests += _removals(disk, runtime.FOLDER)
-    shutil.copytree(runtime.folder(), scratch / runtime.NAME)  # To a name that needs no quoting.
+    # To a name that needs no quoting.
+    shutil.copytree(runtime.folder(arch), scratch / runtime.NAME)
     for folder, _, names in os.walk(scratch / runtime.NAME):
         path = os.path.relpath(folder, scratch)
         requests += ["cd /", f"mkdir {path}", f"cd {path}"]

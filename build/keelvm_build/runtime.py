@@ -5,9 +5,11 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 from . import cache, debian
+from .architectures import HOST, Arch
 from .guest import stand_ins
 from .host import tools
 
@@ -46,27 +48,27 @@ _PACKAGES = {
 _LIBRARIES = ("libc.so.6", "libm.so.6", "libpthread.so.0", "libz.so.1", "libexpat.so.1")
 # glibc would load these from a baked root before our first line, so our copy has them overwritten.
 _ROOTS_PATHS = {
-    LOADER: [b"/etc/ld.so.preload", b"/etc/ld.so.cache"],
-    "libc.so.6": [b"/usr/lib/locale", b"/usr/lib/x86_64-linux-gnu/gconv"],
+    LOADER: ["/etc/ld.so.preload", "/etc/ld.so.cache"],
+    "libc.so.6": ["/usr/lib/locale", "/{libraries}/gconv"],
 }
 
 
-def folder() -> Path:
+def folder(arch: Arch = HOST) -> Path:
     ours = [
         path
         for package in _package_folders()
         for pattern in _PACKAGES[package.name]
         for path in sorted(package.glob(pattern))
     ]
-    recipe: list[str | Path] = [toolkit().name, *(path.name for path in ours), *ours]
-    recipe.append(_public_roots())
-    return cache.entry("runtime", [*recipe, *sorted(_SCRIPTS.glob("*.*"))], _assemble) / NAME
+    recipe: list[str | Path] = [toolkit(arch).name, *(path.name for path in ours), *ours]
+    recipe += [_public_roots(), *sorted(_SCRIPTS.glob("*.*"))]
+    return cache.entry(arch.entry("runtime"), recipe, partial(_assemble, arch)) / NAME
 
 
-def _assemble(entry: Path) -> None:
+def _assemble(arch: Arch, entry: Path) -> None:
     into = entry / NAME
-    shutil.copytree(toolkit() / "runtime", into)
-    _bundle_programs(into / "lib")
+    shutil.copytree(toolkit(arch) / "runtime", into)
+    _bundle_programs(into / "lib", arch)
     (into / MARK).write_text("lib\n")
     shutil.copyfile(_public_roots(), into / "roots.pem")
     (into / "mnt").mkdir()
@@ -81,7 +83,7 @@ def _public_roots() -> Path:
     return _package_folders(["certifi"])[0] / "cacert.pem"
 
 
-def _bundle_programs(into: Path) -> None:
+def _bundle_programs(into: Path, arch: Arch = HOST) -> None:
     if unknown := {*stand_ins.STAND_INS, *stand_ins.DEFERRED}.difference(_PROGRAMS):
         raise tools.BuildError(f"stand_ins.py lists programs that do not exist: {sorted(unknown)}")
     unused = set(stand_ins.ALWAYS)
@@ -91,18 +93,19 @@ def _bundle_programs(into: Path) -> None:
             Path(ours, package.name).symlink_to(package)
         for program in _PROGRAMS:
             imported = run_python(
-                [_SCRIPTS / "collect.py", into, program, ours, toolkit() / "wheels"]
+                [_SCRIPTS / "collect.py", into, program, ours, toolkit(arch) / "wheels"], arch
             )
             unused -= set(imported.decode().split())
     if unused:
         raise tools.BuildError(f"stand_ins.py lists what no program imports: {sorted(unused)}")
 
 
-def run_python(arguments: Sequence[tools.Argument]) -> bytes:
+def run_python(arguments: Sequence[tools.Argument], arch: Arch = HOST) -> bytes:
     """Run the guest's own interpreter, with its whole library, and return its output."""
-    libraries = toolkit() / "runtime"
+    libraries, python = toolkit(arch) / "runtime", toolkit(arch) / "usr/bin/python3.13"
+    emulator = [f"qemu-{arch.machine}", "-cpu", arch.board.emulated_cpu] if arch.is_foreign else []
     loader = (libraries / LOADER, "--library-path", libraries)
-    return tools.run([*loader, toolkit() / "usr/bin/python3.13", "-EBSs", *arguments])
+    return tools.run([*emulator, *loader, python, "-EBSs", *arguments])
 
 
 def _package_folders(names: Iterable[str] = _PACKAGES) -> list[Path]:
@@ -110,29 +113,30 @@ def _package_folders(names: Iterable[str] = _PACKAGES) -> list[Path]:
     return [Path(spec.origin).parent for spec in specs if spec and spec.origin]
 
 
-def toolkit() -> Path:
+def toolkit(arch: Arch = HOST) -> Path:
     """The part that does not change with our code: the whole interpreter, and the wheels."""
-    debs = debian.files(*debian.RUNTIME)
+    debs = debian.files(*debian.RUNTIME, arch=arch)
 
     def build(into: Path) -> None:
         debian.unpack(debs, into)
-        _copy_binaries(into, into / "runtime")
-        for unused in ("usr/share", "usr/lib/x86_64-linux-gnu", "usr/lib64"):
+        _copy_binaries(into, into / "runtime", arch)
+        (into / f"usr{arch.loader}").unlink()  # A link into the libraries.
+        for unused in ("usr/share", arch.libraries):
             shutil.rmtree(into / unused)
-        install_wheels(into / "wheels", ["--requirement", _REQUIREMENTS])
+        install_wheels(into / "wheels", ["--requirement", _REQUIREMENTS], arch)
 
     recipe: list[str | Path] = [*(deb.name for deb in debs), _REQUIREMENTS, Path(__file__)]
-    return cache.entry("guest_Python", recipe, build)
+    return cache.entry(arch.entry("guest_Python"), recipe, build)
 
 
-def _copy_binaries(root: Path, into: Path) -> None:
+def _copy_binaries(root: Path, into: Path, arch: Arch) -> None:
     into.mkdir()
-    libraries = root / "usr/lib/x86_64-linux-gnu"
-    shutil.copy(libraries / "ld-linux-x86-64.so.2", into / LOADER)
+    libraries = root / arch.libraries
+    shutil.copy(libraries / arch.loader_name, into / LOADER)
     for name in _LIBRARIES:
         shutil.copy(libraries / name, into / name)
     for name, paths in _ROOTS_PATHS.items():
-        _overwrite_paths(into / name, paths)
+        _overwrite_paths(into / name, [p.format(libraries=arch.libraries).encode() for p in paths])
     shutil.copy(root / "usr/bin/python3.13", into / PYTHON)
     # The old-style RPATH also holds for the libraries of extension modules.
     tools.run(["patchelf", "--force-rpath", "--set-rpath", "$ORIGIN", into / PYTHON])
@@ -150,8 +154,8 @@ def _overwrite_paths(binary: Path, paths: Sequence[bytes]) -> None:
     binary.write_bytes(code)
 
 
-def install_wheels(into: Path, wanted: Sequence[tools.Argument]) -> None:
+def install_wheels(into: Path, wanted: Sequence[tools.Argument], arch: Arch = HOST) -> None:
     command = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile"]
     command += ["--only-binary=:all:", "--python-version=3.13", "--implementation=cp"]
-    command += ["--platform=manylinux_2_28_x86_64", "--platform=manylinux2014_x86_64"]
+    command += [f"--platform={tag}" for tag in arch.wheel_tags]
     tools.run([*command, "--target", into, *wanted])

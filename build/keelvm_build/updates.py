@@ -3,8 +3,11 @@
 import os
 import re
 import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from . import cache, debian, virtiofsd
+from . import architectures, cache, debian, virtiofsd
+from .architectures import Arch
 from .docker import disk as docker
 from .images import bases, making
 from .kernels import modules, tuned
@@ -13,7 +16,8 @@ from .kernels import modules, tuned
 def age() -> float | None:
     """Seconds since the oldest download that is in use, or None if there is none."""
     entries = cache.entries()
-    names = entries.keys() & {debian.BOOT_PACKAGES, *(base.entry for base in bases.ALL)}
+    parts = [debian.BOOT_PACKAGES, *(base.entry for base in bases.ALL)]
+    names = entries.keys() & {arch.entry(part) for arch in architectures.ALL for part in parts}
     in_use = [max(entries[name], key=os.path.getmtime) for name in names]
     # A folder's own time is that of its last use.
     times = [max(map(os.path.getmtime, path.iterdir()), default=0.0) for path in in_use]
@@ -26,18 +30,23 @@ def refresh() -> None:
     The kernel and the runtime are cached by their packages' versions, so they follow at next use.
     """
     entries = cache.entries()
-    if entries.keys() & {debian.BOOT_PACKAGES, tuned.NAME}:
-        debian.boot_packages(renew=True)
+    for arch in architectures.ALL:
+        _refresh(arch, entries)
+
+
+def _refresh(arch: Arch, entries: Mapping[str, Sequence[Path]]) -> None:
+    if entries.keys() & {arch.entry(debian.BOOT_PACKAGES), arch.entry(tuned.NAME)}:
+        debian.boot_packages(arch, renew=True)
     for part in (virtiofsd, modules, docker):
-        if part.PACKAGES in entries:
-            part.packages(renew=True)
+        if arch.entry(part.PACKAGES) in entries:
+            part.packages(arch, renew=True)
     for base in bases.ALL:
-        if base.entry in entries:
-            making.base_image(base, renew=True)
-    for path in entries.get(tuned.SOURCE_NAME, ()):
+        if arch.entry(base.entry) in entries:
+            making.base_image(base, arch, renew=True)
+    for path in entries.get(arch.entry(tuned.SOURCE_NAME), ()):
         cache.discard(path)
-    for path in entries.get(tuned.NAME, ()):
-        version = re.findall(r"[\d.]+", debian.files(debian.KERNEL)[0].name)[0]
+    for path in entries.get(arch.entry(tuned.NAME), ()):
+        version = re.findall(r"[\d.]+", debian.files(debian.KERNEL, arch=arch)[0].name)[0]
         banner = re.search(rb"Linux version ([\d.]+)", (path / "vmlinux").read_bytes())
         if not banner or banner[1].decode() != version:
             cache.log.warning("the tuned kernel is compiled again at its next use, as %s", version)

@@ -1,4 +1,4 @@
-"""The system calls that `os` lacks, as thin wrappers that raise `OSError`. x86-64 only."""
+"""The system calls that `os` lacks, as thin wrappers that raise `OSError`."""
 
 import fcntl
 import os
@@ -12,6 +12,7 @@ from typing import Any
 # cffi's backend parses C types by itself, which keeps pycparser out of the guest.
 import _cffi_backend
 
+from initd.linux.numbers import NUMBERS
 from vsock_rpc.wire.errors import os_error
 
 MS_RDONLY = 0x1
@@ -32,10 +33,7 @@ CLONE_NEWNET = 0x40000000
 RB_AUTOBOOT = 0x01234567
 RB_DISABLE_CAD = 0
 
-_SYS_SETGROUPS = 116
-_SYS_SETRESUID = 117
-_SYS_SETRESGID = 119
-_SYS_FINIT_MODULE = 313
+_SYS_SETGROUPS, _SYS_SETRESUID, _SYS_SETRESGID, _SYS_FINIT_MODULE = NUMBERS[os.uname().machine]
 _SYS_FSOPEN = 430
 _SYS_FSCONFIG = 431
 _SYS_FSMOUNT = 432

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
+from keelvm_build import architectures
 from vsock_rpc.internal import parse_duration, parse_size
 
 from ..home import folders, snapshots
@@ -73,6 +74,15 @@ def exec_options(function: F) -> F:
 def output_option(function: F) -> F:
     path = click.Path(path_type=Path)
     return click.option("-o", "--output", required=True, type=path, metavar="FILE")(function)
+
+
+def arch_option(function: F) -> F:
+    return click.option(
+        "--arch",
+        type=click.Choice(list(architectures.BY_NAME)),
+        callback=lambda ctx, param, name: architectures.choose(name),
+        help="The guest's architecture.  [default: the host's]",
+    )(function)
 
 
 def json_option(function: F) -> F:

@@ -21,6 +21,8 @@ class VmOptions(TypedDict, total=False):
     """Harness disks to mount."""
     kernel: str | os.PathLike[str] | None
     """The kernel to boot."""
+    arch: Literal["amd64", "arm64"] | None
+    """The guest's architecture. By default the host's. The other one is emulated."""
     cpus: int | None
     """The number of CPUs."""
     memory: int | str | None
@@ -79,6 +81,7 @@ class StoredOptions(Struct, kw_only=True):
     image: str | None
     harnesses: dict[str, str] = {}
     kernel: str = "debian"
+    arch: str = "amd64"
     cpus: int = 1
     memory: int = 1073741824
     disk_size: int = 274877906944
@@ -108,6 +111,7 @@ class ListedOptions(Struct, kw_only=True, frozen=True):
     image: str | None
     harnesses: list[str] = []
     kernel: str = "debian"
+    arch: Literal["amd64", "arm64"] = "amd64"
     cpus: int = 1
     memory: int = 1073741824
     disk_size: int = 274877906944

@@ -51,6 +51,13 @@ OPTIONS = (
     Option("root_disk", kinds.ROOT_DISK, "hardware", "Boot a copy of this ext4, with no image."),
     Option("harnesses", kinds.HARNESSES, "hardware", "Harness disks to mount.", {}, "harness"),
     Option("kernel", kinds.KERNEL, "hardware", "The kernel to boot.", "debian"),
+    Option(
+        "arch",
+        kinds.one_of("amd64", "arm64"),
+        "hardware",
+        "The guest's architecture. By default the host's. The other one is emulated.",
+        "amd64",  # Only that of a released keelvm's records.
+    ),
     Option("cpus", kinds.whole_number(1, 255), "hardware", "The number of CPUs.", 1),
     Option("memory", kinds.size(192 * MIB, 1 << 40), "hardware", "The guest's RAM.", 1 << 30),
     Option(

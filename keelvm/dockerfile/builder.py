@@ -11,6 +11,7 @@ from typing import IO
 import msgspec
 
 from keelvm_build import disks
+from keelvm_build.architectures import Arch
 from keelvm_build.docker.disk import TRUST
 from keelvm_build.images import containers
 from vsock_rpc import Result
@@ -57,13 +58,14 @@ def build(
     text: str,
     context: IO[bytes],
     bases: Mapping[str, str],
+    arch: Arch,
     options: Sequence[str],
     on_output: Callable[[bytes], object],
 ) -> None:
     """Run the Dockerfile. The error of a step that fails has its name and its last lines."""
     layers = []
     for number, (reference, digest) in enumerate(bases.items()):
-        archive, layer = _placeholder(digest, _tag(reference))
+        archive, layer = _placeholder(digest, _tag(reference), arch)
         box.files.write(f"/run/bases/{number}.tar", archive)
         layers.append(layer)
     box.files.write("/run/Dockerfile", text)
@@ -118,11 +120,11 @@ def _tag(reference: str) -> str:
     return reference if ":" in reference.rpartition("/")[2] else f"{reference}:latest"
 
 
-def _placeholder(digest: str, tag: str) -> tuple[bytes, str]:
+def _placeholder(digest: str, tag: str, arch: Arch) -> tuple[bytes, str]:
     """An archive with an image's settings and none of its files, and the id of its one layer."""
     layer, layer_id = _layer(digest)
     config = {
-        "architecture": "amd64",
+        "architecture": arch.name,
         "os": "linux",
         "config": containers.read_settings(store.path(digest)),
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{layer_id}"]},

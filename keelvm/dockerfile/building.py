@@ -13,7 +13,9 @@ from typing import Literal
 
 import msgspec
 
+from keelvm_build import architectures
 from keelvm_build import cache as parts
+from keelvm_build.architectures import Arch
 from keelvm_build.host import locks, tools
 from keelvm_build.host.files import atomic_write, stamp
 from keelvm_build.host.tools import BuildError
@@ -32,7 +34,7 @@ from ..hosts.base import Start
 from ..hosts.local import LocalHost
 from ..sandbox import AsyncSandbox
 from ..start.privileged import MAX_HARNESSES
-from ..start.resolve import stored_image
+from ..start.resolve import named_image, stored_image
 from ..supervisor import client
 from ..vmm import accel
 from . import builder, references
@@ -55,6 +57,7 @@ def build_image(
     cpus: int | None = None,
     memory: int | str = "2G",
     host_proxy: bool = False,
+    arch: Literal["amd64", "arm64"] | None = None,
     on_output: Callable[[bytes], object] | None = None,
 ) -> str:
     """Build a Dockerfile inside a VM, and return what to pass as a sandbox's `image`.
@@ -72,9 +75,13 @@ def build_image(
     text, arguments = read_inside(folder, file), dict(build_args or {})
     options = [*_flags(arguments, target), *([] if cache else ["--no-cache"])]
     machine: VmOptions = {"allow": allow, "memory": memory, "host_proxy": host_proxy}
-    machine["cpus"] = cpus or (1 if accel.kvm_problem() else min(len(os.sched_getaffinity(0)), 4))
+    with _explained():
+        guest = architectures.choose(arch)
+    is_emulated = guest.is_foreign or accel.kvm_problem()
+    machine["cpus"] = cpus or (1 if is_emulated else min(len(os.sched_getaffinity(0)), 4))
+    machine["arch"] = guest.name
     to_stored(machine)
-    written = references.find(text, arguments, target)
+    written = references.find(text, arguments, target, guest)
     options += builder.redirections(written)
     if len(named := sorted(set(written.values()))) > MAX_HARNESSES:
         raise SandboxError(f"a Dockerfile may take from up to {MAX_HARNESSES} images")
@@ -87,16 +94,18 @@ def build_image(
     ):
         if output is not None and not Path(output).absolute().parent.is_dir():
             raise SandboxError(f"cannot write {output}: there is no such folder")
-        used = {reference: _base(reference, pull) for reference in named}
+        used = {reference: _base(reference, pull, guest) for reference in named}
         with open(work / "context.tar", "w+b") as packed:
-            key = _key(text, pack(folder, file, packed), used, _flags(arguments, target))
+            key = _key(
+                text, pack(folder, file, packed), used, _flags(arguments, target), guest.name
+            )
             if not (digest := builds.result(key) if cache else None):
                 packed.seek(0)
                 machine["harnesses"] = builder.harnesses(used)
                 with _builder(folder, file, machine) as box, open(work / "saved", "wb") as saved:
-                    builder.build(box, text, packed, used, options, on_output or len)
+                    builder.build(box, text, packed, used, guest, options, on_output or len)
                     builder.export(box, saved)
-                builds.keep_result(key, digest := _flatten(Path(saved.name), used))
+                builds.keep_result(key, digest := _flatten(Path(saved.name), used, guest))
         if output is not None:
             with atomic_write(Path(output)) as draft:
                 tools.copy_sparse(store.path(digest), draft)
@@ -115,15 +124,15 @@ def _flags(arguments: Mapping[str, str], target: str | None) -> list[str]:
     return [*flags, *([f"--target={target}"] if target else [])]
 
 
-def _base(reference: str, pull: Literal["always", "missing", "never"] | None) -> str:
+def _base(reference: str, pull: Literal["always", "missing", "never"] | None, arch: Arch) -> str:
     """Its digest in the store. The name is a stranger's, so it is never taken for a file's."""
     if base := bases.BY_NAME.get(reference):
-        return store.add(making.base_image(base))
+        return store.add(making.base_image(base, arch))
     if not containers.is_reference(f"docker://{reference}"):
         raise SandboxError(
             f"the Dockerfile takes from {reference[:200]!r}, which is no image's name"
         )
-    return images.find(reference) or stored_image(f"docker://{reference}", pull)
+    return named_image(reference, arch) or stored_image(f"docker://{reference}", pull, arch)
 
 
 @contextmanager
@@ -132,7 +141,7 @@ def _builder(folder: Path, file: Path, machine: VmOptions) -> Iterator[Sandbox]:
 
     Only builds of the same file in the same folder share a disk, and with it their layers.
     """
-    image = making.base_image(bases.BUILDER)
+    image = making.base_image(bases.BUILDER, architectures.choose(machine["arch"]))
     key = _key(*(os.fsencode(path.resolve()) for path in (folder, file)), stamp(image))
     options = machine | VmOptions(image=image, privileged=True, cold=True)
 
@@ -166,10 +175,10 @@ def _keep(box: Sandbox, key: str) -> None:
         log.warning("this build's layers are not cached: %s", error)
 
 
-def _flatten(saved: Path, used: Mapping[str, str]) -> str:
+def _flatten(saved: Path, used: Mapping[str, str], arch: Arch) -> str:
     """Make an image of what the builder has written, and return its digest in the store."""
     (image := saved.with_name("out") / "image").parent.mkdir()  # A draft locks its folder.
-    making.build(making.Recipe(str(saved), stand_ins=builder.stand_ins(used)), image)
+    making.build(making.Recipe(str(saved), stand_ins=builder.stand_ins(used), arch=arch), image)
     return store.add(image)
 
 

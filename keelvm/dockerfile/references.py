@@ -6,22 +6,26 @@ This runs nothing and checks nothing. The builder in the guest is what interpret
 import re
 from collections.abc import Iterator, Mapping
 
+from keelvm_build.architectures import HOST, Arch
+
 _ESCAPE = re.compile(r"(?:#\s*\w+\s*=.*\n)*?#\s*escape\s*=\s*`", re.IGNORECASE)
 # Quoted text is matched too, so that a `<<` in it is passed over.
 _HEREDOC = re.compile(r"""(?<!\S)\d*<<-?(["']?)([\w.-]+)\1|"[^"]*"|'[^']*'""")
 _ARGUMENT = re.compile(r"""(\w+)(?:=((?:"[^"]*"|'[^']*'|[^\s"'])*))?""")
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?([-+])([^{}]*))?\})")
 _MAX_VALUE = 4096  # Or each ARG could double the one before.
-_PLATFORM = {"PLATFORM": "linux/amd64", "OS": "linux", "ARCH": "amd64", "VARIANT": ""}
-_BUILT_IN = {side + key: value for side in ("BUILD", "TARGET") for key, value in _PLATFORM.items()}
 
 
-def find(text: str, given: Mapping[str, str], target: str | None) -> dict[str, str]:
+def find(
+    text: str, given: Mapping[str, str], target: str | None, arch: Arch = HOST
+) -> dict[str, str]:
     """Those in FROM, `COPY --from` and `RUN --mount`, of the stages that `target` needs.
 
     The keys are as they are written, and the values have their variables replaced.
     """
-    values = for_bases = {**_BUILT_IN, **given}  # Only the ARGs before the first FROM reach one.
+    platform = {"PLATFORM": f"linux/{arch.name}", "OS": "linux", "ARCH": arch.name, "VARIANT": ""}
+    built_in = {side + key: platform[key] for side in ("BUILD", "TARGET") for key in platform}
+    values = for_bases = {**built_in, **given}  # Only the ARGs before the first FROM reach one.
     stages: list[dict[str, str | int]] = []  # What each takes from: images, and earlier stages.
     numbers: dict[str, int] = {}
     for keyword, rest in _instructions(text):

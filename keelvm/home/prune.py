@@ -6,10 +6,10 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from keelvm_build import cache, disks, updates
+from keelvm_build import architectures, cache, disks, updates
 from keelvm_build.host import locks
 from keelvm_build.host.tools import BuildError
-from keelvm_build.images import containers
+from keelvm_build.images import containers, making
 
 from .. import home
 from ..errors import BootError
@@ -19,7 +19,8 @@ from . import builds, folders, images, snapshots, store, warm
 log = logging.getLogger("keelvm")
 
 # Made from a user's own image or kernel, so a newer one does not replace an older one.
-_USERS_OWN = ("pulled_image", "copy_of_your_kernel", disks.BASE_DISK)
+_USERS_OWN = ["copy_of_your_kernel", disks.BASE_DISK]
+_USERS_OWN += [arch.entry(making.PULLED_IMAGE) for arch in architectures.ALL]
 
 
 def remove_unused() -> int:

@@ -8,6 +8,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
+from keelvm_build import architectures
 from keelvm_build.host.files import sync
 
 from ..config.generated import StoredOptions
@@ -25,6 +26,10 @@ class Config(StoredOptions, kw_only=True):
 
     format: int = FORMAT
     source: str | None = None  # What it was made from: an image's name or reference, or a disk.
+
+    @property
+    def architecture(self) -> architectures.Arch:
+        return architectures.choose(self.arch)
 
     @property
     def has_image(self) -> bool:

@@ -122,5 +122,5 @@ def _environment(message: Launch) -> dict[str, str]:
     if message.machine.vmm == "firecracker" and (program := firecracker.program()):
         settings["KEELVM_FIRECRACKER"] = program
     if message.machine.vmm == "qemu":
-        settings["KEELVM_QEMU"] = qemu.program()
+        settings["KEELVM_QEMU"] = qemu.program(message.config.architecture)
     return settings

@@ -38,10 +38,6 @@ from .resolve import UNBUILT, resolve
 log = logging.getLogger("keelvm")
 
 ARGUMENTS = ["quiet", "keelvm.init", "keelvm.hold", "keelvm.root=/dev/vda"]
-# At random addresses, an emulator has to translate each program anew for each run.
-# docs/security.md says what these give up.
-_EMULATED = ["norandmaps", "mitigations=off", "init_on_alloc=0", "noreplace-smp", "no_timer_check"]
-_EMULATED += ["cryptomgr.notests"]
 
 
 class Source(NamedTuple):
@@ -90,6 +86,7 @@ def _new(request: Request) -> Plan:
     title = f"sandbox {source.saved.sandbox!r}" if is_fork else f"snapshot {source.path.name!r}"
     snapshots.check_disks(source.path, source.saved, title)
     config = source.saved.config
+    _check_arch(request.options, config, title)
     config = structs.replace(config, ports=ports.not_fixed(config.ports))
     if request.replaces and (current := request.replaces.config()):
         config = structs.replace(config, **options.settings_of(current))
@@ -106,6 +103,8 @@ def _existing(folder: Folder, request: Request) -> Plan:
         raise SandboxError(f"{folder.config_file} is missing; the disk is left as it is")
     if request.snapshot and not request.exist_ok:
         raise SandboxError(f"sandbox {folder.name!r} exists, and a snapshot makes a new one")
+    title = f"sandbox {folder.name!r}"
+    _check_arch(request.options, config, title)
     is_paused = folder.paused.exists()
     if request.resume_only and not is_paused:
         raise NotRunning(f"sandbox {folder.name!r} is not paused")
@@ -115,9 +114,14 @@ def _existing(folder: Folder, request: Request) -> Plan:
         return _cold(request.options, config, is_bare=request.purpose == "bare")
     # With the sandbox's own record, since its rules may have changed during the pause.
     saved = structs.replace(snapshots.read(folder.paused), config=config)
-    title = f"sandbox {folder.name!r}"
     snapshots.check_disks(folder.path, saved, title)
     return _restore(request.options, folder.paused, saved, title)
+
+
+def _check_arch(given: VmOptions, stored: Config, title: str) -> None:
+    """Not even a cold boot could change it, since the disk holds programs."""
+    if (asked := given.get("arch")) and asked != stored.arch:
+        raise SandboxError(f"{title} is for {stored.arch}, and cannot run as {asked}")
 
 
 def _restore(given: VmOptions, path: Path, saved: SavedMachine, title: str) -> Plan:
@@ -131,20 +135,20 @@ def _restore(given: VmOptions, path: Path, saved: SavedMachine, title: str) -> P
 
 def _cold(given: VmOptions, stored: Config | None, *, is_bare: bool = False) -> Plan:
     config = resolve(given, stored)  # First, so that a mistake does not wait for a build.
-    network = nic.parse(config.net)
+    arch, network = config.architecture, nic.parse(config.net)
     if config.net == nic.NAT and config.vmm == "firecracker":
         raise SandboxError("Firecracker has no NAT of its own: give it a tap, as in --net tap:tap0")
     if has_mounts := bool(config.mounts and not is_bare):
         mounting.check(config, given)
     needs_qemu = config.net == nic.NAT or config.mounts
-    chosen = choice.choose("qemu" if needs_qemu else config.vmm, config.accel)
-    if chosen.accel == "tcg" and config.accel == "auto":
+    chosen = choice.choose("qemu" if needs_qemu else config.vmm, config.accel, arch)
+    if chosen.accel == "tcg" and config.accel == "auto" and not arch.is_foreign:
         _note_emulation()
     if config.kernel not in kernel.OURS:
         _check_drivers(str(given.get("kernel") or "this sandbox's kernel"), config, chosen.vmm)
     building = _in_background(lambda: _boot_files(config))  # Both may take minutes at first.
     if config.image == UNBUILT:
-        config.image = store.add(making.base_image(bases.BY_NAME[config.source or ""]))
+        config.image = store.add(making.base_image(bases.BY_NAME[config.source or ""], arch))
     disks = {"image.sqfs": config.image} if config.image else {}
     disks |= {_harness_file(name): digest for name, digest in config.harnesses.items()}
     reporting = f"page_reporting.page_reporting_order={chosen.reporting_order(config.memory)}"
@@ -156,13 +160,15 @@ def _cold(given: VmOptions, stored: Config | None, *, is_bare: bool = False) -> 
     if has_mounts:
         arguments.append(mounting.kernel_argument(config))
     if chosen.accel == "tcg":
-        arguments += _EMULATED
+        arguments += [*kernel.EMULATED, *arch.board.emulated_arguments]
     if config.guest_init != "none":
         arguments.append(f"keelvm.guest_init={config.guest_init}")
     if config.has_gateway:  # So a warm guest has the slow part behind it.
         arguments.append("keelvm.egress")
     machine = Machine(
         **chosen._asdict(),
+        arch=arch.name,
+        machine_type=arch.board.type,
         cpus=config.cpus,
         memory=config.memory,
         read_only_disks=list(disks),
@@ -202,14 +208,15 @@ def _harness_file(name: str) -> str:
 
 def _boot_files(config: Config) -> dict[str, str]:
     """Each cold boot takes the installed runtime and, unless the sandbox has its own, kernel."""
-    built = kernel.find(name) if (name := config.kernel) in kernel.OURS else None
+    arch = config.architecture
+    built = kernel.find(name, arch) if (name := config.kernel) in kernel.OURS else None
     devices = built.devices if built and config.is_privileged else ()
-    runtime = initramfs.initramfs([*built.modules, *devices] if built else ())
-    return {KERNEL: store.add(built.elf) if built else name, INITRAMFS: store.add(runtime)}
+    runtime = initramfs.initramfs([*built.modules, *devices] if built else (), arch)
+    return {KERNEL: store.add(built.file) if built else name, INITRAMFS: store.add(runtime)}
 
 
 def _check_drivers(title: str, config: Config, vmm: str) -> None:
-    needed = [*drivers.FOR_INITRAMFS, *drivers.FOR_VMM[vmm]]
+    needed = [*drivers.FOR_INITRAMFS, *drivers.for_vmms(config.architecture)[vmm]]
     needed += drivers.FOR_IMAGES if config.has_image else ["SQUASHFS"] * bool(config.harnesses)
     needed += ["VIRTIO_FS"] * bool(config.mounts)
     with suppress(FileNotFoundError):  # The store was emptied, and the sandbox has its own link.

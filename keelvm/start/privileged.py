@@ -34,10 +34,11 @@ def check(config: Config, given: VmOptions) -> None:
 
 def extras(config: Config) -> tuple[dict[str, str], list[str]]:
     """The disks' digests by their names in the VM, and the kernel's arguments."""
-    added: dict[str, Path] = {"docker.sqfs": docker.harness()} if config.docker else {}
+    arch = config.architecture
+    added: dict[str, Path] = {"docker.sqfs": docker.harness(arch)} if config.docker else {}
     arguments = ["keelvm.privileged"]
     if config.kernel == kernel.DEBIAN and len(config.harnesses) < MAX_HARNESSES:
-        ours = modules.disk()
+        ours = modules.disk(arch)
         if not any(_overlaps(ours.spec, digest) for digest in config.harnesses.values()):
             added["modules.sqfs"] = ours.path
             arguments.append(ours.kernel_argument)

@@ -7,7 +7,8 @@ from pathlib import Path
 from msgspec import structs
 
 from harness_loader import manifest
-from keelvm_build import disks, ext4, rootfs
+from keelvm_build import architectures, disks, ext4, rootfs
+from keelvm_build.architectures import Arch
 from keelvm_build.images import bases, containers, making, tags
 from keelvm_build.kernels import kernel
 from vsock_rpc.internal import format_size
@@ -28,11 +29,13 @@ UNBUILT = ""  # In place of the digest of one of our own images, until it has be
 def resolve(options: VmOptions, saved: Config | None) -> Config:
     """Lay the options over the saved ones."""
     settings = to_stored(options)
+    arch = saved.architecture if saved else architectures.choose(options.get("arch"))
+    settings["arch"] = arch.name
     kept = saved.harnesses if saved else {}
     settings["harnesses"] = _harnesses(options.get("harnesses") or (), kept)
     if (choice := options.get("kernel")) is not None:
-        settings["kernel"] = _kernel(choice)
-    base = _same_root(options, saved) if saved else _new_root(options)
+        settings["kernel"] = _kernel(choice, arch)
+    base = _same_root(options, saved) if saved else _new_root(options, arch)
     config = structs.replace(base, format=FORMAT, **settings)
     if (saved or not config.has_image) and config.disk_size < base.disk_size:
         raise SandboxError(f"the disk is {format_size(base.disk_size)}, and cannot shrink")
@@ -46,26 +49,33 @@ def resolve(options: VmOptions, saved: Config | None) -> Config:
     return config
 
 
-def stored_image(reference: str, pull: tags.Pull | None) -> str:
+def stored_image(reference: str, pull: tags.Pull | None, arch: Arch) -> str:
     """The digest of a named image or, as in Docker, if there is none, of the registry's."""
-    if pull != "always" and (digest := images.find(reference)):
+    if pull != "always" and (digest := named_image(reference, arch)):
         return digest
-    return store.add(making.pulled_image(reference, pull))
+    return store.add(making.pulled_image(reference, pull, arch))
 
 
-def _new_root(options: VmOptions) -> Config:
+def named_image(name: str, arch: Arch) -> str | None:
+    """The digest of the image of that name. Raises if it is for another architecture."""
+    if digest := images.find(name):
+        making.check_image_architecture(name, store.path(digest), arch)
+    return digest
+
+
+def _new_root(options: VmOptions, arch: Arch) -> Config:
     if (disk := options.get("root_disk")) is not None:
         size = os.stat(disk).st_size
         if not ext4.space(Path(disk)):
             raise SandboxError(f"{disk} is not an ext4 file, so it cannot be a root disk")
-        rootfs.check_architecture(Path(disk))
+        rootfs.check_architecture(Path(disk), arch)
         return Config(image=None, source=os.path.abspath(disk), disk_size=-(-size // MIB) * MIB)
     if (image := options.get("image")) is None:
         image = os.environ.get("KEELVM_IMAGE") or None
     if image is None:
         return Config(image=UNBUILT, source=bases.DEFAULT.name)
     return Config(
-        image=UNBUILT if bases.named(image) else _image(image, options), source=_name(image)
+        image=UNBUILT if bases.named(image) else _image(image, options, arch), source=_name(image)
     )
 
 
@@ -82,9 +92,9 @@ def _same_root(options: VmOptions, saved: Config) -> Config:
 
 def _is_saved_image(image: File, options: VmOptions, saved: Config) -> bool:
     if base := bases.named(image):  # No two builds are alike, so a new one is not worth the wait.
-        built = making.built_base_image(base)
+        built = making.built_base_image(base, saved.architecture)
         return built is not None and store.add(built) == saved.image
-    return _image(image, options) == saved.image
+    return _image(image, options, saved.architecture) == saved.image
 
 
 def _name(image: File) -> str | None:
@@ -98,18 +108,19 @@ def _name(image: File) -> str | None:
     )
 
 
-def _image(image: File, options: VmOptions) -> str:
+def _image(image: File, options: VmOptions, arch: Arch) -> str:
     if reference := _name(image):
-        return stored_image(reference, options.get("pull"))
+        return stored_image(reference, options.get("pull"), arch)
     disks.check_image(Path(image))
+    making.check_image_architecture(os.fspath(image), Path(image), arch)
     return store.add(Path(image))
 
 
-def _kernel(choice: File) -> str:
+def _kernel(choice: File, arch: Arch) -> str:
     if choice in (kernel.DEBIAN, kernel.TUNED):
         return str(choice)
-    found = kernel.find(choice)
-    return kernel.DEBIAN if found.modules else store.add(found.elf)
+    found = kernel.find(choice, arch)
+    return kernel.DEBIAN if found.modules else store.add(found.file)
 
 
 def _harnesses(files: Sequence[File], saved: dict[str, str]) -> dict[str, str]:

@@ -7,17 +7,17 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+from keelvm_build.architectures import HOST, Arch
+
 from . import qemu
 
-# At the reset vector: mov al, 0x20; out 0xf4, al. QEMU's exit device turns that into 0x41.
-_FIRMWARE = bytes(0xFFF0) + b"\xb0\x20\xe6\xf4".ljust(16, b"\xf4")
 _PROBE_TIMEOUT = 5
 
 
 @cache
 def kvm_problem() -> str | None:
     """Why KVM cannot be used, if it cannot. /dev/kvm may well open and still run no guest."""
-    if not re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text()):
+    if HOST.kvm_flags and {*HOST.kvm_flags}.isdisjoint(Path("/proc/cpuinfo").read_text().split()):
         return "this CPU offers no hardware virtualization"
     if not os.path.exists("/dev/kvm"):
         return "there is no /dev/kvm"
@@ -30,18 +30,21 @@ def kvm_problem() -> str | None:
 
 def host_cpu() -> str:
     first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-    fields = re.findall(r"^(?:vendor_id|cpu family|model)\s*: (.*)", first, re.MULTILINE)
+    fields = re.findall(rf"^(?:{'|'.join(HOST.cpu_fields)})\s*: (.*)", first, re.MULTILINE)
     return "/".join(fields)
 
 
-def runs_a_guest(accel: str) -> bool:
+def runs_a_guest(accel: str, arch: Arch = HOST) -> bool:
+    board = arch.board
+    code, options, exit_code = board.probe
     with tempfile.NamedTemporaryFile() as firmware:
-        firmware.write(_FIRMWARE)
+        firmware.write(code)
         firmware.flush()
-        command = [qemu.program(), "-nodefaults", "-display", "none", "-accel", accel, "-m", "8"]
-        command += ["-bios", firmware.name, "-device", "isa-debug-exit,iobase=0xf4"]
+        command = [qemu.program(arch), "-nodefaults", "-display", "none", "-accel", accel]
+        command += ["-machine", f"{board.type},{board.options}", "-m", "8", "-bios", firmware.name]
+        command += ["-cpu", "host" if accel == "kvm" else board.emulated_cpu, *options]
         try:
             done = subprocess.run(command, capture_output=True, timeout=_PROBE_TIMEOUT)
         except subprocess.TimeoutExpired:
             return False
-    return done.returncode == 0x41
+    return done.returncode == exit_code

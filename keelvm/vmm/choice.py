@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from keelvm_build.architectures import BY_NAME, HOST, Arch
 from keelvm_build.host import tools
 from keelvm_build.host.files import stamp
 
@@ -54,7 +55,12 @@ class Choice(NamedTuple):
         return f"{self.vmm} {self.version} with {self.accel}{cpu}"
 
 
-def choose(vmm: str, asked: str) -> Choice:
+def choose(vmm: str, asked: str, arch: Arch = HOST) -> Choice:
+    if arch.is_foreign:
+        if vmm == "firecracker" or asked == "kvm":
+            needs = "Firecracker" if vmm == "firecracker" else "KVM"
+            raise SandboxError(f"{needs} cannot run an {arch.name} guest on this {HOST.name} host")
+        return Choice("qemu", version(qemu.program(arch)), "tcg")
     if vmm == "firecracker" and asked == "tcg":
         raise SandboxError("Firecracker cannot emulate: it needs KVM")
     program = None if vmm == "qemu" or asked == "tcg" else firecracker.program()
@@ -81,7 +87,7 @@ def check_restorable(saved: Machine, vmm: str, asked: str, title: str) -> Machin
     if asked == "auto" and vmm == saved.vmm:
         asked = saved.accel
     try:
-        here = choose(vmm, asked)
+        here = choose(vmm, asked, BY_NAME[saved.arch])
     except (SandboxError, tools.BuildError) as error:
         raise cannot_restore(title, f"it needs {needed}, and {error}") from None
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # The supervisor raises the soft one.

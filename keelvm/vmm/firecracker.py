@@ -12,6 +12,7 @@ from pathlib import Path
 
 import anyio
 
+from keelvm_build.architectures import HOST
 from keelvm_build.host import tools
 from vsock_rpc.internal import in_thread
 
@@ -42,15 +43,6 @@ REPORTS_FREE_PAGES_SINCE = (1, 14)
 MAX_REPORTED_BLOCKS = 32768
 
 _API = "api.sock"
-# It ends on the keyboard controller's reset line, and has only that much of the controller.
-ARGUMENTS = [
-    "console=ttyS0",
-    "reboot=k",
-    "panic=-1",
-    "i8042.noaux",
-    "i8042.nomux",
-    "i8042.dumbkbd",
-]
 
 
 def program() -> str | None:
@@ -84,7 +76,7 @@ class Firecracker(Vmm):
             "/boot-source",
             kernel_image_path=KERNEL,
             initrd_path=INITRAMFS,
-            boot_args=" ".join([*ARGUMENTS, *machine.arguments]),
+            boot_args=" ".join([*HOST.firecracker_arguments, *machine.arguments]),
         )
         for number, name in enumerate([ROOT_DISK, *machine.read_only_disks]):
             await self._call(

@@ -10,6 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from keelvm_build import architectures
 from keelvm_build.host import tools
 
 from ..errors import SandboxError
@@ -41,7 +42,8 @@ class Machine(Struct, kw_only=True, frozen=True):
 
     vmm: VmmName
     version: str  # Of the VMM that runs it, or that saved it.
-    # QEMU's `q35` stands for the newest type that `version` has. A later QEMU is given its name.
+    arch: architectures.Name = "amd64"
+    # `q35` or `virt` stands for the newest such type in `version`. A later QEMU is given its name.
     machine_type: str = "q35"
     accel: Accel
     host_cpu: str = ""  # Under KVM the guest has seen it, and depends on it.

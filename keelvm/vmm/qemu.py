@@ -14,6 +14,7 @@ from pathlib import Path
 
 import anyio
 
+from keelvm_build.architectures import BY_NAME, HOST, Arch
 from keelvm_build.host import tools
 from vsock_rpc.internal import Background, in_thread
 
@@ -37,13 +38,10 @@ from .machine import (
 from .qmp import Monitor
 from .vhost.device import Device
 
-PROGRAM = "qemu-system-x86_64"
 SECCOMP = "on,obsolete=deny,elevateprivileges=deny,spawn=deny"
 RAM_NAME = "keelvm-ram"
 VSOCK_DRIVER = "vhost-user-vsock-pci"
 
-# Emulated, "fast" string copies go a byte at a time, and a fifth page level slows each miss.
-_EMULATED_CPU = "max,erms=off,fsrm=off,la57=off"
 # Slots are fixed, because a saved machine has to find its devices where it left them.
 _PORT = "pcie-root-port,id=pluggable,chassis=1,addr=0x3"
 _VSOCK = {"driver": VSOCK_DRIVER, "id": "vsock", "chardev": "vsock", "bus": "pluggable"}
@@ -52,18 +50,23 @@ _FIRST_FOLDER_SLOT = 0x16
 _BASE_FILES = 64  # Open files, in QEMU and in the supervisor alike, with room to spare.
 _UNPLUG_TIMEOUT = 15
 _POLL = 0.005
-_MERGE_POLL = 0.05
+_SLOW_POLL = 0.05
 _FILE_URI_SINCE = (8, 2)  # Before, a file is given as `fd:`, which 11.0 refuses.
 _PARALLEL_EMULATION_SINCE = (8, 1)
 
 
-def program() -> str:
-    """The absolute path of QEMU. Raises if there is none."""
-    return chosen_program("KEELVM_QEMU") or os.path.abspath(tools.find(PROGRAM))
+def program(arch: Arch = HOST) -> str:
+    """The absolute path of QEMU. Raises if there is none.
+
+    $KEELVM_QEMU is for the host's architecture. Another's is looked for beside it first.
+    """
+    if (chosen := chosen_program("KEELVM_QEMU")) and arch.is_foreign:
+        chosen = shutil.which(arch.qemu, path=os.path.dirname(chosen))
+    return chosen or os.path.abspath(tools.find(arch.qemu))
 
 
 def is_installed() -> bool:
-    return bool(chosen_program("KEELVM_QEMU") or shutil.which(PROGRAM))
+    return bool(chosen_program("KEELVM_QEMU") or shutil.which(HOST.qemu))
 
 
 class Qemu(Vmm):
@@ -87,7 +90,8 @@ class Qemu(Vmm):
         with their_vhost, their_qmp:
             fds = ram, their_vhost.fileno(), their_qmp.fileno()
             disk = layers.top(Path())
-            words = [program(), *arguments(machine, *fds, restoring=bool(saved), disk=disk)]
+            words = [program(BY_NAME[machine.arch])]
+            words += arguments(machine, *fds, restoring=bool(saved), disk=disk)
             self.process = spawn(
                 [*words, *_folder_arguments(folders)], (*fds, *folders, *keep_open)
             )
@@ -109,12 +113,12 @@ class Qemu(Vmm):
         if self._replugging:
             await self._replugging.stop()
         self._plugged = False
-        if not await self._is_unplugged():
-            await self._monitor.call("device_del", {"id": "vsock"})
         with anyio.move_on_after(_UNPLUG_TIMEOUT) as deadline:
+            await self._ask_to_unplug()
             await self._wait_unplugged(_POLL)
         if deadline.cancelled_caught:
-            raise VmmError("the guest kept its vsock device: its kernel needs HOTPLUG_PCI_ACPI")
+            driver = BY_NAME[self._machine.arch].board.hotplug_driver
+            raise VmmError(f"the guest kept its vsock device: its kernel needs {driver}")
         await self._monitor.call("stop")
 
     async def save(self, into: Path) -> None:
@@ -160,7 +164,7 @@ class Qemu(Vmm):
         while (job := (await self._monitor.call("query-jobs"))[0])["status"] != "concluded":
             if job["status"] == status:
                 return
-            await anyio.sleep(_MERGE_POLL)
+            await anyio.sleep(_SLOW_POLL)
         await self._monitor.call("job-dismiss", {"id": "merge"})
         if "error" in job:
             raise VmmRefused(f"QEMU could not merge the disk's layers: {job['error']}")
@@ -172,6 +176,16 @@ class Qemu(Vmm):
         await self._monitor.call("device_add", _VSOCK)
         self._monitor.deleted.clear()
         self._plugged = True
+
+    async def _ask_to_unplug(self) -> None:
+        while not await self._is_unplugged():
+            try:
+                await self._monitor.call("device_del", {"id": "vsock"})
+                return
+            except VmmRefused as error:
+                if "guest is busy" not in str(error):  # With the slot, after the last plug.
+                    raise
+            await anyio.sleep(_SLOW_POLL)
 
     async def _plug_once_free(self) -> None:
         """A guest that was only slow must not be left without its device."""
@@ -219,13 +233,11 @@ def arguments(
     disk: Path = Path(ROOT_DISK),
 ) -> list[str]:
     """The hardware that these describe is part of the stored format."""
-    # `microvm` hangs at times under emulation, and cannot unplug the vsock device to be saved.
-    # On `pc`, the guest computes a routing table in ACPI's bytecode for each device that it finds.
-    unused = "sata=off,smbus=off,smm=off,usb=off,vmport=off"
+    board = BY_NAME[machine.arch].board
     options = [
-        ("-machine", f"{machine.machine_type},memory-backend=ram,{unused}"),
+        ("-machine", f"{machine.machine_type},memory-backend=ram,{board.options}"),
         ("-accel", _accelerator(machine)),
-        ("-cpu", "host" if machine.accel == "kvm" else _EMULATED_CPU),
+        ("-cpu", "host" if machine.accel == "kvm" else board.emulated_cpu),
         ("-smp", str(machine.cpus)),
         ("-m", f"{machine.memory}B"),
         (
@@ -237,7 +249,7 @@ def arguments(
         ("-serial", "stdio"),
         ("-kernel", KERNEL),
         ("-initrd", INITRAMFS),
-        ("-append", " ".join(["console=ttyS0", "reboot=t", "panic=-1", *machine.arguments])),
+        ("-append", " ".join([*board.arguments, *machine.arguments])),
         ("-chardev", f"socket,id=qmp,fd={qmp}"),
         ("-qmp", "chardev:qmp"),
         ("-chardev", f"socket,id=vsock,fd={vhost}"),

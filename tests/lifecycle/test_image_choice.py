@@ -18,10 +18,10 @@ def built(host, tmp_path, monkeypatch):
     """The built-in images, as files that hold their names."""
     (folder := tmp_path / "built").mkdir()
 
-    def find(base):
+    def find(base, arch=None):
         return folder / base.name if (folder / base.name).exists() else None
 
-    def build(base):
+    def build(base, arch):
         if not find(base):
             (folder / base.name).write_text(base.name)
         return find(base)

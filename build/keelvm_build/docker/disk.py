@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from .. import cache, debian, disks
+from ..architectures import HOST, Arch
 from ..host import tools
 from ..host.tools import BuildError
 
@@ -16,7 +17,6 @@ _HERE = Path(__file__).parent
 _NAMES = ["docker.io", "docker-cli", "docker-buildx", "docker-compose", "containerd", "runc"]
 _NAMES += ["tini", "iptables", "jq", "busybox-static", "libc6", "libcap2", "libjq1", "libmnl0"]
 _NAMES += ["libnftnl11", "libonig5", "libseccomp2", "libsystemd0", "libxtables12"]
-_LIBRARIES = "usr/lib/x86_64-linux-gnu"
 # By their places on the disk. Only `bin` is on the jobs' PATH.
 _PROGRAMS = {
     "bin/docker": "usr/bin/docker",
@@ -39,43 +39,41 @@ _LINKS = {
     "sbin/modprobe": "busybox",
     "sbin/xz": "busybox",
 }
-# Paths are overwritten in place, since patchelf moves what Go's programs need to stay put.
-_LOADER = b"/lib64/ld-linux-x86-64.so.2\0", f"{_MOUNT}/so/ld.so".encode()
-_IN_LOADER = [
-    (b"/lib/x86_64-linux-gnu/\0", f"{_MOUNT}/so/".encode()),  # The loader knows its length.
-    (b"/etc/ld.so.cache\0", b"/dev/null/cache"),
-    (b"/etc/ld.so.preload\0", b"/dev/null/preload"),
-]
+_LOADER = "so/ld"  # Its whole path has to fit in the place of the usual one.
+_IN_LOADER = {"/etc/ld.so.cache": "/dev/null/cache", "/etc/ld.so.preload": "/dev/null/preload"}
 
 
-def packages(*, renew: bool = False) -> Path:
-    return debian.download(PACKAGES, _NAMES, renew=renew)
+def packages(arch: Arch = HOST, *, renew: bool = False) -> Path:
+    return debian.download(PACKAGES, _NAMES, arch, renew=renew)
 
 
-def harness() -> Path:
-    debs = sorted(packages().iterdir())
+def harness(arch: Arch = HOST) -> Path:
+    debs = sorted(packages(arch).iterdir())
 
     def build(into: Path) -> None:
         with cache.scratch() as work:
             debian.unpack(debs, root := work / "root")
-            _assemble(root, top := work / "disk")
+            _assemble(root, top := work / "disk", arch)
             disks.harness(top, into / "disk")
 
     ours = sorted(path for path in _HERE.iterdir() if path.is_file())
-    return cache.entry("Docker_disk", [*(deb.name for deb in debs), *ours], build) / "disk"
+    recipe: list[str | Path] = [*(deb.name for deb in debs), *ours]
+    return cache.entry(arch.entry("Docker_disk"), recipe, build) / "disk"
 
 
-def _assemble(root: Path, top: Path) -> None:
-    shutil.copytree(root / _LIBRARIES / "xtables", top / "xtables", symlinks=True)
+def _assemble(root: Path, top: Path, arch: Arch) -> None:
+    libraries = root / arch.libraries
+    shutil.copytree(libraries / "xtables", top / "xtables", symlinks=True)
     for folder in {"so", *(place.partition("/")[0] for place in _PROGRAMS)}:
         (top / folder).mkdir()
     for place, path in _PROGRAMS.items():
         shutil.copy(root / path, top / place)
-        if _copy_libraries(top / place, root, top):
-            _overwrite(top / place, *_LOADER)
-    shutil.copy(root / _LIBRARIES / "ld-linux-x86-64.so.2", top / "so/ld.so")
-    for old, new in _IN_LOADER:
-        _overwrite(top / "so/ld.so", old, new)
+        if _copy_libraries(top / place, libraries, top):
+            _overwrite(top / place, arch.loader, f"{_MOUNT}/{_LOADER}")
+    shutil.copy(libraries / arch.loader_name, top / _LOADER)
+    searched = f"/lib/{arch.triplet}/"  # The loader knows its length.
+    for old, new in {searched: f"{_MOUNT}/so/".ljust(len(searched), "/"), **_IN_LOADER}.items():
+        _overwrite(top / _LOADER, old, new)
     for place, target in _LINKS.items():
         (top / place).symlink_to(target)
     for name in ("harness.toml", "start.sh"):
@@ -87,17 +85,18 @@ def _assemble(root: Path, top: Path) -> None:
             item.chmod(0o755)  # Whatever the umask.
 
 
-def _copy_libraries(binary: Path, root: Path, top: Path) -> bool:
+def _copy_libraries(binary: Path, libraries: Path, top: Path) -> bool:
     """Copy those that it needs, and that they need. Returns whether there are any."""
     needed = tools.run(["patchelf", "--print-needed", binary], fine=(0, 1)).decode().split()
     for name in needed:
         if not (name.startswith("ld-linux") or (copy := top / "so" / name).exists()):
-            shutil.copy(root / _LIBRARIES / name, copy)
-            _copy_libraries(copy, root, top)
+            shutil.copy(libraries / name, copy)
+            _copy_libraries(copy, libraries, top)
     return bool(needed)
 
 
-def _overwrite(binary: Path, old: bytes, new: bytes) -> None:
-    if old not in (code := binary.read_bytes()):
-        raise BuildError(f"cannot patch {old[:-1].decode()} out of {binary.name}, which lacks it")
-    binary.write_bytes(code.replace(old, new.ljust(len(old), b"\0"), 1))
+def _overwrite(binary: Path, old: str, new: str) -> None:
+    """In place, since patchelf moves what Go's programs need to stay put."""
+    if (text := f"{old}\0".encode()) not in (code := binary.read_bytes()):
+        raise BuildError(f"cannot patch {old} out of {binary.name}, which lacks it")
+    binary.write_bytes(code.replace(text, new.encode().ljust(len(text), b"\0"), 1))

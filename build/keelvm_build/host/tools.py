@@ -25,6 +25,7 @@ PACKAGES = {
     "mount": "mount",
     "patchelf": "patchelf",
     "qemu-img": "qemu-utils",
+    "qemu-system-aarch64": "qemu-system-arm",
     "qemu-system-x86_64": "qemu-system-x86",
     "resize2fs": "e2fsprogs",
     "setpriv": "util-linux",
@@ -36,6 +37,13 @@ PACKAGES = {
 }
 # Only the tuned kernel needs these.
 COMPILER = {name: name for name in ("bc", "bison", "flex", "gcc", "make")} | {"strip": "binutils"}
+# Only a guest of another architecture needs these. qemu-user recommends binfmt handlers.
+_FOREIGN = {
+    "qemu-aarch64": "--no-install-recommends qemu-user",
+    "qemu-x86_64": "--no-install-recommends qemu-user",
+    "aarch64-linux-gnu-gcc": "gcc-aarch64-linux-gnu",
+    "x86_64-linux-gnu-gcc": "gcc-x86-64-linux-gnu",
+}
 # Only a user other than root needs these.
 _UIDMAP = {"newuidmap": "uidmap", "newgidmap": "uidmap"}
 
@@ -50,7 +58,7 @@ def find(name: str) -> str:
     # An ordinary user's PATH leaves out sbin, where mke2fs is.
     path = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"]))
     if path is None:
-        package = (PACKAGES | COMPILER | _UIDMAP)[name]
+        package = (PACKAGES | COMPILER | _FOREIGN | _UIDMAP)[name]
         raise BuildError(f"{name} is not installed. On Debian: apt install {package}")
     return path
 

@@ -16,6 +16,7 @@ from harness_loader import image
 from harness_loader.image import Defaults
 
 from .. import cache, disks
+from ..architectures import Arch
 from ..host import tools
 from ..host.tools import Argument, BuildError
 from . import archives
@@ -34,7 +35,7 @@ COMMANDS = ".keelvm/commands.json"
 BLOBS = "blobs"  # In the cache: the layers that have been pulled.
 _AT_ONCE = 3  # Layers being unpacked.
 _MAX_WAIT = 3.0  # For a limit on bursts, its first wait of 2 s is enough.
-_SKOPEO = ["skopeo", "--debug", "--override-os=linux", "--override-arch=amd64"]
+_SKOPEO = ["skopeo", "--debug", "--override-os=linux"]
 
 # Images of ours, by the digests of the bottom layers that stand for them.
 StandIns = Mapping[str, Path]
@@ -109,26 +110,31 @@ def pin(reference: str) -> str:
         return f"{parts['name']}@sha256:{hashlib.sha256(manifest.read()).hexdigest()}"
 
 
-def add_reference(tree: Tree, pinned: str, resources: ExitStack) -> Defaults:
+def add_reference(tree: Tree, pinned: str, resources: ExitStack, arch: Arch) -> Defaults:
     """A layer that another image has brought into the cache is not downloaded again."""
     scratch, blobs = resources.enter_context(cache.scratch()), cache.folder() / BLOBS
     options: list[Argument] = ["--preserve-digests", "--dest-shared-blob-dir", blobs]
-    _copy([*options, *_tls(pinned, "src-"), f"docker://{pinned}", "oci:layout"], scratch)
+    _copy([*options, *_tls(pinned, "src-"), f"docker://{pinned}", "oci:layout"], scratch, arch)
     [manifest] = msgspec.json.decode(
         (scratch / "layout/index.json").read_bytes(), type=_Index
     ).manifests
-    return _add(tree, blobs / "sha256", manifest.file_name, resources, {})
+    return _add(tree, blobs / "sha256", manifest.file_name, resources, {}, arch)
 
 
 def add_saved(
-    tree: Tree, transport: str, path: Path, resources: ExitStack, stand_ins: StandIns | None
+    tree: Tree,
+    transport: str,
+    path: Path,
+    resources: ExitStack,
+    stand_ins: StandIns | None,
+    arch: Arch,
 ) -> Defaults:
     # Through a link, since skopeo would end the path at a colon.
     scratch = resources.enter_context(cache.scratch())
     (scratch / "image").symlink_to(path.absolute())
     quiet = [] if stand_ins is None else ["--quiet"]  # Its layers would mean nothing to the user.
-    _copy([*quiet, f"{transport}:image", "dir:blobs"], scratch)
-    return _add(tree, scratch / "blobs", "manifest.json", resources, stand_ins or {})
+    _copy([*quiet, f"{transport}:image", "dir:blobs"], scratch, arch)
+    return _add(tree, scratch / "blobs", "manifest.json", resources, stand_ins or {}, arch)
 
 
 def _apply(tree: Tree, settings: Settings) -> Defaults:
@@ -163,8 +169,9 @@ def read_user(disk: Path) -> tuple[int, int]:
     return int(user) if user.isdecimal() else 0, 0
 
 
-def _copy(arguments: Sequence[Argument], scratch: Path) -> None:
-    _skopeo(["--tmpdir", scratch, "copy", "--retry-times=3", *arguments], cwd=scratch, stdout=2)
+def _copy(arguments: Sequence[Argument], scratch: Path, arch: Arch) -> None:
+    options: list[Argument] = [f"--override-arch={arch.name}", "--tmpdir", scratch]
+    _skopeo([*options, "copy", "--retry-times=3", *arguments], cwd=scratch, stdout=2)
 
 
 def _skopeo(arguments: Sequence[Argument], *, stdout: int, cwd: Path | None = None) -> None:
@@ -190,15 +197,22 @@ def _tls(reference: str, prefix: str) -> list[str]:
 
 
 def _add(
-    tree: Tree, blobs: Path, manifest_name: str, resources: ExitStack, stand_ins: StandIns
+    tree: Tree,
+    blobs: Path,
+    manifest_name: str,
+    resources: ExitStack,
+    stand_ins: StandIns,
+    arch: Arch,
 ) -> Defaults:
     try:
         manifest = msgspec.json.decode((blobs / manifest_name).read_bytes(), type=_Manifest)
         config = msgspec.json.decode((blobs / manifest.config.file_name).read_bytes(), type=_Config)
     except ValueError as error:
         raise BuildError(f"the image's manifest cannot be read: {error}") from None
-    if (config.os, config.architecture) != ("linux", "amd64"):
-        raise BuildError(f"the image is for {config.os}/{config.architecture}, not linux/amd64")
+    if config.os != "linux":
+        raise BuildError(f"the image is for {config.os}, not for linux")
+    if config.architecture != arch.name:
+        arch.refuse("the image", config.architecture)
     layers = list(enumerate(manifest.layers, 1))
     if layers and (disk := stand_ins.get(manifest.layers[0].file_name)):
         archives.add_squashfs(tree, disk, resources)

@@ -4,6 +4,7 @@ import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,8 @@ import msgspec
 from harness_loader import image
 from harness_loader.image import Defaults
 
-from .. import cache, debian, disks
+from .. import architectures, cache, debian, disks
+from ..architectures import HOST, Arch
 from ..host import tools
 from ..host.files import atomic_write
 from ..host.tools import BuildError
@@ -20,14 +22,13 @@ from . import archives, bases, containers, packages, tags
 from .bases import Base
 from .tree import Tree, components, file
 
-PROGRAMS = ("bin/sh", "bin/busybox", "bin/dash", "bin/bash", "usr/bin/env", "sbin/init")
+# The first three are regular files in most roots: unsquashfs 4.5 fails to follow a symlink.
+PROGRAMS = ("usr/bin/dash", "usr/bin/env", "bin/busybox", "bin/sh", "bin/bash", "sbin/init")
+PULLED_IMAGE = "pulled_image"  # The name of their entries in the cache.
 
-_PULLED_IMAGE = "pulled_image"
 _FILE = "image.sqfs"
 _HAS_COMMANDS = "has-commands"  # An older keelvm dropped ENTRYPOINT and the like from a pull.
 _ROOT_FOLDERS = {"bin", "etc", "usr"}
-_X86 = (b"\x3e\0", b"\x03\0")
-_MACHINES = {b"\xb7\0": "arm64", b"\x28\0": "arm", b"\xf3\0": "riscv", b"\x15\0": "ppc64"}
 
 
 class Recipe(NamedTuple):
@@ -39,6 +40,7 @@ class Recipe(NamedTuple):
     defaults: Defaults = Defaults()
     pull: tags.Pull | None = None
     stand_ins: containers.StandIns | None = None  # For the result of a Dockerfile's build.
+    arch: Arch = HOST
 
     @property
     def is_plain(self) -> bool:
@@ -50,50 +52,52 @@ def build(recipe: Recipe, target: Path) -> None:
     source = recipe.source
     if isinstance(source, str) and recipe.is_plain and containers.is_reference(source):
         with atomic_write(target) as draft:
-            tools.copy_sparse(pulled_image(source, recipe.pull), draft)
+            tools.copy_sparse(pulled_image(source, recipe.pull, recipe.arch), draft)
     else:
         _pack(recipe, target)
 
 
-def base_image(base: Base, *, renew: bool = False) -> Path:
+def base_image(base: Base, arch: Arch = HOST, *, renew: bool = False) -> Path:
     def fill(into: Path) -> None:
         if base == bases.DEFAULT:
             cache.log.warning(
-                "it has pip, npm and a C compiler, and takes a few minutes, once; "
-                "--image minimal is quicker"
+                "it has pip, npm and a C compiler, and takes %s, once; --image minimal is quicker",
+                "up to an hour" if arch.is_foreign else "a few minutes",
             )
-        _pack(Recipe(base), into / _FILE)
+        _pack(Recipe(base, arch=arch), into / _FILE)
 
-    title = f"{base.name} image"
-    return cache.entry(base.entry, _inputs(base), fill, renew=renew, title=title) / _FILE
+    name, title = arch.entry(base.entry), arch.entry(f"{base.name} image").replace("_", " ")
+    return cache.entry(name, _inputs(base), fill, renew=renew, title=title) / _FILE
 
 
-def built_base_image(base: Base) -> Path | None:
-    folder = cache.find(base.entry, _inputs(base))
+def built_base_image(base: Base, arch: Arch = HOST) -> Path | None:
+    folder = cache.find(arch.entry(base.entry), _inputs(base))
     return folder / _FILE if folder else None
 
 
-def pulled_image(reference: str, pull: tags.Pull | None = None) -> Path:
+def pulled_image(reference: str, pull: tags.Pull | None = None, arch: Arch = HOST) -> Path:
+    find = partial(_find_pulled, arch)
+
     def fetch(pinned: str) -> Path:
         def fill(into: Path) -> None:
-            _pack(Recipe(f"docker://{pinned}"), into / _FILE)
+            _pack(Recipe(f"docker://{pinned}", arch=arch), into / _FILE)
             (into / _HAS_COMMANDS).touch()
 
-        is_old = (found := _find_pulled(pinned)) and not found.with_name(_HAS_COMMANDS).exists()
+        is_old = (found := find(pinned)) and not found.with_name(_HAS_COMMANDS).exists()
         digest = pinned.rpartition("@")[2]
-        return cache.entry(_PULLED_IMAGE, [digest], fill, renew=bool(is_old)) / _FILE
+        return cache.entry(arch.entry(PULLED_IMAGE), [digest], fill, renew=bool(is_old)) / _FILE
 
-    return tags.image(reference, pull, _find_pulled, fetch)
+    return tags.image(reference, pull, find, fetch)
 
 
-def pulled_images() -> dict[str, Path]:
+def pulled_images(arch: Arch = HOST) -> dict[str, Path]:
     """Those in the cache, by their tags."""
-    found = {tag: _find_pulled(pinned) for tag, pinned in tags.known().items()}
+    found = {tag: _find_pulled(arch, pinned) for tag, pinned in tags.known().items()}
     return {tag: path for tag, path in found.items() if path}
 
 
-def _find_pulled(pinned: str) -> Path | None:
-    folder = cache.find(_PULLED_IMAGE, [pinned.rpartition("@")[2]])
+def _find_pulled(arch: Arch, pinned: str) -> Path | None:
+    folder = cache.find(arch.entry(PULLED_IMAGE), [pinned.rpartition("@")[2]])
     return folder / _FILE if folder else None
 
 
@@ -104,7 +108,7 @@ def open_tree(recipe: Recipe, target: Path) -> Iterator[Tree]:
         own = _fill(tree, recipe, target, resources) or _saved_defaults(tree)
         if not tree.root.children:
             raise BuildError(f"{recipe.source} is empty")
-        check_architecture(lambda path: tree.read(path, 20))
+        check_architecture("the root", lambda path: tree.read(path, 20), recipe.arch)
         if not tree.find("bin/sh"):
             cache.log.warning("the root has no /bin/sh, so it runs only commands given as lists")
         given = recipe.defaults
@@ -117,13 +121,25 @@ def open_tree(recipe: Recipe, target: Path) -> Iterator[Tree]:
         yield tree
 
 
-def check_architecture(read: Callable[[str], bytes]) -> None:
-    for path in PROGRAMS:
-        if (head := read(path)).startswith(b"\x7fELF"):
-            if head[18:20] not in _X86:
-                machine = _MACHINES.get(head[18:20], "another architecture")
-                raise BuildError(f"the root's /{path} is for {machine}, and guests are x86-64")
-            return
+def check_architecture(title: str, read: Callable[[str], bytes], arch: Arch) -> None:
+    """`read` gives at least the beginning of a file in the root."""
+    path, found = _first_program(read)
+    if found not in (None, arch.name):
+        arch.refuse(f"/{path} in {title}", str(found))
+
+
+def check_image_architecture(title: str, disk: Path, arch: Arch) -> None:
+    check_architecture(title, partial(disks.read_head, disk, size=20), arch)
+
+
+def image_architecture(disk: Path) -> str | None:
+    return _first_program(partial(disks.read_head, disk, size=20))[1]
+
+
+def _first_program(read: Callable[[str], bytes]) -> tuple[str, str | None]:
+    """A root goes by the first of `PROGRAMS` that it has. One with none has no architecture."""
+    found = ((path, architectures.of_elf(read(path))) for path in PROGRAMS)
+    return next(((path, name) for path, name in found if name), ("", None))
 
 
 def _check_user(tree: Tree, spec: str | None) -> None:
@@ -150,7 +166,7 @@ def _fill(tree: Tree, recipe: Recipe, target: Path, resources: ExitStack) -> Def
     """Add the recipe's source to the tree. Returns its defaults, unless they are in the tree."""
     if isinstance(recipe.source, Base):
         path = resources.enter_context(cache.scratch()) / "root.tar"
-        packages.install(path, recipe.source, recipe.packages, recipe.script)
+        packages.install(path, recipe.source, recipe.packages, recipe.script, recipe.arch)
     elif recipe.packages or recipe.script:
         raise BuildError(
             "packages and a set-up script are for Debian's root: "
@@ -164,13 +180,13 @@ def _fill(tree: Tree, recipe: Recipe, target: Path, resources: ExitStack) -> Def
                 f"to change {recipe.source}, the build has to download its layers, "
                 "and pull is set to never"
             )
-        return containers.add_reference(tree, containers.pin(recipe.source), resources)
+        return containers.add_reference(tree, containers.pin(recipe.source), resources, recipe.arch)
     elif not (path := Path(recipe.source)).exists():
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), recipe.source)
     if target.resolve().is_relative_to(path.resolve()):
         raise BuildError(f"{target} is {path} or inside it: choose another output")
     if (path / "oci-layout").exists():
-        return containers.add_saved(tree, "oci", path, resources, None)
+        return containers.add_saved(tree, "oci", path, resources, None, recipe.arch)
     if path.is_dir():
         if "manifest.json" in (tops := set(os.listdir(path))) and not tops & _ROOT_FOLDERS:
             raise BuildError(f"{path} is an unpacked container image: give its archive instead")
@@ -182,8 +198,8 @@ def _fill(tree: Tree, recipe: Recipe, target: Path, resources: ExitStack) -> Def
     tops = {name for info in tar for name in components(info.name)[:1]}
     for mark, transport in (("manifest.json", "docker-archive"), ("oci-layout", "oci-archive")):
         if mark in tops and not tops & _ROOT_FOLDERS:
-            plain = Path(str(tar.name))
-            return containers.add_saved(tree, transport, plain, resources, recipe.stand_ins)
+            plain, stand_ins = Path(str(tar.name)), recipe.stand_ins
+            return containers.add_saved(tree, transport, plain, resources, stand_ins, recipe.arch)
     archives.add_tar(tree, tar)
     return recipe.source.defaults if isinstance(recipe.source, Base) else None
 

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import cache, debian
+from ..architectures import HOST, Arch
 from ..host import namespaces, tools
 from ..host.tools import BuildError
+from . import foreign
 from .bases import Base
 
 _TIDY = """set -e
@@ -26,19 +28,25 @@ _NAME = re.compile(r"[a-z0-9][a-z0-9+.-]+(=[\w.+~:-]+)?", re.ASCII)
 _MAX_SCRIPT = 1 << 20
 
 
-def install(tar: Path, base: Base, names: Sequence[str] = (), script: Path | None = None) -> None:
+def install(
+    tar: Path, base: Base, names: Sequence[str] = (), script: Path | None = None, arch: Arch = HOST
+) -> None:
     """Write the base's root, with these packages added and the script run in it."""
     options = list(base.options)
     for name in names:
         if not _NAME.fullmatch(name):
             raise BuildError(f"{name!r} is not the name of a Debian package")
         options.append(f"--include={name}")
+    copy = tar.with_name("setup")
     if script:
-        copy = tar.with_name("setup")
         copy.write_bytes(_read_script(script))
-        options.append(f"--customize-hook=upload {shlex.quote(str(copy))} /keelvm-setup")
+        place = foreign.SCRIPT if arch.is_foreign else shlex.quote(str(copy))
+        options.append(f"--customize-hook=upload {place} /keelvm-setup")
         options.append(f"--customize-hook={_RUN_SCRIPT}")
     options += [*base.last_options, f"--customize-hook={_TIDY}"]
+    if arch.is_foreign:
+        foreign.bootstrap(options, tar, copy if script else None, arch)
+        return
     cache.log.warning("installing Debian's packages")
     with tools.explained_by(namespaces.check_user_ids, namespaces.check_temporary_folder):
         debian.bootstrap(options, tar, mounts=True)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from .. import cache, disks, runtime
+from ..architectures import HOST, Arch
 from ..host.files import stamp
 from ..images import archives, bases, making
 from ..images.tree import Tree
@@ -25,13 +26,13 @@ def version() -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:12]
 
 
-def image() -> Path:
+def image(arch: Arch = HOST) -> Path:
     """The host fetches the wheels, so a guest needs no network for it."""
-    base = making.base_image(bases.DEFAULT)
+    base = making.base_image(bases.DEFAULT, arch)
 
     def build(into: Path) -> None:
         with ExitStack() as resources:
-            _add_files(top := resources.enter_context(cache.scratch()))
+            _add_files(top := resources.enter_context(cache.scratch()), arch)
             archives.add_squashfs(tree := Tree(), base, resources)
             for folder in (_PACKAGES, Path(START).parent.relative_to("/")):
                 tree.make_folder(str(folder))
@@ -40,11 +41,11 @@ def image() -> Path:
                 tree.write(pipe)
 
     inputs = [version(), stamp(base)]
-    return cache.entry("interpreter_image", inputs, build) / "image.sqfs"
+    return cache.entry(arch.entry("interpreter_image"), inputs, build) / "image.sqfs"
 
 
-def _add_files(top: Path) -> None:
-    runtime.install_wheels(packages := top / _PACKAGES, ["--requirement", _REQUIREMENTS])
+def _add_files(top: Path, arch: Arch) -> None:
+    runtime.install_wheels(packages := top / _PACKAGES, ["--requirement", _REQUIREMENTS], arch)
     shutil.rmtree(packages / "bin")  # Its scripts name the host's Python.
     # An emulated guest would take minutes over this. A hash stays right whatever a file's time.
     options = ["-qq", "-s", str(top), "-p", "/", "--invalidation-mode", "checked-hash"]

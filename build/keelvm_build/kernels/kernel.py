@@ -1,25 +1,26 @@
-"""Kernels as ELF files, which both VMMs boot directly, with the modules that they need."""
+"""Kernels that both VMMs boot directly, with the modules that they need."""
 
 import filecmp
-import io
 import lzma
 import os
 import re
-import struct
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from .. import cache, debian
-from ..host import compression
+from ..architectures import HOST, Arch
 from ..host.files import stamp
 from ..host.tools import BuildError
-from . import drivers, tuned
+from . import drivers, formats, tuned
 
 DEBIAN = "debian"
 TUNED = "tuned"
 OURS = (DEBIAN, TUNED)
+# The arguments under emulation, where a program at random addresses is translated anew for each
+# run. docs/security.md says what these give up.
+EMULATED = ("norandmaps", "mitigations=off", "init_on_alloc=0", "cryptomgr.notests")
 
 _MAX_SIZE = 2 << 30
 _DRIVERS = ["virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport", "squashfs", "overlay"]
@@ -30,59 +31,48 @@ _DEVICES = ["fuse", "loop", "tun"]
 
 
 class Kernel(NamedTuple):
-    elf: Path
+    file: Path
     modules: Sequence[Path] = ()  # In the order to load them.
     missing: Sequence[str] = ()  # Drivers that it has in neither form.
     devices: Sequence[Path] = ()  # More modules, for a guest without the seal.
 
 
-def find(choice: str | os.PathLike[str]) -> Kernel:
+def find(choice: str | os.PathLike[str], arch: Arch = HOST) -> Kernel:
     if choice == DEBIAN:
-        return debian_kernel()
-    return Kernel(tuned.elf()) if choice == TUNED else _own_kernel(Path(choice))
+        return debian_kernel(arch)
+    return Kernel(tuned.file(arch)) if choice == TUNED else _own_kernel(Path(choice), arch)
 
 
-def _own_kernel(path: Path) -> Kernel:
+def _own_kernel(path: Path, arch: Arch) -> Kernel:
     if not path.is_file():
         raise BuildError(f"a kernel is {DEBIAN}, {TUNED} or a file, and there is no file {path}")
     if path.stat().st_size > _MAX_SIZE:
         raise BuildError(f"{path} is over 2 GiB, so it is no kernel")
 
     def build(into: Path) -> None:
-        image = path.read_bytes()
-        try:
-            elf = _unpack(image) if image[0x202:0x206] == b"HdrS" else image
-        except BuildError as error:
-            raise BuildError(f"{path} is truncated, or packed in an unknown way: {error}") from None
-        _check_elf(elf, path)
-        drivers.check_version(elf, str(path))
-        (into / "vmlinux").write_bytes(elf)
-        (into / "missing").write_text(" ".join(drivers.missing_from(elf)))
+        code = formats.bootable(path.read_bytes(), arch, str(path))
+        drivers.check_version(code, str(path))
+        (into / "vmlinux").write_bytes(code)
+        (into / "missing").write_text(" ".join(drivers.missing_from(code)))
 
-    recipe: list[str | Path] = [stamp(path), Path(drivers.__file__)]
+    recipe: list[str | Path] = [stamp(path), arch.name, Path(drivers.__file__)]
     folder = cache.entry("copy_of_your_kernel", recipe, build)
-    elf, missing = folder / "vmlinux", (folder / "missing").read_text().split()
+    file, missing = folder / "vmlinux", (folder / "missing").read_text().split()
     # What `keelvm build kernel` wrote is known, and so are its modules.
-    if "VIRTIO_BLK" in missing and filecmp.cmp(elf, debian_kernel().elf, shallow=False):
-        return debian_kernel()
-    return Kernel(elf, missing=missing)
+    if "VIRTIO_BLK" in missing and filecmp.cmp(file, debian_kernel(arch).file, shallow=False):
+        return debian_kernel(arch)
+    return Kernel(file, missing=missing)
 
 
-def _check_elf(elf: bytes, path: Path) -> None:
-    if elf[:5] != b"\x7fELF\x02" or elf[18:20] != b"\x3e\0" or len(elf) < 64:
-        raise BuildError(f"{path} is not a vmlinux or bzImage for x86-64")
-    if int.from_bytes(elf[40:48], "little") > len(elf):  # The section table comes last.
-        raise BuildError(f"{path} is truncated")
-
-
-def debian_kernel() -> Kernel:
-    debs = debian.files(debian.KERNEL)
+def debian_kernel(arch: Arch = HOST) -> Kernel:
+    debs = debian.files(debian.KERNEL, arch=arch)
 
     def build(into: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             root = Path(scratch)
             debian.unpack(debs, root)
-            (into / "vmlinux").write_bytes(_unpack(next(root.glob("boot/vmlinuz-*")).read_bytes()))
+            shipped = next(root.glob("boot/vmlinuz-*")).read_bytes()
+            (into / "vmlinux").write_bytes(formats.bootable(shipped, arch, "Debian's kernel"))
             always = modules(root, _DRIVERS)
             for number, (name, code) in enumerate(modules(root, [*_DRIVERS, "virtio_net"]).items()):
                 prefix = "" if name in always else "nic-"  # PID 1 loads those only for a NIC.
@@ -90,21 +80,9 @@ def debian_kernel() -> Kernel:
             for number, (name, code) in enumerate(modules(root, _DEVICES).items()):
                 (into / f"device-{number:02}-{name}.ko").write_bytes(code)
 
-    folder = cache.entry("kernel", [debs[0].name, Path(__file__)], build)
+    folder = cache.entry(arch.entry("kernel"), [debs[0].name, Path(__file__)], build)
     devices = sorted(folder.glob("device-*.ko"))
     return Kernel(folder / "vmlinux", sorted({*folder.glob("*.ko")} - {*devices}), devices=devices)
-
-
-def _unpack(bzimage: bytes) -> bytes:
-    """The boot header says where the payload is. A size follows, but gzip has its own."""
-    start, length = struct.unpack_from("<II", bzimage, 0x248)
-    start += (bzimage[0x1F1] + 1) * 512
-    payload = bzimage[start : start + length]
-    packed = payload if payload.startswith(compression.GZIP) else payload[:-4]
-    with tempfile.TemporaryFile() as elf:
-        compression.unpack(io.BufferedReader(io.BytesIO(packed)), elf)
-        elf.seek(0)
-        return elf.read()
 
 
 def modules(root: Path, wanted: Sequence[str]) -> dict[str, bytes]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from harness_loader import manifest
 
 from .. import cache, debian, disks
+from ..architectures import HOST, Arch
 from ..host import tools
 
 PACKAGES = "kmod_packages"  # The name of their entry in the cache.
@@ -23,13 +24,15 @@ class ModulesDisk(NamedTuple):
         return f"sysctl.kernel.modprobe={self.spec.mount}/bin/modprobe"
 
 
-def packages(*, renew: bool = False) -> Path:
+def packages(arch: Arch = HOST, *, renew: bool = False) -> Path:
     names = ["busybox-static", "kmod", "libc6", "liblzma5", "libssl3t64", "libzstd1", "zlib1g"]
-    return debian.download(PACKAGES, names, renew=renew)
+    return debian.download(PACKAGES, names, arch, renew=renew)
 
 
-def disk() -> ModulesDisk:
-    debs = [*debian.files(debian.KERNEL), *sorted(packages().iterdir())]
+def disk(arch: Arch = HOST) -> ModulesDisk:
+    [busybox] = packages(arch).glob("busybox-static_*")
+    for_host = sorted(deb for deb in packages().iterdir() if not deb.name.startswith("busybox"))
+    debs = [*debian.files(debian.KERNEL, arch=arch), busybox, *for_host]
 
     def build(into: Path) -> None:
         with cache.scratch() as root:
@@ -39,12 +42,8 @@ def disk() -> ModulesDisk:
             for packed in top.rglob("*.ko.xz"):
                 packed.with_suffix("").write_bytes(lzma.decompress(packed.read_bytes()))
                 packed.unlink()
-            libraries = root / "usr/lib/x86_64-linux-gnu"
-            depmod: list[tools.Argument] = [
-                libraries / "ld-linux-x86-64.so.2",
-                "--library-path",
-                libraries,
-            ]
+            libraries = root / HOST.libraries
+            depmod = (libraries / HOST.loader_name, "--library-path", libraries)
             options = ["--config=/dev/null", f"--basedir={root}/usr", top.name]
             tools.run([*depmod, "--argv0", "depmod", root / "usr/bin/kmod", *options])
             (top / "bin").mkdir()
@@ -54,5 +53,6 @@ def disk() -> ModulesDisk:
                 (folder / manifest.FILENAME).write_text(text)
             disks.harness(top, into / "disk")
 
-    folder = cache.entry("disk_of_kernel_modules", [*(d.name for d in debs), Path(__file__)], build)
+    recipe: list[str | Path] = [*(deb.name for deb in debs), Path(__file__)]
+    folder = cache.entry(arch.entry("disk_of_kernel_modules"), recipe, build)
     return ModulesDisk(folder / "disk", manifest.load(folder))

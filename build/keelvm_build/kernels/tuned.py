@@ -1,10 +1,12 @@
-"""Compiling the tuned kernel, from Debian's source and `tuned.config`."""
+"""Compiling the tuned kernel, from Debian's source and the options in `configs/`."""
 
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
 from .. import cache, debian
+from ..architectures import HOST, Arch
 from ..host import tools
 from ..host.tools import BuildError
 
@@ -13,26 +15,35 @@ NAME = "tuned_kernel"
 SOURCE_NAME = "kernel_source"
 
 _SOURCE = "linux-source-6.12"
-_FRAGMENT = Path(__file__).with_name("tuned.config")
 # Fixed, so that the kernel does not carry the name of whoever built it.
 _STAMP = {"KBUILD_BUILD_USER": "keelvm", "KBUILD_BUILD_HOST": "keelvm"}
 
 
-def elf() -> Path:
+def file(arch: Arch = HOST) -> Path:
+    wanted = options(arch)
+    prefix = f"{arch.triplet}-" if arch.is_foreign else ""
+
     def build(into: Path) -> None:
-        _check_toolchain()
+        _check_toolchain(prefix)
         cache.log.warning("this takes about 15 minutes of CPU time, once")
         # Not in the cache's folder: the kernel cannot be built under a path with a space.
         with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR", "/var/tmp")) as scratch:
             source = _unpack(Path(scratch))
-            (source / "fragment").write_bytes(_FRAGMENT.read_bytes())
+            (source / "fragment").write_text("".join(f"{line}\n" for line in wanted))
             make = ["make", "-s", "-C", str(source), f"-j{len(os.sched_getaffinity(0))}"]
+            make += [f"ARCH={arch.kernel_arch}", f"CROSS_COMPILE={prefix}"]
             tools.run([*make, "allnoconfig", "KCONFIG_ALLCONFIG=fragment"])
-            _check_config(source / ".config")
-            tools.run([*make, "vmlinux"], env=_STAMP)
-            tools.run(["strip", "-o", into / "vmlinux", source / "vmlinux"])
+            _check_config(source / ".config", wanted)
+            tools.run([*make, (built := source / arch.kernel_file).name], env=_STAMP)
+            tools.run([f"{prefix}strip", source / "vmlinux"])
+            shutil.copyfile(built, into / "vmlinux")
 
-    return cache.entry(NAME, [_SOURCE, *sorted(_options(_FRAGMENT))], build) / "vmlinux"
+    return cache.entry(arch.entry(NAME), [_SOURCE, *sorted(wanted)], build) / "vmlinux"
+
+
+def options(arch: Arch) -> set[str]:
+    folder = Path(__file__).with_name("configs")
+    return _options(folder / "common.config") | _options(folder / f"{arch.name}.config")
 
 
 def _unpack(into: Path) -> Path:
@@ -41,8 +52,8 @@ def _unpack(into: Path) -> Path:
     return into / _SOURCE
 
 
-def _check_toolchain() -> None:
-    for name in tools.COMPILER:
+def _check_toolchain(prefix: str) -> None:
+    for name in (*tools.COMPILER, f"{prefix}gcc"):
         tools.find(name)
     try:
         tools.run(["gcc", "-E", "-"], feed=b"#include <gelf.h>\n")
@@ -50,9 +61,9 @@ def _check_toolchain() -> None:
         raise BuildError("gelf.h is not installed. On Debian: apt install libelf-dev") from None
 
 
-def _check_config(config: Path) -> None:
+def _check_config(config: Path, wanted: set[str]) -> None:
     """Kconfig drops an option whose dependencies are unmet, and says nothing."""
-    if lost := _options(_FRAGMENT) - _options(config):
+    if lost := wanted - _options(config):
         raise BuildError(f"the kernel's source did not take {', '.join(sorted(lost))}")
 
 

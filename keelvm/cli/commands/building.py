@@ -11,6 +11,7 @@ import click
 from harness_loader.image import Defaults
 from harness_loader.manifest import HarnessError
 from keelvm_build import disks, initramfs, rootfs
+from keelvm_build.architectures import Arch
 from keelvm_build.host.files import atomic_write
 from keelvm_build.host.tools import BuildError
 from keelvm_build.images import bases, making, tags
@@ -19,15 +20,13 @@ from keelvm_build.kernels import drivers, kernel
 from vsock_rpc.internal import format_size
 
 from ...config.options import BY_NAME
-from ...vmm import firecracker
 from .. import params
 from ..output import say, show, write
 from ..params import FILE, F
 
 _PULL = BY_NAME["pull"]
-_COMMON = f"quiet {' '.join(firecracker.ARGUMENTS)} keelvm.init"  # These suit QEMU too.
-_BAKED = f"{_COMMON} root=/dev/vda rw devtmpfs.mount=1 init={rootfs.INIT}"
-_WITH_INITRAMFS = f"{_COMMON} keelvm.root=/dev/vda"
+_BAKED = f"root=/dev/vda rw devtmpfs.mount=1 init={rootfs.INIT}"
+_WITH_INITRAMFS = "keelvm.root=/dev/vda"
 
 
 def _recipe_options(function: F) -> F:
@@ -38,6 +37,7 @@ def _recipe_options(function: F) -> F:
         click.option("-e", "--env", multiple=True, metavar="NAME[=VALUE]", help="For all jobs."),
         click.option("-u", "--user", metavar="USER[:GROUP]", help="Jobs' default."),
         click.option("-w", "--workdir", metavar="DIR", help="Jobs' default."),
+        params.arch_option,
         params.output_option,
     )(function)
 
@@ -76,7 +76,8 @@ def image(given: str | None, source: str | None, output: Path, **options: Any) -
 @click.option("--pull", type=click.Choice(_PULL.kind.choices), help=_PULL.help)
 @click.option("--cpus", type=int, help="Of the VM.  [default: up to 4, or 1 if emulated]")
 @click.option("--memory", default="2G", metavar="SIZE", show_default=True, help="Of the VM.")
-def dockerfile_(arguments: Sequence[str], allow: Sequence[str], **options: Any) -> None:
+@params.arch_option
+def dockerfile_(arguments: Sequence[str], allow: Sequence[str], arch: Arch, **options: Any) -> None:
     """Build a Dockerfile inside a VM, with no Docker and no root."""
     from ...dockerfile.building import build_image
 
@@ -85,6 +86,7 @@ def dockerfile_(arguments: Sequence[str], allow: Sequence[str], **options: Any) 
     image = build_image(
         build_args=params.environment((), arguments),
         allow=[] if allow == ("none",) else allow or ["*"],
+        arch=arch.name,
         on_output=partial(write, 2),
         **options,
     )
@@ -95,43 +97,45 @@ def dockerfile_(arguments: Sequence[str], allow: Sequence[str], **options: Any) 
 @_recipe_options
 @params.size_option("--size", "Of the sparse file.  [default: the content and 2G]")
 @click.option("--kernel", "choice", metavar="FILE", help="Check that this kernel can boot it.")
-def rootfs_(output: Path, size: int | None, choice: str | None, **options: Any) -> None:
+def rootfs_(output: Path, size: int | None, choice: str | None, arch: Arch, **options: Any) -> None:
     """Make an ext4 root with keelvm as its init, for a VM that you start yourself.
 
     SOURCE is an ext4, or anything that `build image` takes.
     """
     if choice is not None:
-        if (found := kernel.find(choice)).modules:
+        if (found := kernel.find(choice, arch)).modules:
             raise BuildError("Debian's kernel has its drivers as modules, so it needs an initramfs")
         drivers.require(choice, found.missing, drivers.ALWAYS)
-        drivers.check_for_any_use(choice, found.missing)
-    rootfs.build(_recipe(**options), output, size)
-    _wrote(output, _BAKED)
+        drivers.check_for_any_use(choice, found.missing, arch)
+    rootfs.build(_recipe(arch=arch, **options), output, size)
+    _wrote(output, _arguments(arch, _BAKED))
 
 
 @build.command("initramfs")
 @click.option("--kernel", "choice", default=kernel.DEBIAN, metavar="debian|tuned|FILE")
+@params.arch_option
 @params.output_option
-def initramfs_(choice: str, output: Path) -> None:
+def initramfs_(choice: str, arch: Arch, output: Path) -> None:
     """Make an initramfs with keelvm, and the modules that the kernel needs."""
     with atomic_write(output) as draft:
-        found = kernel.Kernel(Path()) if choice == kernel.TUNED else kernel.find(choice)
+        found = kernel.Kernel(Path()) if choice == kernel.TUNED else kernel.find(choice, arch)
         drivers.require(choice, found.missing, drivers.FOR_INITRAMFS)
-        drivers.check_for_any_use(choice, found.missing)
-        shutil.copyfile(initramfs.initramfs(found.modules), draft)
-    _wrote(output, _WITH_INITRAMFS)
+        drivers.check_for_any_use(choice, found.missing, arch)
+        shutil.copyfile(initramfs.initramfs(found.modules, arch), draft)
+    _wrote(output, _arguments(arch, _WITH_INITRAMFS))
 
 
 @build.command("kernel")
 @click.option("--tuned", is_flag=True, help="Compile one with no modules, in place of Debian's.")
+@params.arch_option
 @params.output_option
-def kernel_(tuned: bool, output: Path) -> None:
+def kernel_(tuned: bool, arch: Arch, output: Path) -> None:
     """Write a kernel that both Firecracker and QEMU boot."""
     with atomic_write(output) as draft:
-        shutil.copyfile(kernel.find(kernel.TUNED if tuned else kernel.DEBIAN).elf, draft)
+        shutil.copyfile(kernel.find(kernel.TUNED if tuned else kernel.DEBIAN, arch).file, draft)
     if not tuned:
         say("this kernel needs the modules in `keelvm build initramfs`")
-    _wrote(output, _BAKED if tuned else _WITH_INITRAMFS)
+    _wrote(output, _arguments(arch, _BAKED if tuned else _WITH_INITRAMFS))
 
 
 @build.command()
@@ -154,6 +158,7 @@ def _recipe(
     env: Sequence[str],
     user: str | None,
     workdir: str | None,
+    arch: Arch,
     pull: tags.Pull | None = None,
 ) -> Recipe:
     try:
@@ -161,13 +166,20 @@ def _recipe(
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     names = tuple(name for names in packages for name in names.replace(",", " ").split())
-    return Recipe(_source(source), names, setup, defaults, pull)
+    return Recipe(_source(source), names, setup, defaults, pull, arch=arch)
 
 
 def _source(given: str | None) -> str | bases.Base:
     if given is None:
         return bases.MINIMAL
     return given if Path(given).exists() else bases.BY_NAME.get(given, given)
+
+
+def _arguments(arch: Arch, for_root: str) -> str:
+    """They suit both VMMs. A console that the machine lacks is passed over."""
+    consoles = [word for word in arch.board.arguments if word.startswith("console=")]
+    words = dict.fromkeys([*consoles, *arch.firecracker_arguments])
+    return f"quiet {' '.join(words)} keelvm.init {for_root}"
 
 
 def _wrote(output: Path, arguments: str | None = None) -> None:

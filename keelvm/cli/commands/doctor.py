@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import click
 
-from keelvm_build import cache, debian, disks, ext4, updates
+from keelvm_build import architectures, cache, debian, disks, ext4, updates
+from keelvm_build.architectures import HOST
 from keelvm_build.host import namespaces, tools
 from keelvm_build.host.tools import BuildError
 from keelvm_build.images import making
@@ -63,8 +64,9 @@ def _attempt(check: Callable[[], Finding]) -> Finding:
 
 def _machine() -> Finding:
     name = f"{platform.system()} {platform.machine()}"
-    if name != "Linux x86_64":
-        return Finding("problem", f"{name}; only Linux on x86-64 is supported")
+    if name != f"Linux {HOST.machine}":
+        names = " or ".join(architectures.BY_NAME)
+        return Finding("problem", f"{name}; only Linux on {names} runs sandboxes")
     return Finding("ok", name)
 
 
@@ -78,12 +80,13 @@ def _qemu() -> Finding:
     def offers(option: str, name: str, query: str = "help") -> bool:
         # A QEMU without seccomp fails here, and says so.
         probe = [program, "-sandbox", qemu.SECCOMP, "-nodefaults", "-display", "none"]
+        probe += [] if option == "-machine" else ["-machine", HOST.board.type]
         return name in re.findall(r"[\w.-]+", tools.run([*probe, option, query]).decode())
 
     if series(version) < _OLDEST_QEMU:
         return Finding("problem", f"{title}; 7.2 or later is needed")
-    if not offers("-machine", "q35"):
-        return Finding("problem", f"{title} has no machine type q35")
+    if not offers("-machine", HOST.board.type):
+        return Finding("problem", f"{title} has no machine type {HOST.board.type}")
     # To list every device, QEMU would load all its modules, and one stale module aborts it.
     if not offers("-device", qemu.VSOCK_DRIVER, f"{qemu.VSOCK_DRIVER},help"):
         return Finding("problem", f"{title} has no device {qemu.VSOCK_DRIVER}")

@@ -7,6 +7,8 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from keelvm_build import architectures
+
 from ...config import rulefiles, rules, secrets
 from ...config.generated import VmOptions
 from ...config.options import check
@@ -25,12 +27,16 @@ class Encoded(NamedTuple):
 
 
 async def for_start(host: Host, request: Start) -> Encoded:
-    """With our $KEELVM_IMAGE, if the sandbox is new and has no other source."""
+    """With our $KEELVM_IMAGE and $KEELVM_ARCH, if the sandbox is new and is given neither."""
     given = request.options
     has_source = given.get("image") or given.get("root_disk") or given.get("snapshot")
-    image = None if has_source else os.environ.get("KEELVM_IMAGE")
-    if image and not (request.name and await _exists(host, request.name)):
-        given = {**given, "image": image}
+    defaults: VmOptions = {}
+    if not has_source and (image := os.environ.get("KEELVM_IMAGE")):
+        defaults["image"] = image
+    if not (given.get("arch") or given.get("snapshot")) and os.environ.get("KEELVM_ARCH"):
+        defaults["arch"] = architectures.choose().name
+    if defaults and not (request.name and await _exists(host, request.name)):
+        given = given | defaults
     return await in_own_thread(partial(encode, given))
 
 

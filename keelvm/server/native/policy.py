@@ -20,7 +20,7 @@ _ONE_FILE = ("image", "root_disk", "kernel")
 # These name nothing of the server's. An option that is not known here is refused.
 _HARMLESS = {"cpus", "memory", "disk_size", "vmm", "accel", "privileged", "docker", "guest_init"}
 _HARMLESS |= {"run_entrypoint", "lifetime", "idle_timeout", "on_idle", "labels", "harness_env"}
-_HARMLESS |= {"pull", "wait", "warm", "snapshot", "cold"}
+_HARMLESS |= {"pull", "wait", "warm", "snapshot", "cold", "arch"}
 
 
 class Permissions(NamedTuple):

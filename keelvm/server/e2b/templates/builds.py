@@ -9,7 +9,7 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
-from keelvm_build import interpreter
+from keelvm_build import architectures, interpreter
 from keelvm_build.host.tools import BuildError
 from keelvm_build.images import bases
 from vsock_rpc import GuestError
@@ -39,6 +39,7 @@ class Builds:
         self.catalog = templates
         self._starter = starter
         self._group = group
+        self._arch = architectures.choose(starter.options.get("arch"))
         self._at_once = anyio.Semaphore(MAX_AT_ONCE)
         self._turns: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)  # By template.
         self._running: dict[str, tuple[anyio.CancelScope, anyio.Event]] = {}  # By build.
@@ -182,7 +183,9 @@ class Builds:
         note(f"[base] FROM {recipe.from_image or recipe.from_template}")
         try:
             if len(dockerfile.steps) == 1:
-                await _in_own_thread(partial(imaging.name_same_image, build.image, base))
+                await _in_own_thread(
+                    partial(imaging.name_same_image, build.image, base, self._arch)
+                )
                 return None
             async with self._turns[template.id], self._at_once:
                 options = self._starter.options
@@ -225,7 +228,7 @@ class Builds:
                 INTERPRETER, [DEFAULT_TAG, version], self._starter.sizes
             )
             build.defaults = Defaults(start=_INTERPRETER_START)
-            work = partial(imaging.name_image, build.image, interpreter.image)
+            work = partial(imaging.name_image, build.image, partial(interpreter.image, self._arch))
             self._launch(template, build, partial(_in_own_thread, work))
         await self._running[build.id][1].wait()
         if build.reason:

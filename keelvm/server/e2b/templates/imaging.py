@@ -15,6 +15,7 @@ from pathlib import Path
 import anyio
 import msgspec
 
+from keelvm_build.architectures import Arch
 from keelvm_build.host import locks
 from keelvm_build.images import bases, making
 from vsock_rpc.internal import in_thread
@@ -79,9 +80,9 @@ def name_image(name: str, make: Callable[[], Path]) -> None:
         images.add(name, store.add(make()))
 
 
-def name_same_image(name: str, base: str) -> None:
+def name_same_image(name: str, base: str, arch: Arch) -> None:
     if ours := bases.BY_NAME.get(base):
-        name_image(name, partial(making.base_image, ours))
+        name_image(name, partial(making.base_image, ours, arch))
     elif digest := images.find(base):
         images.add(name, digest)
     else:
@@ -102,6 +103,7 @@ async def run_builder(
     flags = [f"--tag={build.image}", *(f"--allow={rule}" for rule in allow)]
     flags += [f"--build-arg={name}={value}" for name, value in dockerfile.arguments.items()]
     flags += ["--host-proxy"] * bool(options.get("host_proxy"))
+    flags += [f"--arch={arch}"] if (arch := options.get("arch")) else []
     flags += ["--no-cache"] * recipe.force
     try:
         env = await in_thread(partial(_prepare, work, template, recipe, dockerfile))
