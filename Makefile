@@ -18,7 +18,7 @@ TESTED_WITH_ray := e2b==2.68.0
 ON_ARM64 := services test_core.py test_disk.py test_network.py test_seal.py test_snapshots.py
 LOCKS := qemu_tests/integrations
 
-.PHONY: demo test test-slow test-huge test-arm64 bench soak lint generate setup lock
+.PHONY: demo test test-slow test-huge test-arm64 bench soak picture lint generate setup lock
 .PHONY: system-packages test-packages test-integrations
 
 demo: setup
@@ -48,6 +48,9 @@ bench: setup test-packages
 
 soak: setup test-packages
 	@$(BIN)/python -m qemu_tests.soak $(ARGS)
+
+picture: setup
+	$(BIN)/python -m qemu_tests.picture
 
 lint: setup
 	$(BIN)/ruff check .
