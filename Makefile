@@ -94,7 +94,7 @@ system-packages test-packages:
 # Needs uv. Afterwards, bring build/keelvm_build/guest-requirements.txt in line.
 lock:
 	uv pip compile --quiet --upgrade --extra dev --python-version 3.11 --no-header --no-annotate \
-	    pyproject.toml --output-file requirements.lock
+	    --no-strip-markers pyproject.toml --output-file requirements.lock
 	$(MAKE) $(FRAMEWORKS:%=lock-%)
 
 lock-%:

@@ -13,17 +13,11 @@ import pytest
 
 from keelvm import Sandbox
 from keelvm.vmm import accel, firecracker
-from keelvm_build import cache, debian, initramfs, runtime
+from keelvm_build import debian, initramfs, runtime
+from keelvm_build.architectures import HOST
 from keelvm_build.kernels import kernel
-from qemu_tests import manual
+from qemu_tests import manual, suite
 from qemu_tests.support import busybox_image_file, debian_image_file, kernel_modules, make_harness
-
-ROOT = Path(__file__).parent.parent
-NEEDED = """
-    anyio attrs certifi cffi click cryptography execnet h11 h2 hpack hyperframe idna iniconfig
-    msgspec outcome packaging pluggy pygments pyroute2 pytest pytest-timeout pytest-trio
-    pytest-xdist sniffio sortedcontainers trio typing-extensions
-"""
 
 pytestmark = [
     pytest.mark.timeout(3600),
@@ -33,29 +27,12 @@ pytestmark = [
 ]
 
 
-def python_packages():
-    """Ours need the guest's version of Python, whose bytecode an emulator is slow to make."""
-    pins = (ROOT / "requirements.lock").read_text().split()
-    pins = [pin for pin in pins if pin.partition("=")[0] in NEEDED.split()]
-
-    def build(into):
-        runtime.install_wheels(into, pins)
-        runtime.run_python(["-m", "compileall", "--invalidation-mode=unchecked-hash", "-q", into])
-
-    return cache.entry("packages_for_nested_tests", pins, build)
-
-
 def make_suite(folder, which, embedded):
     """This checkout, and each built part that it will look for in the cache."""
-    source = folder / "suite.source"
-    shutil.copytree(ROOT, source / "repo", ignore=shutil.ignore_patterns(".*", "__pycache__"))
-    runtime.run_python(["-m", "compileall", "--invalidation-mode=unchecked-hash", "-q", source])
-    shutil.copytree(python_packages(), source / "packages")
     ours = kernel.find(which)
     parts = [ours.file, busybox_image_file(), *debian.files("libc6")]
     parts += [initramfs.initramfs(ours.modules), runtime.toolkit() / "usr"]
-    for part in [*parts, runtime.folder()]:
-        shutil.copytree(part.parent, source / "cache" / part.parent.name, symlinks=True)
+    suite.fill(source := folder / "suite.source", HOST, [*parts, runtime.folder()])
     shutil.copytree(embedded, source / "embedded")
     files = kernel_modules("kvm_amd", "vhost_vsock", "tun")
     files["firecracker"] = Path(firecracker.program()).read_bytes()
@@ -91,13 +68,12 @@ def outer(tmp_path_factory, which, embedded):
     image = debian_image_file(
         "qemu-system-x86", "e2fsprogs", "kmod", "squashfs-tools", "qemu-utils"
     )
-    suite = make_suite(tmp_path_factory.mktemp("suite"), which, embedded)
-    options = {"image": image, "harnesses": [suite], "memory": "4G", "privileged": True}
+    disk = make_suite(tmp_path_factory.mktemp("suite"), which, embedded)
+    options = {"image": image, "harnesses": [disk], "memory": "4G", "privileged": True}
     with Sandbox.start(accel="tcg", **options) as box:
         box.run("for module in /suite/*.ko; do insmod $module; done; ls /dev/kvm", check=True)
         env = {
-            "PYTHONPATH": "/suite/repo:/suite/repo/build:/suite/packages",
-            "KEELVM_CACHE": "/suite/cache",
+            **suite.ENV,
             "KEELVM_FIRECRACKER": "/suite/firecracker",
             "KEELVM_TEST_GUEST": "1",
             "KEELVM_TEST_KERNEL": which,
@@ -108,16 +84,12 @@ def outer(tmp_path_factory, which, embedded):
 
 
 def run_pytest(outer, *args, **env):
-    command = ["-m", "pytest", "-v", "-p", "no:cacheprovider", "--timeout=1200", *args]
     if outer:
-        say = sys.stdout.buffer.write
-        result = outer.run(["python3", *command], env=env, workdir="/suite/repo", on_stdout=say)
-        code, output = result.exit_code, result.stdout + result.stderr
-    else:
-        done = subprocess.run([sys.executable, *command], env=os.environ | env, capture_output=True)
-        code, output = done.returncode, done.stdout + done.stderr
-    assert code == 0, output.decode()
-    assert not outer or b"skipped" not in output
+        assert b"skipped" not in suite.run_pytest(outer, *args, **env)
+        return
+    command = [sys.executable, *suite.PYTEST, *args]
+    done = subprocess.run(command, env=os.environ | env, capture_output=True)
+    assert done.returncode == 0, (done.stdout + done.stderr).decode()
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from pathlib import Path
 from packaging.utils import parse_sdist_filename, parse_wheel_filename
 
 from keelvm_build import cache, debian
+from keelvm_build.architectures import HOST
 
 # An index sends its clients to another host for the files, which a list of rules has to cover.
 DOWNLOADS = "downloads.example.test"
@@ -60,7 +61,7 @@ def apt_repository():
                 run(*gpg, "--quick-generate-key", "mirror@example.test", "ed25519", "sign", "never")
                 write(into / "key.gpg", run(*gpg, "--export"))
                 for folder, text in suites.items():
-                    write(folder / "main/binary-amd64/Packages", text)
+                    write(folder / f"main/binary-{HOST.name}/Packages", text)
                     release = _describe_suite(folder.name, text.encode())
                     write(folder / "InRelease", run(*gpg, "--clearsign", input=release))
             finally:
@@ -77,15 +78,15 @@ def _describe_deb(deb):
 def _describe_suite(suite, index):
     return (
         f"Codename: {suite}\nDate: {email.utils.formatdate(usegmt=True)}\n"
-        "Architectures: amd64\nComponents: main\n"
-        f"SHA256:\n {sha256(index)} {len(index)} main/binary-amd64/Packages\n"
+        f"Architectures: {HOST.name}\nComponents: main\n"
+        f"SHA256:\n {sha256(index)} {len(index)} main/binary-{HOST.name}/Packages\n"
     ).encode()
 
 
 def python_index():
     def build(into):
         pip = [sys.executable, "-m", "pip", "download", "--quiet", "--dest", into / "files"]
-        guest = ["--python-version=3.13", "--platform=manylinux2014_x86_64"]
+        guest = ["--python-version=3.13", f"--platform=manylinux2014_{HOST.machine}"]
         run(*pip, *guest, "--only-binary=:all:", *WHEELS)
         names = ",".join(pin.partition("==")[0] for pin in SDISTS)
         run(*pip, "--no-deps", f"--no-binary={names}", *SDISTS)

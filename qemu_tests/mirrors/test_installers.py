@@ -9,6 +9,7 @@ import shlex
 import pytest
 
 from keelvm import Sandbox
+from keelvm_build.architectures import HOST
 from keelvm_build.images import bases, making
 from qemu_tests.mirrors import packages, server
 from tests.support import keelvm
@@ -73,7 +74,7 @@ def test_apt_and_npx_install_and_the_recorded_rules_are_enough(dev, mirror, tmp_
     (tmp_path / "task.rules").write_text("".join(f"{name}{mirror.route}\n" for name in names))
     options = ["--allow", "@task.rules", "--harness", mirror.keyring]
     said = succeed("run", *options, "--", "apt-get", "update", cwd=tmp_path)
-    assert ("trixie/main amd64 Packages" in said, "Err:" in said) == (True, False)
+    assert (f"trixie/main {HOST.name} Packages" in said, "Err:" in said) == (True, False)
 
 
 @pytest.mark.huge
