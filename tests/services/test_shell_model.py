@@ -125,7 +125,7 @@ def test_commands_do_what_they_do_in_plain_bash(guest, work):
     st.lists(st.integers(1, 9), min_size=1),
 )
 def test_the_end_is_found_wherever_the_output_is_cut(output, sizes):
-    output = output.replace(b"\xfftoken", b"")
+    output = output.replace(b"\xfftoken", b"x")  # With nothing there, its sides could make one.
     stream, data, seen = UntilEnd("token"), output + b"\xfftoken finished 3 0 250\nlater", b""
     for size in itertools.cycle(sizes):
         seen, data = seen + stream.feed(data[:size]), data[size:]
