@@ -19,7 +19,7 @@ ON_ARM64 := services test_core.py test_disk.py test_network.py test_seal.py test
 LOCKS := qemu_tests/integrations
 
 .PHONY: demo test test-slow test-huge test-arm64 bench soak picture lint generate setup lock
-.PHONY: system-packages test-packages test-integrations
+.PHONY: system-packages test-packages huge-packages test-integrations
 
 demo: setup
 	@$(BIN)/python examples/demo/demo.py
@@ -30,7 +30,7 @@ test: setup test-packages
 test-slow: setup test-packages
 	$(BIN)/pytest -n 2 --dist loadgroup -rs -m "slow and not huge"
 
-test-huge: setup test-packages
+test-huge: setup test-packages huge-packages
 	$(BIN)/pytest -n 2 --dist loadgroup -m huge
 	$(MAKE) test-arm64
 
@@ -65,7 +65,8 @@ setup: .venv/ready
 
 system-packages: WANTED = $(APT)
 test-packages: WANTED = $(APT_TESTS)
-system-packages test-packages:
+huge-packages: WANTED = $(if $(filter aarch64,$(shell uname -m)),,gcc-aarch64-linux-gnu)
+system-packages test-packages huge-packages:
 	@missing=$$(for name in $(WANTED); do \
 	    dpkg-query -W -f='$${db:Status-Status}' $$name 2>/dev/null | grep -qx installed || echo $$name; \
 	done); \

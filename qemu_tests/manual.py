@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from keelvm_build.host import tools
-from qemu_tests.support import make_busybox_root
+from qemu_tests.support import ARCH, make_busybox_root
 
 DOCS = Path(__file__).parent.with_name("docs")
 EMULATED = "-accel kvm -cpu host", "-accel tcg -cpu max"
@@ -31,9 +31,9 @@ def run(script, folder):
     subprocess.run(["sh", "-ec", script], cwd=folder, env=environment(), check=True)
 
 
-def make_own_root(folder):
+def make_own_root(folder, arch=ARCH):
     """A root that keelvm did not make, with traps for a loader that would read it."""
-    root = make_busybox_root(folder / "mine")
+    root = make_busybox_root(folder / "mine", arch)
     (root / "etc").mkdir()
     (root / "etc/ld.so.preload").write_text("/trap.so\n")
     (root / "modules").mkdir()
