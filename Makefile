@@ -8,7 +8,7 @@ APT := debian-archive-keyring e2fsprogs fakeroot libarchive-tools mmdebstrap pat
        $(QEMU) qemu-utils skopeo squashfs-tools squashfs-tools-ng uidmap zstd
 # A compiler for the tuned kernel, and what makes the tests' inputs.
 APT_TESTS := bc bison chromium curl flex gcc git gpg gpg-agent iproute2 libc6-dev libelf-dev \
-             openssh-client qemu-system-arm qemu-user rsync strace umoci
+             openssh-client qemu-system-arm qemu-system-x86 qemu-user rsync strace umoci
 # Debian's npm would replace a Node from elsewhere.
 APT_TESTS += $(if $(shell command -v npm),,npm)
 # Each has an environment of its own, since they are heavy and may conflict.

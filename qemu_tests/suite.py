@@ -10,21 +10,19 @@ ROOT = Path(__file__).parent.parent
 ENV = {
     "PYTHONPATH": "/suite/repo:/suite/repo/build:/suite/packages",
     "KEELVM_CACHE": "/suite/cache",
+    "HYPOTHESIS_STORAGE_DIRECTORY": "/tmp/hypothesis",  # The checkout is read-only.
 }
 PYTEST = ["-m", "pytest", "-v", "-p", "no:cacheprovider", "--timeout=1200"]
 
-_NEEDED = """
-    anyio attrs certifi cffi click cryptography execnet h11 h2 hpack hyperframe idna iniconfig
-    msgspec outcome packaging pluggy pygments pyroute2 pytest pytest-timeout pytest-trio
-    pytest-xdist sniffio sortedcontainers trio typing-extensions
-"""
+# Large, and imported by no test that runs in a guest. The rest of the lock file goes in.
+_LEFT_OUT = {"atheris", "boto3", "botocore", "moto", "mypy", "pip", "playwright", "ruff"}
 
 
-def fill(source, arch, parts, more_packages=""):
+def fill(source, arch, parts):
     """With Python's packages, and the cache's entries that have `parts` in them."""
     shutil.copytree(ROOT, source / "repo", ignore=shutil.ignore_patterns(".*", "__pycache__"))
     _compile(source)
-    shutil.copytree(_packages(arch, f"{_NEEDED} {more_packages}".split()), source / "packages")
+    shutil.copytree(_packages(arch), source / "packages")
     for part in parts:
         shutil.copytree(part.parent, source / "cache" / part.parent.name, symlinks=True)
 
@@ -36,9 +34,9 @@ def run_pytest(box, *args, **env):
     return result.stdout
 
 
-def _packages(arch, names):
-    pins = (ROOT / "requirements.lock").read_text().split()
-    pins = [pin for pin in pins if pin.partition("=")[0] in names]
+def _packages(arch):
+    pins = (ROOT / "requirements.lock").read_text().splitlines()
+    pins = [pin for pin in pins if pin.partition("=")[0] not in _LEFT_OUT]
 
     def build(into):
         runtime.install_wheels(into, pins, arch)

@@ -1,15 +1,19 @@
-"""The host's own tests inside an arm64 guest, which stands in for an Arm machine without KVM.
+"""The host's own tests inside an arm64 guest, which stands in for an Arm machine.
 
+Its emulated CPU has virtualization, so KVM works there. A second emulator would be too slow.
 KEELVM_TEST_FILES names other tests to run there, such as `tests`, which takes hours.
 """
 
+import json
 import os
+import shlex
 import shutil
 from contextlib import ExitStack
 
 import pytest
 
 from keelvm import Sandbox
+from keelvm.vmm import qemu
 from keelvm_build import cache, debian, disks, initramfs, runtime
 from keelvm_build.architectures import ARM64
 from keelvm_build.images import archives, bases, making
@@ -22,8 +26,8 @@ from tests.support import sh
 pytestmark = [pytest.mark.huge, pytest.mark.timeout(4 * 3600)]
 
 TOOLS = """
-    e2fsprogs fakeroot libarchive-tools mmdebstrap patchelf qemu-system-arm qemu-utils skopeo
-    squashfs-tools squashfs-tools-ng umoci zstd
+    e2fsprogs fakeroot libarchive-tools mmdebstrap patchelf qemu-system-arm qemu-system-x86
+    qemu-utils skopeo squashfs-tools squashfs-tools-ng umoci zstd
 """
 # Those that depend on the host's architecture.
 FILES = """
@@ -59,23 +63,45 @@ def image_with_tools():
 
 
 @pytest.fixture(scope="module")
-def host(tmp_path_factory):
+def virtualization(tmp_path_factory):
+    wrapper = tmp_path_factory.mktemp("qemu") / ARM64.qemu
+    real = shlex.quote(qemu.program(ARM64))
+    wrapper.write_text(f'#!/bin/sh\nexec {real} "$@" -machine virtualization=on\n')
+    wrapper.chmod(0o755)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KEELVM_QEMU", str(wrapper))
+        yield
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory, virtualization):
     folder, booted = tmp_path_factory.mktemp("suite"), kernel.debian_kernel(ARM64)
     parts = [booted.file, initramfs.initramfs(booted.modules, ARM64), runtime.folder(ARM64)]
     parts += [runtime.toolkit(ARM64) / "usr", *debian.files("libc6", arch=ARM64)]
-    more = "asyncssh httpcore httpx hypercorn hypothesis priority python-dotenv trustme wsproto"
-    suite.fill(source := folder / "suite.source", ARM64, parts, more)
+    parts += [busybox_image_file(ARM64)]
+    suite.fill(source := folder / "suite.source", ARM64, parts)
     shutil.copy(busybox_image_file(ARM64), source / "busybox.sqfs")
     options = {"image": image_with_tools(), "harnesses": [make_harness(folder, "suite", "/suite")]}
-    with Sandbox.start(arch="arm64", memory="4G", privileged=True, warm=False, **options) as box:
+    options |= {"accel": "tcg", "memory": "4G", "privileged": True, "warm": False}
+    with Sandbox.start(arch="arm64", **options) as box:
         sh(box, ["sh", "-ec", SET_UP])
         box.configure(env=suite.ENV | {"KEELVM_CACHE": "/root/cache"})
         yield box
 
 
-def test_it_boots_an_arm64_guest_by_default(host):
-    command = "keelvm run --no-warm --image /suite/busybox.sqfs -- busybox uname -m"
-    assert sh(host, command) == "aarch64\n"
+def test_by_default_it_boots_an_arm64_guest_under_kvm(host):
+    script = """
+        keelvm start inner --no-warm --image /suite/busybox.sqfs >&2
+        keelvm exec inner -- busybox uname -m
+        keelvm ls --json
+        keelvm rm --force inner >&2
+    """
+    machine, listing = sh(host, ["sh", "-ec", script]).split("\n", 1)
+    assert (machine, json.loads(listing)[0]["accel"]) == ("aarch64", "kvm")
+
+
+def test_the_core_under_kvm(host):
+    suite.run_pytest(host, "qemu_tests/test_core.py")
 
 
 def test_the_fast_tests_pass(host):

@@ -16,7 +16,7 @@ from keelvm import Sandbox, SandboxError
 from keelvm_build import ext4
 from keelvm_build.host import tools
 from qemu_tests import manual
-from qemu_tests.support import describe, make_busybox_root, make_harness
+from qemu_tests.support import ARCH, describe, make_busybox_root, make_harness
 from tests import images
 from tests.images import entry
 from tests.support import eventually, keelvm, noise, sh
@@ -101,6 +101,7 @@ def test_a_sandbox_stays_on_its_image_and_exports_to_a_new_one(tmp_path, monkeyp
     layer += [entry("etc/passwd", b"app:x:7:8::/home/app:/bin/sh\n"), entry("srv", uid=7)]
     layer += [entry("removed", b"")]
     settings = ["--config.env=PATH=/bin", "--config.env=A=image", "--config.user=app"]
+    settings += [f"--architecture={ARCH.name}"]
     source = images.oci_layout(tmp_path, [layer], *settings, "--config.workingdir=/srv")
     harness = make_harness(tmp_path, "h", "/opt/h", {}, 'path = "bin"')
     login = "echo $A $PATH $PWD $HOME $(busybox id -u)"

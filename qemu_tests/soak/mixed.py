@@ -80,7 +80,7 @@ class Client:
         for name, data in content.items():
             (self.scratch / "up" / name).write_bytes(data)
         await self.files.upload(self.scratch / "up", f"{self.folder}/tree", sync=False)
-        await self.files.download(f"{self.folder}/tree", self.scratch / "down")
+        await self.files.download(f"{self.folder}/tree", self.scratch / "down", expect="dir")
         assert {p.name: p.read_bytes() for p in (self.scratch / "down").iterdir()} == content
 
     async def work(self, steps, counts):
