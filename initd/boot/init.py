@@ -111,6 +111,9 @@ def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
     machine.new_group = cgroups.new
     activity.make_awake_file()
     write_setting("/proc/sys/fs/inotify/max_user_instances", 1024)  # Each watch is one.
+    # Or the kernel would fill the freed parts of a heap again, to make huge pages of them.
+    with suppress(FileNotFoundError):
+        write_setting("/sys/kernel/mm/transparent_hugepage/khugepaged/max_ptes_none", 0)
     _bring_up_loopback()
     hostnames.check(options.hostname, {})
     socket.sethostname(options.hostname)

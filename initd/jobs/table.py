@@ -49,12 +49,7 @@ class JobTable:
         base_env: launch.Env,
     ) -> None:
         # Jobs' environment, by the source of each part. Later parts override earlier ones.
-        self.env: dict[str, launch.Env] = {
-            "base": base_env,
-            "ca": {},
-            "egress": {},
-            "configured": {},
-        }
+        self.env = {"base": base_env, "ca": {}, "egress": {}, "configured": {}}
         self._tasks = tasks
         self._ledger = ledger
         self.children = children
