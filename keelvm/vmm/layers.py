@@ -24,7 +24,7 @@ from keelvm_build.host import tools
 from keelvm_build.host.files import atomic_remove, sync
 
 from ..errors import BootError
-from .machine import ROOT_DISK, tied_to_parent
+from .machine import ROOT_DISK
 
 MAX_DEPTH = 16  # A read may have to ask each layer.
 
@@ -226,6 +226,5 @@ def _resting_on(below: Path) -> list[str]:
 def _qemu_img(command: str, *arguments: str | Path, fine: Container[int] = (0,)) -> None:
     # An absolute path, or QEMU would take what stands before a colon in it for a protocol.
     words = [str(word.absolute()) if isinstance(word, Path) else word for word in arguments]
-    tools.run(
-        tied_to_parent([tools.find("qemu-img"), command, *words]), fine=fine, title="qemu-img"
-    )
+    tied = tools.tied_to_parent([tools.find("qemu-img"), command, *words])
+    tools.run(tied, fine=fine, title="qemu-img")

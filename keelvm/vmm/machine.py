@@ -135,16 +135,11 @@ def chosen_program(variable: str) -> str | None:
     return os.path.abspath(found)
 
 
-def tied_to_parent(command: Sequence[str]) -> list[str]:
-    """The same command, as one that cannot outlive the thread that starts it."""
-    return [tools.find("setpriv"), "--pdeathsig", "KILL", *command]
-
-
 def spawn(
     command: Sequence[str], keep_open: Sequence[int], stdout: int = subprocess.PIPE
 ) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        tied_to_parent(command),
+        tools.tied_to_parent(command),
         stdin=subprocess.DEVNULL,
         stdout=stdout,
         pass_fds=keep_open,

@@ -63,6 +63,11 @@ def find(name: str) -> str:
     return path
 
 
+def tied_to_parent(command: Sequence[str]) -> list[str]:
+    """The same command, as one that cannot outlive the thread that starts it."""
+    return [find("setpriv"), "--pdeathsig", "KILL", *command]
+
+
 def run(
     command: Sequence[Argument],
     *,

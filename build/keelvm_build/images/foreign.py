@@ -104,7 +104,7 @@ def _make_initramfs(work: Path, busybox: Path, modules: Sequence[Path]) -> None:
     initramfs.pack(work / "first", work / "initramfs")
 
 
-def _qemu(booted: Path, arch: Arch, *, has_network: bool) -> list[tools.Argument]:
+def _qemu(booted: Path, arch: Arch, *, has_network: bool) -> list[str]:
     """With one CPU, since dpkg does one thing at a time."""
     board = arch.board
     arguments = [*board.arguments, *board.emulated_arguments, *kernel.EMULATED, "loglevel=0"]
@@ -121,4 +121,4 @@ def _qemu(booted: Path, arch: Arch, *, has_network: bool) -> list[tools.Argument
             "-device",
             "virtio-net-pci,netdev=nic,romfile=",
         ]
-    return ["setpriv", "--pdeathsig", "KILL", tools.find(arch.qemu), *options]
+    return tools.tied_to_parent([tools.find(arch.qemu), *options])

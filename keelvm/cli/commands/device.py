@@ -8,8 +8,9 @@ from contextlib import ExitStack
 
 import click
 
+from keelvm_build.host import tools
+
 from ...errors import SandboxError
-from ...vmm.machine import tied_to_parent
 from ...vmm.vhost.device import Device
 from ...vmm.vhost.rings import DeviceError
 
@@ -35,7 +36,7 @@ def vsock_device(path: str, command: Sequence[str]) -> int:
         stack.callback(os.unlink, path)
         listener.listen(socket.SOMAXCONN)
         moved = f'exec "$@" {_DESCRIPTOR}<&{theirs.fileno()}'
-        words = tied_to_parent(["bash", "-c", moved, "keelvm", *command])
+        words = tools.tied_to_parent(["bash", "-c", moved, "keelvm", *command])
         vmm = stack.enter_context(subprocess.Popen(words, pass_fds=[theirs.fileno()]))
         theirs.close()
         stack.callback(vmm.terminate)
