@@ -56,6 +56,7 @@ def _flag(option: Option) -> Callable[[F], F]:
         # Only what a file or an earlier start can turn on needs a way to turn it off.
         names = f"--{name}/--no-{name}" if kind.in_file else f"--{name}"
         return click.option(names, option.name, is_flag=True, default=None, help=option.help)
+    # The table's `arch` is that of old records. A new sandbox gets the host's.
     is_shown = isinstance(option.default, str | int) and option.name != "arch"
     default = option.default if is_shown else None
     if kind.metavar == "SIZE" and isinstance(default, int):
