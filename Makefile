@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Or each of the many short keelvm processes would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
-QEMU := $(if $(filter aarch64,$(shell uname -m)),qemu-system-arm,qemu-system-x86)
+IS_ARM := $(filter aarch64,$(shell uname -m))
+QEMU := $(if $(IS_ARM),qemu-system-arm,qemu-system-x86)
 # uidmap lets mmdebstrap build an image without root.
 APT := debian-archive-keyring e2fsprogs fakeroot libarchive-tools mmdebstrap patchelf python3-venv \
        $(QEMU) qemu-utils skopeo squashfs-tools squashfs-tools-ng uidmap zstd
@@ -16,6 +17,7 @@ FRAMEWORKS := mcp inspect pydantic-ai deepagents ray
 TESTED_WITH_deepagents := langchain-tests
 TESTED_WITH_ray := e2b==2.68.0
 ON_ARM64 := services test_core.py test_disk.py test_network.py test_seal.py test_snapshots.py
+ON_ARM64 += test_mounts.py test_systemd.py mirrors/test_docker.py mirrors/test_dockerfile.py
 LOCKS := qemu_tests/integrations
 
 .PHONY: demo test test-slow test-huge test-arm64 bench soak picture lint generate setup lock
@@ -65,7 +67,7 @@ setup: .venv/ready
 
 system-packages: WANTED = $(APT)
 test-packages: WANTED = $(APT_TESTS)
-huge-packages: WANTED = $(if $(filter aarch64,$(shell uname -m)),,gcc-aarch64-linux-gnu)
+huge-packages: WANTED = $(if $(IS_ARM),,gcc-aarch64-linux-gnu)
 system-packages test-packages huge-packages:
 	@missing=$$(for name in $(WANTED); do \
 	    dpkg-query -W -f='$${db:Status-Status}' $$name 2>/dev/null | grep -qx installed || echo $$name; \

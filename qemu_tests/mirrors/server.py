@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import trustme
 
 from qemu_tests.mirrors import packages
-from qemu_tests.support import make_busybox_root, make_harness
+from qemu_tests.support import ARCH, make_busybox_root, make_harness
 from tests import images
 
 REPOSITORY = "/project.git"
@@ -84,7 +84,7 @@ def busybox_layout(folder, *settings):
     root = make_busybox_root(folder / "root")
     entries = [images.entry("bin/busybox", (root / "bin/busybox").read_bytes(), mode=0o755)]
     entries += [images.symlink(f"bin/{name}", "busybox") for name in ("sh", "cat", "sleep")]
-    return images.oci_layout(folder, [entries], *settings)
+    return images.oci_layout(folder, [entries], f"--architecture={ARCH.name}", *settings)
 
 
 def any_name_context(authority):

@@ -8,7 +8,7 @@ from keelvm import Sandbox
 from keelvm_build.docker import disk
 from keelvm_build.images import bases, making
 from qemu_tests.mirrors import server
-from qemu_tests.support import describe
+from qemu_tests.support import ARCH, describe
 from tests import images
 from tests.support import eventually
 
@@ -36,7 +36,7 @@ COMPOSE = """services:
 
 @pytest.fixture(scope="module", autouse=True)
 def parts():
-    disk.harness()  # Here, since no test's timeout applies.
+    disk.harness(ARCH)  # Here, since no test's timeout applies.
 
 
 @pytest.fixture

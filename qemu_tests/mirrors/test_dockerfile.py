@@ -5,7 +5,7 @@ import pytest
 from keelvm import Sandbox, SandboxError, build_image
 from keelvm_build.images import bases, making
 from qemu_tests.mirrors import server
-from qemu_tests.support import sandbox_folders
+from qemu_tests.support import ARCH, sandbox_folders
 from tests import images
 
 pytestmark = pytest.mark.timeout(1800)
@@ -36,7 +36,7 @@ WORKDIR /home/user
 
 @pytest.fixture(scope="module", autouse=True)
 def builder():
-    making.base_image(bases.BUILDER)  # Here, since no test's timeout applies.
+    making.base_image(bases.BUILDER, ARCH)  # Here, since no test's timeout applies.
 
 
 @pytest.fixture
