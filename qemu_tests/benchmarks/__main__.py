@@ -30,6 +30,7 @@ PARTS += [
     transfers.output,
     transfers.trees,
     mounts.mounts,
+    gateway.rules,
     gateway.gateway,
     gateway.download,
     growth.growth,

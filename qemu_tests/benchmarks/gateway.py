@@ -1,4 +1,4 @@
-"""The delay that the gateway adds to each event of a stream, and its cost to a download."""
+"""What the gateway costs a start, each event of a stream, and a download."""
 
 import asyncio
 import statistics
@@ -7,6 +7,7 @@ import time
 from starlette.responses import StreamingResponse
 
 from keelvm import Sandbox
+from qemu_tests.benchmarks.report import timed
 from tests.upstream import NAMES, upstream
 
 EVENTS = 60
@@ -22,6 +23,28 @@ async def clock(scope, receive, send):
 
     if scope["type"] == "http":
         await StreamingResponse(events())(scope, receive, send)
+
+
+def rules(report, scratch):
+    def start(**options):
+        began = time.perf_counter()
+        with Sandbox.start(**options) as box:
+            box.run(["true"], check=True)
+            return time.perf_counter() - began
+
+    def first_allow():
+        with Sandbox.start() as box:
+            box.run(["true"], check=True)
+            return timed(lambda: box.allow(API))
+
+    contenders = {
+        "a warm start with no rule": start,
+        "a warm start with one": lambda: start(allow=[API]),
+        "the first allow in a running guest": first_allow,
+    }
+    for work in contenders.values():
+        work()  # The first of each kind is a cold boot.
+    report.race("Rules", contenders, 5)
 
 
 def gateway(report, scratch):
