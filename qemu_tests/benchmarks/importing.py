@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import subprocess
+import sys
 import tarfile
 import time
 
@@ -17,6 +18,12 @@ BARE = """set -e
 skopeo copy --quiet --src-tls-verify=false "docker://$0" dir:blobs
 (gzip -dc $(find blobs -type f -size +1M); head -c 1024 /dev/zero) |
     mksquashfs - image -tar -comp lz4 -noappend -quiet -no-progress
+"""
+# A process inherits its parent's peak, so a small one has to stand between us and the command.
+PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
 
@@ -39,11 +46,9 @@ def importing(report, scratch):
         (work := scratch / "work").mkdir()
         env = os.environ | {"KEELVM_CACHE": str(work)}
         began = time.perf_counter()
-        process = subprocess.Popen(command, cwd=work, env=env, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - began, status
-        assert status == 0
-        peaks.setdefault(name, []).append(usage.ru_maxrss / 1000)
+        peak = subprocess.check_output([sys.executable, "-c", PEAK, *command], cwd=work, env=env)
+        seconds = time.perf_counter() - began
+        peaks.setdefault(name, []).append(int(peak) / 1000)
         shutil.rmtree(work)
         return seconds
 
