@@ -45,7 +45,7 @@ def starts(report, scratch):
             "by default": clocked(start),
             "from a pool": clocked(lambda: first_result(pool.take)),
         }
-        time = report.race("Launch to first command", contenders, prepare=settle)
+        time = report.race("Launch to first command", contenders, 7, settle, slow=["Quicksand"])
         settle()
     for name, least in {"by default": 30, "from a pool": 300}.items():
         ratio = time["Quicksand"] / time[name]
