@@ -41,9 +41,10 @@ class Registry(ThreadingHTTPServer):
         ).encode()
         return self.add("manifest.v1+json", self.files["latest"])
 
-    def publish_for_each_architecture(self):
+    def publish_for_each_architecture(self, suffix=b""):
         manifests = [
-            self.publish(a.name.encode(), a) | {"platform": {"os": "linux", "architecture": a.name}}
+            self.publish(a.name.encode() + suffix, a)
+            | {"platform": {"os": "linux", "architecture": a.name}}
             for a in ALL
         ]
         self.files["latest"] = json.dumps({"schemaVersion": 2, "manifests": manifests}).encode()
@@ -184,6 +185,14 @@ def test_each_architecture_gets_its_own_image_of_a_tag(registry):
     ]
     keelvm("images", "rm", registry.reference)
     assert json.loads(keelvm("images", "ls", "--json").stdout) == []
+
+
+def test_a_pull_for_one_architecture_leaves_the_others_image(registry):
+    registry.publish_for_each_architecture()
+    version(registry)
+    registry.publish_for_each_architecture(b" again")
+    assert version(registry, arch=FOREIGN.name) == f"{FOREIGN.name} again".encode()
+    assert version(registry, pull="never") == HOST.name.encode()
 
 
 def test_a_tag_without_the_architecture_is_refused(registry):

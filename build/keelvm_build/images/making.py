@@ -87,12 +87,12 @@ def pulled_image(reference: str, pull: tags.Pull | None = None, arch: Arch = HOS
         digest = pinned.rpartition("@")[2]
         return cache.entry(arch.entry(PULLED_IMAGE), [digest], fill, renew=bool(is_old)) / _FILE
 
-    return tags.image(reference, pull, find, fetch)
+    return tags.image(reference, arch, pull, find, fetch)
 
 
 def pulled_images(arch: Arch = HOST) -> dict[str, Path]:
     """Those in the cache, by their tags."""
-    found = {tag: _find_pulled(arch, pinned) for tag, pinned in tags.known().items()}
+    found = {tag: _find_pulled(arch, pinned) for tag, pinned in tags.known(arch).items()}
     return {tag: path for tag, path in found.items() if path}
 
 

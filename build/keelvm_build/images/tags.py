@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from .. import cache
+from ..architectures import Arch
 from ..host import locks
 from ..host.files import atomic_write
 from ..host.tools import BuildError
@@ -23,13 +24,14 @@ _FRESH = 3600.0
 
 def image(
     reference: str,
+    arch: Arch,
     pull: Pull | None,
     find: Callable[[str], Path | None],
     fetch: Callable[[str], Path],
 ) -> Path:
     """The reference's image. Given NAME@DIGEST, `find` looks in the cache and `fetch` fills it."""
     reference = reference.removeprefix("docker://")
-    note = cache.folder() / "tags" / hashlib.sha256(reference.encode()).hexdigest()
+    note = _notes(arch) / hashlib.sha256(reference.encode()).hexdigest()
     has_digest = "@" in reference
 
     def last() -> Path | None:
@@ -67,7 +69,12 @@ def image(
         return fetched
 
 
-def known() -> dict[str, str]:
+def known(arch: Arch) -> dict[str, str]:
     """NAME@DIGEST of each tag that has been pulled."""
-    files = (cache.folder() / "tags").glob("*.tag")
+    files = _notes(arch).glob("*.tag")
     return {file.read_text(): file.with_suffix("").read_text() for file in files}
+
+
+def _notes(arch: Arch) -> Path:
+    """Each architecture has its own, since a tag may move between their pulls."""
+    return cache.folder() / arch.entry("tags")
