@@ -14,6 +14,7 @@ from keelvm.home import images, prune, store
 from keelvm.start import entrypoint
 from keelvm.start.resolve import resolve
 from keelvm_build import disks
+from keelvm_build.architectures import ARM64
 from keelvm_build.images import making
 from keelvm_build.images.containers import Check, Settings
 from tests.support import keelvm
@@ -81,6 +82,16 @@ def test_only_the_images_that_the_target_needs_are_found(given, target, expected
 def test_the_last_global_argument_wins_and_a_stages_own_reach_no_base():
     text = "ARG B=a\nARG B=${B}:1\nFROM $B\nARG V=3\nFROM b:${V:-2}\nCOPY --from=0 / /"
     assert set(references.find(text, {}, None).values()) == {"a:1", "b:2"}
+
+
+@pytest.mark.parametrize("platform", ["linux/arm64", "linux/arm64/v8", '"Linux/aarch64"', "arm64"])
+def test_a_base_is_refused_if_its_platform_is_another(folder, platform):
+    text = f"ARG P={platform}\nFROM --platform=linux/s390x unused\nFROM --platform=$P base\n"
+    assert references.find(text, {}, None, ARM64) == {"base": "base"}
+    (folder / "Dockerfile").write_text(text)
+    refused = "base` is for arm64, and the guest is amd64: give --arch arm64"
+    with pytest.raises(SandboxError, match=refused):
+        build_image(folder, name="app", arch="amd64")
 
 
 def test_arguments_that_double_each_other_stay_small():

@@ -82,7 +82,9 @@ def build(
         step = (_STEP.findall(recent.decode(errors="replace")) or [step])[-1]
         recent = recent[-_KEPT_OUTPUT:]
 
-    command = ["sh", "-c", '"$@" 2>&1', "sh", *_BUILD, *options, "/disk/context"]
+    # Left to itself, buildah adds the CPU's variant to TARGETPLATFORM, which Docker does not.
+    platform = f"--platform=linux/{arch.name}"
+    command = ["sh", "-c", '"$@" 2>&1', "sh", *_BUILD, platform, *options, "/disk/context"]
     if box.run(command, env=_ENV, on_stdout=note, max_output=0).exit_code:
         since = recent.decode(errors="replace").rpartition(step or "\0")[2].strip().splitlines()
         lines = [line[:500] for line in since[-_SHOWN_LINES:]]

@@ -77,11 +77,11 @@ def build_image(
     machine: VmOptions = {"allow": allow, "memory": memory, "host_proxy": host_proxy}
     with _explained():
         guest = architectures.choose(arch)
+        written = references.find(text, arguments, target, guest)
     is_emulated = guest.is_foreign or accel.kvm_problem()
     machine["cpus"] = cpus or (1 if is_emulated else min(len(os.sched_getaffinity(0)), 4))
     machine["arch"] = guest.name
     to_stored(machine)
-    written = references.find(text, arguments, target, guest)
     options += builder.redirections(written)
     if len(named := sorted(set(written.values()))) > MAX_HARNESSES:
         raise SandboxError(f"a Dockerfile may take from up to {MAX_HARNESSES} images")

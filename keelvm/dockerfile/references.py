@@ -1,12 +1,12 @@
 """Finding the images that a Dockerfile names, which the host has to pull before the build.
 
-This runs nothing and checks nothing. The builder in the guest is what interprets the file.
+This runs nothing, and checks only platforms. The builder in the guest interprets the file.
 """
 
 import re
 from collections.abc import Iterator, Mapping
 
-from keelvm_build.architectures import HOST, Arch
+from keelvm_build.architectures import ALL, HOST, Arch
 
 _ESCAPE = re.compile(r"(?:#\s*\w+\s*=.*\n)*?#\s*escape\s*=\s*`", re.IGNORECASE)
 # Quoted text is matched too, so that a `<<` in it is passed over.
@@ -22,12 +22,14 @@ def find(
     """Those in FROM, `COPY --from` and `RUN --mount`, of the stages that `target` needs.
 
     The keys are as they are written, and the values have their variables replaced.
+    Raises `BuildError` if a FROM asks for its image in another architecture.
     """
     platform = {"PLATFORM": f"linux/{arch.name}", "OS": "linux", "ARCH": arch.name, "VARIANT": ""}
     built_in = {side + key: platform[key] for side in ("BUILD", "TARGET") for key in platform}
     values = for_bases = {**built_in, **given}  # Only the ARGs before the first FROM reach one.
     stages: list[dict[str, str | int]] = []  # What each takes from: images, and earlier stages.
     numbers: dict[str, int] = {}
+    platforms: list[str] = []  # What each stage's FROM asks for.
     for keyword, rest in _instructions(text):
         flags, words = _split_flags(rest)
         if keyword == "ARG":
@@ -37,6 +39,8 @@ def find(
         elif keyword == "FROM" and words:
             base, values = _expand(words[0], for_bases), dict(for_bases)
             stages.append({words[0]: numbers.get(base.lower(), base)})
+            asked = (flag.partition("=")[2] for flag in flags if flag.startswith("--platform="))
+            platforms.append(_expand(next(asked, ""), for_bases))
             for name in (str(len(stages) - 1), *words[2:3]):
                 numbers[name.lower()] = len(stages) - 1
         elif stages:
@@ -46,12 +50,24 @@ def find(
     needed = {numbers.get((target or "").lower(), len(stages) - 1)}
     images = {}
     for number in reversed(range(len(stages))):
-        for word, taken in stages[number].items() if number in needed else ():
+        for position, (word, taken) in enumerate(
+            stages[number].items() if number in needed else ()
+        ):
             if isinstance(taken, int):
                 needed.add(taken)
             elif taken not in ("scratch", ""):
                 images[word] = taken
+                if position == 0:  # The stage's base.
+                    _check_platform(platforms[number], taken, arch)
     return images
+
+
+def _check_platform(platform: str, base: str, arch: Arch) -> None:
+    """Docker takes `linux/arm64/v8`, `linux/aarch64` and `arm64` alike."""
+    named = platform.lower().removeprefix("linux").strip("/").partition("/")[0]
+    found = next((each.name for each in ALL if named == each.machine), named)
+    if found not in ("", arch.name):
+        arch.refuse(f"`FROM --platform={platform[:50]} {base[:200]}`", found[:50])
 
 
 def _instructions(text: str) -> Iterator[tuple[str, str]]:

@@ -11,10 +11,11 @@ from tests import images
 pytestmark = pytest.mark.timeout(1800)
 
 SMALL = """ARG BASE
-FROM $BASE
+FROM --platform=$BUILDPLATFORM $BASE
+ARG TARGETPLATFORM
 COPY . /app/
 RUN <<END
-echo "$GREETING" > /made && busybox rm /bin/cat
+echo "$GREETING $TARGETPLATFORM" > /made && busybox rm /bin/cat
 END
 USER 7
 WORKDIR /app
@@ -56,7 +57,7 @@ def test_a_small_build_runs_with_its_defaults_and_is_not_repeated(busybox, tmp_p
     said, before = [], sandbox_folders()
     options = {"name": "small", "build_args": {"BASE": busybox}, "on_output": said.append}
     assert build_image(context, allow=[], **options) == "small"
-    assert (b"STEP 3/7: RUN" in b"".join(said), sandbox_folders()) == (True, before)
+    assert (b"STEP 4/8: RUN" in b"".join(said), sandbox_folders()) == (True, before)
     said.clear()
     build_image(context, output=tmp_path / "again.sqfs", **options)
     assert (said, (tmp_path / "again.sqfs").exists()) == ([], True)
@@ -65,7 +66,8 @@ def test_a_small_build_runs_with_its_defaults_and_is_not_repeated(busybox, tmp_p
     with Sandbox.start(image="small", warm=False, **service) as box:
         script = "busybox id -u; busybox ls -A . /bin; busybox cat /made /dev/shm/up"
         assert box.run(script, text=True).stdout.split() == [
-            *("7", ".:", "Dockerfile", "kept", "/bin:", "busybox", "sh", "sleep", "hello", "up")
+            *("7", ".:", "Dockerfile", "kept", "/bin:", "busybox", "sh", "sleep"),
+            *("hello", f"linux/{ARCH.name}", "up"),
         ]
 
 
