@@ -86,9 +86,10 @@ def _new(request: Request) -> Plan:
     title = f"sandbox {source.saved.sandbox!r}" if is_fork else f"snapshot {source.path.name!r}"
     snapshots.check_disks(source.path, source.saved, title)
     config = source.saved.config
-    _check_arch(request.options, config, title)
+    _check_arch(request.options.get("arch"), config, title)
     config = structs.replace(config, ports=ports.not_fixed(config.ports))
     if request.replaces and (current := request.replaces.config()):
+        _check_arch(current.arch, config, title)
         config = structs.replace(config, **options.settings_of(current))
     if request.options.get("cold"):
         plan = _cold(request.options, config)
@@ -104,7 +105,7 @@ def _existing(folder: Folder, request: Request) -> Plan:
     if request.snapshot and not request.exist_ok:
         raise SandboxError(f"sandbox {folder.name!r} exists, and a snapshot makes a new one")
     title = f"sandbox {folder.name!r}"
-    _check_arch(request.options, config, title)
+    _check_arch(request.options.get("arch"), config, title)
     is_paused = folder.paused.exists()
     if request.resume_only and not is_paused:
         raise NotRunning(f"sandbox {folder.name!r} is not paused")
@@ -118,9 +119,9 @@ def _existing(folder: Folder, request: Request) -> Plan:
     return _restore(request.options, folder.paused, saved, title)
 
 
-def _check_arch(given: VmOptions, stored: Config, title: str) -> None:
+def _check_arch(asked: str | None, stored: Config, title: str) -> None:
     """Not even a cold boot could change it, since the disk holds programs."""
-    if (asked := given.get("arch")) and asked != stored.arch:
+    if asked and asked != stored.arch:
         raise SandboxError(f"{title} is for {stored.arch}, and cannot run as {asked}")
 
 

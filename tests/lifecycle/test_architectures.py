@@ -63,6 +63,16 @@ def test_a_sandbox_and_its_copies_keep_theirs():
     assert states() == {"dev": "stopped", "copy": "stopped"}
 
 
+def test_a_restore_refuses_a_snapshot_of_the_other():
+    with start(arch=FOREIGN.name) as other:
+        other.snapshot("saved")
+    refused = f"snapshot 'saved' is for {FOREIGN.name}, and cannot run as {HOST.name}"
+    with start("dev") as box:
+        with pytest.raises(SandboxError, match=refused):
+            box.restore("saved")
+        assert (states(), architectures()) == ({"dev": "running"}, {"dev": HOST.name})
+
+
 def test_an_image_of_the_other_is_refused_by_name(foreign_image, tmp_path):
     images.add("app", store.add(foreign_image))
     for image, title in [(foreign_image, r"\S+/image.sqfs"), ("app", "app")]:
