@@ -2,21 +2,27 @@
 
 import shutil
 from types import SimpleNamespace
+from unittest import mock
 
+import anyio
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from keelvm import SandboxError
 from keelvm.config import rules
+from keelvm.home import store
+from keelvm.home.images import find as find_image
 from keelvm.hosts.local import LocalHost
 from keelvm.server import admission, listening
 from keelvm.server.e2b.network import Network, narrowed
 from keelvm.server.e2b.stored import Defaults
 from keelvm.server.e2b.templates import catalog, uploads
+from keelvm.server.e2b.templates.builds import INTERPRETER, Builds
 from keelvm.server.e2b.templates.recipe import Dockerfile, Recipe, Step
 from keelvm.server.errors import ApiError
 from keelvm.server.ports import headers
+from keelvm_build import interpreter
 from keelvm_build.host.tools import BuildError
 from tests import images
 
@@ -44,6 +50,24 @@ def test_narrowed_rules_do_as_the_operators_for_the_names_asked_for_and_nothing_
         is_asked = any(rules.matches(pattern, name) for pattern in asked)
         for port in (22, 80, 443):
             assert effect(kept, name, port) == (effect(widest, name, port) if is_asked else None)
+
+
+async def test_the_interpreter_is_built_once_for_each_architecture(home, tmp_path, monkeypatch):
+    built = []
+
+    def image(arch):
+        built.append(arch.name)
+        (tmp_path / arch.name).write_text(arch.name)
+        return tmp_path / arch.name
+
+    monkeypatch.setattr(interpreter, "image", image)
+    monkeypatch.setattr(Builds, "_finalize", mock.AsyncMock(return_value=None))  # It boots a VM.
+    for arch in ("amd64", "arm64", "amd64"):
+        starter = SimpleNamespace(options={"arch": arch}, sizes={}, host=LocalHost())
+        async with anyio.create_task_group() as group:
+            build = await Builds(catalog.Catalog(), starter, group).ready(INTERPRETER)
+        assert store.path(find_image(build.image)).read_text() == arch
+    assert built == ["amd64", "arm64"]
 
 
 def test_addresses_that_the_gateway_cannot_keep_out_are_refused():

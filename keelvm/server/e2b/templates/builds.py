@@ -40,6 +40,7 @@ class Builds:
         self._starter = starter
         self._group = group
         self._arch = architectures.choose(starter.options.get("arch"))
+        self._interpreter_tag = self._arch.entry(interpreter.version())
         self._at_once = anyio.Semaphore(MAX_AT_ONCE)
         self._turns: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)  # By template.
         self._running: dict[str, tuple[anyio.CancelScope, anyio.Event]] = {}  # By build.
@@ -57,7 +58,7 @@ class Builds:
         """Whether it is the code interpreter, and this keelvm's version of that is not there."""
         if name != INTERPRETER:
             return False
-        built = (template := self.catalog.find(name)) and template.tagged(interpreter.version())
+        built = (template := self.catalog.find(name)) and template.tagged(self._interpreter_tag)
         return not (built and images.find(built.image))
 
     async def request(
@@ -95,7 +96,10 @@ class Builds:
                 f"The template {name[:200]!r} was not found: "
                 f"it is no build or snapshot, nor one of: {known}",
             )
-        if not (build := template.tagged(tag := tag.lower() or DEFAULT_TAG)):
+        tag = tag.lower() or DEFAULT_TAG
+        if (name, tag) == (INTERPRETER, DEFAULT_TAG):  # The newest may be another architecture's.
+            tag = self._interpreter_tag
+        if not (build := template.tagged(tag)):
             # In E2B's words, which Harbor matches on.
             raise ApiError(404, f"tag '{tag[:200]}' does not exist for template '{template.name}'")
         if not images.find(build.image):
@@ -221,11 +225,11 @@ class Builds:
 
     async def _build_interpreter(self) -> None:
         """The build goes on if our caller gives up."""
-        version, template = interpreter.version(), self.catalog.find(INTERPRETER)
+        template = self.catalog.find(INTERPRETER)
         if not (template and (build := template.builds[-1]).id in self._running):
             log.warning("building the template %s, once", INTERPRETER)
             template, build = self.catalog.add_build(
-                INTERPRETER, [DEFAULT_TAG, version], self._starter.sizes
+                INTERPRETER, [DEFAULT_TAG, self._interpreter_tag], self._starter.sizes
             )
             build.defaults = Defaults(start=_INTERPRETER_START)
             work = partial(imaging.name_image, build.image, partial(interpreter.image, self._arch))
