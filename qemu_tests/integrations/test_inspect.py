@@ -15,7 +15,9 @@ from keelvm import Sandbox, SandboxError
 from keelvm.integrations.inspect_ai import compose
 from keelvm.integrations.inspect_ai.provider import KeelvmSandboxEnvironment as Provider
 from keelvm_build import debian
+from keelvm_build.architectures import ALL, HOST
 
+[FOREIGN] = [arch for arch in ALL if arch.is_foreign]
 EXAMPLE = Path(__file__).parents[2] / "examples/inspect_eval/task.py"
 ONE = """services:
   default:
@@ -121,6 +123,18 @@ async def test_several_services_run_in_docker(busybox):
             "exec_input_binary",
         ):
             await getattr(self_check, f"test_{name}")(agent)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    "rest", [f"    platform: linux/{FOREIGN.machine}", f"x-keelvm: {{arch: {FOREIGN.name}}}"]
+)
+async def test_a_services_architecture_reaches_its_build(tmp_path, rest):
+    (tmp_path / "Dockerfile").write_text(f"FROM --platform=linux/{HOST.name} minimal\n")
+    (tmp_path / "compose.yaml").write_text(f"services:\n  default:\n    build: .\n{rest}\n")
+    with pytest.raises(SandboxError, match=f"the guest is {FOREIGN.name}"):
+        async with sample(tmp_path / "compose.yaml"):
+            pass
 
 
 def test_the_example_scores_as_it_should(tmp_path):

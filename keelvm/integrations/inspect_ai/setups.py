@@ -25,6 +25,7 @@ _COMPOSE = ["docker", "compose", "--project-name=inspect", f"--file={_PROJECT}/.
 _FOR_A_VM = {"image", "build", "command", "entrypoint", "working_dir", "user", "healthcheck"}
 _FOR_A_VM |= {"environment", "env_file", "network_mode", "privileged", "cpus", "mem_limit"}
 _FOR_A_VM |= {"init", "stop_grace_period", "tty", "stdin_open", "pull_policy", "platform", "expose"}
+_ARCH_NAMES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 def for_file(compose: Compose) -> "OneService | Containers":
@@ -46,8 +47,10 @@ class OneService(_Setup):
 
     async def start(self, name: str | None, labels: dict[str, str]) -> AsyncSandbox:
         [service] = self.compose.services.values()
+        arch = self.options.get("arch") or _arch_of(service.get("platform") or "")
         options: dict[str, Any] = {
-            "image": await self._image(service),
+            "arch": arch,
+            "image": await self._image(service, arch),
             "privileged": service.get("privileged"),
         }
         if cpus := service.get("cpus"):
@@ -74,13 +77,14 @@ class OneService(_Setup):
         workdir = where["workdir"] or (await box.files.stat(".", user=where["user"])).path
         return {name: VmEnvironment(box, workdir, where["user"], where["env"])}
 
-    async def _image(self, service: dict[str, Any]) -> str | None:
+    async def _image(self, service: dict[str, Any], arch: str | None) -> str | None:
         if not (build := service.get("build")):
             return service.get("image")
         build = {"context": build} if isinstance(build, str) else build
         context = self.compose.folder / build.get("context", ".")
-        name = f"inspect/{hashlib.sha256(repr((context, build)).encode()).hexdigest()[:12]}"
+        name = f"inspect/{hashlib.sha256(repr((context, build, arch)).encode()).hexdigest()[:12]}"
         arguments: dict[str, Any] = {
+            "arch": arch,
             "target": build.get("target"),
             "build_args": _variables(build.get("args")),
         }
@@ -170,6 +174,12 @@ async def _docker(box: AsyncSandbox, *words: str) -> str:
     if done.exit_code:
         raise SandboxError(f"Docker has failed: {(done.stdout + done.stderr)[-4000:]}")
     return done.stdout
+
+
+def _arch_of(platform: str) -> str | None:
+    """From `linux/arm64/v8`, `linux/aarch64` or the like."""
+    named = platform.lower().removeprefix("linux").strip("/").partition("/")[0]
+    return _ARCH_NAMES.get(named, named) or None
 
 
 def _words(command: str | list[str] | None) -> list[str]:
