@@ -31,12 +31,14 @@ def reserve(
     *,
     lasts: bool,
     waits: bool,
+    not_on: Collection[str] = (),
 ) -> Reservation | None:
-    """On one of `nodes`, or anywhere if there are none. None if it has given up.
+    """On one of `nodes`, or if there are none, on any but `not_on`. None if it has given up.
 
     Unless it `lasts`, it ends with this driver. Unless it `waits`, it gives up after a second.
     """
-    selector = [{"ray.io/node-id": f"in({','.join(nodes)})"}] if nodes else None
+    chosen = f"in({','.join(nodes)})" if nodes else f"!in({','.join(not_on)})"
+    selector = [{"ray.io/node-id": chosen}] if nodes or not_on else None
     group = placement_group(
         [resources],
         name=_PREFIX + os.urandom(8).hex(),

@@ -136,20 +136,24 @@ class ClusterHost(Host):
         wanted = Wanted(request.name, plain.get("snapshot"), image, (*encoded.sources,))
         holdings = await self._holdings(wanted) if any(wanted) else {}
         sizes: Any = BY_NAME["cpus"].default, BY_NAME["memory"].default
+        arch = plain.get("arch")
         required = [node for node, held in holdings.items() if held.sandbox]
         if required:
             sizes, preferred = holdings[required[0]].sandbox or sizes, required
         elif wanted.snapshot:
             preferred = _newest(wanted.snapshot, holdings)
-            sizes = (holdings[preferred[0]].snapshot or ())[1:]
+            saved = holdings[preferred[0]].snapshot
+            assert saved
+            _, *sizes, arch = saved
         else:
             preferred = [n for n, held in holdings.items() if held.image_digest or held.digests]
         if required and (running := await self._if_running(name, required[0], request, encoded)):
             return running
         cpus, memory = plain.get("cpus", sizes[0]), plain.get("memory", sizes[1])
         resources = {"CPU": cpus * self._cpu_share, "memory": memory}
+        lasts = request.on_hold or bool(request.name)
         place = await self._reserve(
-            resources, preferred, must=bool(required), lasts=request.on_hold or bool(request.name)
+            resources, preferred, None if required else arch, must=bool(required), lasts=lasts
         )
         try:
             await in_own_thread(
@@ -177,13 +181,21 @@ class ClusterHost(Host):
         return self._adopt(await host.start(request, encoded), node)
 
     async def _reserve(
-        self, resources: dict[str, float], nodes: Sequence[str], *, must: bool, lasts: bool
+        self,
+        resources: dict[str, float],
+        nodes: Sequence[str],
+        arch: str | None,
+        *,
+        must: bool,
+        lasts: bool,
     ) -> Reservation:
+        unsuited = await in_own_thread(partial(self._members.unsuited, arch)) if arch else []
+        nodes = [node for node in nodes if node not in unsuited]
         given_up = threading.Event()
         reserve = partial(groups.reserve, resources, given_up=given_up, lasts=lasts)
         try:
             found = await in_own_thread(partial(reserve, nodes, waits=must)) if nodes else None
-            found = found or await in_own_thread(partial(reserve, (), waits=True))
+            found = found or await in_own_thread(partial(reserve, (), waits=True, not_on=unsuited))
         except BaseException:
             given_up.set()
             raise

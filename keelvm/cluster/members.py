@@ -25,6 +25,7 @@ class Members:
     def __init__(self) -> None:
         self._actors: dict[str, Any] = {}
         self._hosts: dict[str, RemoteHost] = {}
+        self._architectures: dict[str, str] = {}
         self._alive: tuple[float, list[str]] = -_FRESH, []
         self._lock = threading.Lock()
 
@@ -34,6 +35,13 @@ class Members:
             nodes = [n["NodeID"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]
             self._alive = time.monotonic(), nodes
         return self._alive[1]
+
+    def unsuited(self, arch: str) -> list[str]:
+        """The nodes of another architecture. If all are, none is: then one has to emulate it."""
+        nodes, known = self.alive(), self._architectures
+        known |= self._ask([node for node in nodes if node not in known], "arch", ())
+        others = [node for node in nodes if known.get(node) != arch]
+        return others if len(others) < len(nodes) else []
 
     def call(self, node: str, method: str, *arguments: object) -> Any:
         """Raises `HostLost` if the node has gone, and otherwise what its method raises."""
@@ -45,17 +53,20 @@ class Members:
 
     def ask_all(self, method: str, *arguments: object) -> dict[str, Any]:
         """By the nodes that have answered."""
-        asked = {node: self._submit(node, method, arguments) for node in self.alive()}
-        answers = {}
-        for node, pending in asked.items():
-            with suppress(HostLost):
-                answers[node] = self._result(pending)
-        return answers
+        return self._ask(self.alive(), method, arguments)
 
     def host(self, node: str) -> RemoteHost:
         if node not in self._hosts:
             self._hosts[node] = RemoteHost(self.call(node, "server"))
         return self._hosts[node]
+
+    def _ask(self, nodes: list[str], method: str, arguments: tuple[object, ...]) -> dict[str, Any]:
+        asked = {node: self._submit(node, method, arguments) for node in nodes}
+        answers = {}
+        for node, pending in asked.items():
+            with suppress(HostLost):
+                answers[node] = self._result(pending)
+        return answers
 
     def _submit(self, node: str, method: str, arguments: tuple[object, ...]) -> Any:
         with self._lock:

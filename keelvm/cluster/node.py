@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import ray
 
+from keelvm_build import architectures
 from keelvm_build.host import locks
 from vsock_rpc.internal import Server
 
@@ -46,7 +47,7 @@ class Holding(NamedTuple):
     """What of that a node has."""
 
     sandbox: tuple[int, int] | None  # Its CPUs and its memory.
-    snapshot: tuple[float, int, int] | None  # When it was made, its CPUs and its memory.
+    snapshot: tuple[float, int, int, str] | None  # Its time, CPUs, memory and architecture.
     image_digest: str | None
     digests: frozenset[str]
 
@@ -75,15 +76,20 @@ class Node:
         said = (self._folder / "log").read_text(errors="replace")[-2000:]
         raise SandboxError(f"keelvm's server did not start on {self._address}: {said}")
 
+    def arch(self) -> str:
+        """That of its sandboxes, unless a start names one."""
+        return architectures.choose().name
+
     def holding(self, wanted: Wanted) -> Holding:
         config = wanted.sandbox and Folder.named(wanted.sandbox).config()
-        saved = None
+        snapshot = None
         if wanted.snapshot and (path := snapshots.path_of(wanted.snapshot)).exists():
             saved = snapshots.read(path)
+            snapshot = saved.created, saved.config.cpus, saved.config.memory, saved.config.arch
         image = images.find(wanted.image_name) if wanted.image_name else None
         return Holding(
             (config.cpus, config.memory) if config else None,
-            (saved.created, saved.config.cpus, saved.config.memory) if saved else None,
+            snapshot,
             image,
             frozenset(digest for digest in wanted.digests if store.path(digest).exists()),
         )

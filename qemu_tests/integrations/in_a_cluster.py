@@ -7,8 +7,9 @@ import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -20,6 +21,7 @@ from ray.util import placement_group_table
 
 from keelvm import Pool, Sandbox
 from keelvm.integrations.ray import Cluster
+from keelvm_build.architectures import ALL, HOST
 from vsock_rpc import GuestLost
 
 assert os.environ.get("IS_ISOLATED"), "test_ray.py runs this, in namespaces of its own"
@@ -45,9 +47,9 @@ class Machines:
         self.ray = cluster_utils.Cluster(initialize_head=True, head_node_args=head)
         ray.init(address=self.ray.address, _node_ip_address=ADDRESS, log_to_driver=False)
 
-    def add(self):
+    def add(self, **env):
         home = self._folders.mktemp("node")
-        with mock.patch.dict(os.environ, KEELVM_HOME=str(home)):
+        with mock.patch.dict(os.environ, KEELVM_HOME=str(home), **env):
             self.homes[home] = self.ray.add_node(
                 num_cpus=2, node_ip_address=ADDRESS, memory=2 << 30
             )
@@ -134,6 +136,23 @@ def test_forks_fill_their_node_and_a_full_cluster_waits_for_a_new_one(machines, 
         for copy in (near, *far):
             with copy:
                 assert copy.files.read("/mark") == b"kept"
+
+
+def test_a_start_and_a_fork_wait_for_a_node_of_their_architecture(machines):
+    other = machines.add(KEELVM_ARCH=next(arch.name for arch in ALL if arch.is_foreign))
+    start = partial(Cluster().start, arch=HOST.name, cpus=2, **SMALL)
+    boxes = [start() for _ in range(3)]  # Each fills a node.
+    with ThreadPoolExecutor() as threads:
+        for make in (start, lambda: boxes[0].fork()[0]):
+            assert other not in [machines.home_of(box.name) for box in boxes]
+            waiting = threads.submit(make)
+            assert not wait([waiting], timeout=30).done
+            boxes.pop().stop()
+            boxes.append(waiting.result())
+    assert other not in [machines.home_of(box.name) for box in boxes]
+    for box in boxes:
+        box.stop()
+    machines.lose(other)
 
 
 def test_a_restarted_actor_finds_its_vms_and_a_dead_drivers_end(machines, cluster):
