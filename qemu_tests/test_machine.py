@@ -8,6 +8,10 @@ import pytest
 
 import vsock_rpc
 from keelvm import Sandbox
+from keelvm.vmm import choice
+from keelvm.vmm.machine import series
+from keelvm_build.architectures import AMD64
+from qemu_tests.support import ARCH
 from tests.support import keelvm, sh
 
 
@@ -115,6 +119,13 @@ def test_inspect_shows_the_guest(shared):
     ]
     assert steps == sorted(steps)
     assert guest["cpus"] == 1
+
+
+@pytest.mark.skipif(ARCH is not AMD64, reason="it is an instruction of x86")
+def test_the_kernel_avoids_cmpxchg16b_only_where_qemu_7_emulates_it(guest):
+    chosen = choice.choose("auto", "auto", ARCH)
+    is_faulty = chosen.accel == "tcg" and series(chosen.version) < (8, 0)
+    assert ("cx16" in sh(guest, "cat /proc/cpuinfo").split()) != is_faulty
 
 
 def test_a_kernel_that_patches_itself_on_two_cpus_lives(busybox_image):

@@ -19,6 +19,7 @@ class Board(NamedTuple):
     hotplug_driver: str  # A snapshot unplugs a device.
     arguments: tuple[str, ...]  # For the kernel: the console, and how a restart ends the VMM.
     emulated_arguments: tuple[str, ...]
+    qemu_7_arguments: tuple[str, ...]  # Added to those, for the faults of QEMU 7's emulation.
     # A guest that only ends QEMU: its code, the options that it needs, and QEMU's exit code.
     probe: tuple[bytes, tuple[str, ...], int]
 
@@ -94,6 +95,9 @@ AMD64 = Arch(
         hotplug_driver="HOTPLUG_PCI_ACPI",
         arguments=("console=ttyS0", "reboot=t", "panic=-1"),
         emulated_arguments=("noreplace-smp", "no_timer_check"),
+        # Its cmpxchg16b can leave an address in the flags, and the kernel's allocator then panics
+        # at an interrupt. The CPU itself keeps the instruction, since x86-64-v2 programs need it.
+        qemu_7_arguments=("clearcpuid=cx16",),
         # At the reset vector: mov al, 0x20; out 0xf4, al. The exit device turns that into 0x41.
         probe=(
             bytes(0xFFF0) + b"\xb0\x20\xe6\xf4".ljust(16, b"\xf4"),
@@ -128,6 +132,7 @@ ARM64 = Arch(
         hotplug_driver="HOTPLUG_PCI_PCIE",
         arguments=("console=ttyAMA0", "panic=-1"),
         emulated_arguments=(),
+        qemu_7_arguments=(),
         # mov x0, PSCI's SYSTEM_OFF; hvc 0; and wait.
         probe=(bytes.fromhex("000180d2 0080b0f2 020000d4 00000014"), (), 0),
     ),

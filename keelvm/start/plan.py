@@ -30,7 +30,7 @@ from ..home import snapshots, store
 from ..home.folders import Folder
 from ..home.records import Config, SavedMachine
 from ..vmm import accel, choice
-from ..vmm.machine import INITRAMFS, KERNEL, Machine
+from ..vmm.machine import INITRAMFS, KERNEL, Machine, series
 from . import mounting, privileged
 from .request import Request
 from .resolve import UNBUILT, resolve
@@ -162,6 +162,8 @@ def _cold(given: VmOptions, stored: Config | None, *, is_bare: bool = False) -> 
         arguments.append(mounting.kernel_argument(config))
     if chosen.accel == "tcg":
         arguments += [*kernel.EMULATED, *arch.board.emulated_arguments]
+        if series(chosen.version) < (8, 0):
+            arguments += arch.board.qemu_7_arguments
     if config.guest_init != "none":
         arguments.append(f"keelvm.guest_init={config.guest_init}")
     if config.has_gateway:  # So a warm guest has the slow part behind it.

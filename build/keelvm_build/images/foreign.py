@@ -108,6 +108,7 @@ def _qemu(booted: Path, arch: Arch, *, has_network: bool) -> list[str]:
     """With one CPU, since dpkg does one thing at a time."""
     board = arch.board
     arguments = [*board.arguments, *board.emulated_arguments, *kernel.EMULATED, "loglevel=0"]
+    arguments += board.qemu_7_arguments  # A later QEMU is only a little slower with them.
     options = ["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]
     options += ["-machine", f"{board.type},{board.options}", "-accel", "tcg", "-m", "2G"]
     options += ["-cpu", board.emulated_cpu, "-serial", "stdio", "-initrd", "initramfs"]
