@@ -163,6 +163,35 @@ def test_jobs_past_the_limit_are_refused_until_one_is_read_or_dropped(sockets):
             guest.spawn(["true"], id=first)
 
 
+async def test_a_start_releases_the_jobs_that_a_slow_ping_is_carrying(address, monkeypatch):
+    carried = anyio.Event()
+
+    class SlowPing(link.Exchange):
+        def __init__(self, own, call, *rest, **options):
+            super().__init__(own, call, *rest, **options)
+            self.is_slow = isinstance(call, link.Ping) and call.release
+
+        async def result(self):
+            if self.is_slow:
+                carried.set()
+                await anyio.sleep_forever()
+            return await super().result()
+
+    monkeypatch.setattr(link, "Exchange", SlowPing)
+    async with vsock_rpc.connect_async(address) as guest:
+        waiting = await guest.spawn(["cat"], stdin=True)
+        # Its output is more than the guest holds, so it ends only once it has been released.
+        dropped = (await guest.spawn(["head", "-c", "64M", "/dev/zero"])).id
+        async with anyio.create_task_group() as group:
+            group.start_soon(waiting.wait)  # The guest is pinged while a call waits.
+            await carried.wait()
+            await guest.run(["true"])
+            with anyio.fail_after(60):
+                while not next(job for job in await guest.jobs() if job.id == dropped).outcome:
+                    await anyio.sleep(0.05)
+            await waiting.stdin.close()
+
+
 def test_an_owner_that_stays_away_loses_its_job_and_one_that_returns_does_not(sockets):
     address = f"unix:{sockets}/s"
     with (

@@ -62,6 +62,7 @@ class Link:
         self.leases: set[str] = set()  # The ids of foreground jobs, uploads and listeners.
         self._readers: Counter[str] = Counter()
         self._releases: deque[str] = deque()
+        self._in_ping: list[str] = []  # The releases of a ping that has no answer yet.
         self.forwards: set[Background] = set()
         self.listeners: set[Callable[[], Awaitable[None]]] = set()  # Each opens a guest port again.
         self.outlasts_boots = False  # Whether a later boot at the address is the same guest.
@@ -135,7 +136,10 @@ class Link:
 
     @contextmanager
     def releases(self) -> Iterator[list[str]]:
-        """The jobs to release. They are kept for another call if this one fails."""
+        """The jobs to release. They are kept for another call if this one fails.
+
+        Those that a ping is carrying are repeated, since this call may overtake it.
+        """
         jobs = []
         while self._releases:
             self._readers[job := self._releases.popleft()] -= 1
@@ -143,7 +147,7 @@ class Link:
                 del self._readers[job]
                 jobs.append(job)
         try:
-            yield jobs
+            yield [*jobs, *(job for job in self._in_ping if job not in self._readers)]
         except BaseException:
             self._readers.update(jobs)
             self._releases.extend(jobs)
@@ -213,9 +217,13 @@ class Link:
 
     async def _ping(self) -> None:
         with suppress(GuestError, OSError), self.releases() as jobs:
-            async with helper_tasks() as group:
-                group.start_soon(self._watch_for_silence)
-                await Exchange(self, Ping(self.owner, jobs), pool=self._pings).result()
+            self._in_ping = jobs
+            try:
+                async with helper_tasks() as group:
+                    group.start_soon(self._watch_for_silence)
+                    await Exchange(self, Ping(self.owner, jobs), pool=self._pings).result()
+            finally:
+                self._in_ping = []
 
     async def _watch_for_silence(self) -> None:
         # Counted in ticks, so that time for which this process is suspended does not count.
