@@ -9,13 +9,14 @@ from e2b_code_interpreter import Sandbox
 from keelvm_build import interpreter
 from qemu_tests.e2b_api.support import SDK_WARNINGS, WAIT, serving
 from qemu_tests.mirrors import server as mirrors
+from qemu_tests.support import ARCH
 
 pytestmark = [pytest.mark.huge, pytest.mark.timeout(900), SDK_WARNINGS]
 
 
 @pytest.fixture(scope="module")
 def box(tmp_path_factory):
-    interpreter.image()
+    interpreter.image(ARCH)
     with (
         mirrors.serve(tmp_path_factory.mktemp("mirror")) as mirror,
         serving(f"--allow=*{mirror.route}", "--memory=1G"),
