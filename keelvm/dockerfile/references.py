@@ -50,9 +50,9 @@ def find(
     needed = {numbers.get((target or "").lower(), len(stages) - 1)}
     images = {}
     for number in reversed(range(len(stages))):
-        for position, (word, taken) in enumerate(
-            stages[number].items() if number in needed else ()
-        ):
+        if number not in needed:
+            continue
+        for position, (word, taken) in enumerate(stages[number].items()):
             if isinstance(taken, int):
                 needed.add(taken)
             elif taken not in ("scratch", ""):
