@@ -23,7 +23,7 @@ LOCKS := qemu_tests/integrations
 ADAPTER_JOBS := session_with_a_rollback or example_scores or manuals_agent or serves_both_apis
 
 .PHONY: demo test test-slow test-huge test-arm64 bench soak picture lint generate setup lock
-.PHONY: system-packages test-packages huge-packages test-integrations test-adapters
+.PHONY: system-packages test-packages huge-packages test-integrations test-adapters test-agents
 
 demo: setup
 	@$(BIN)/python examples/demo/demo.py
@@ -37,6 +37,9 @@ test-slow: setup test-packages
 test-huge: setup test-packages huge-packages
 	$(BIN)/pytest -n 2 --dist loadgroup -m huge
 	$(MAKE) test-arm64
+
+test-agents: setup test-packages
+	$(BIN)/pytest -n 2 -m "slow or huge" qemu_tests/agents/test_real.py $(ARGS)
 
 test-arm64: setup test-packages
 	KEELVM_ARCH=arm64 $(BIN)/pytest -n 2 --dist loadgroup -m "not huge" --timeout 3600 $(ARGS) \
@@ -56,7 +59,7 @@ bench: setup test-packages
 soak: setup test-packages
 	@$(BIN)/python -m qemu_tests.soak $(ARGS)
 
-picture: setup
+picture: setup test-packages
 	$(BIN)/python -m qemu_tests.picture
 
 lint: setup

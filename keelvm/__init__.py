@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from vsock_rpc import __version__  # noqa: F401
 
+    from .agents.records import Attempt
+    from .agents.run import run_agent
     from .blocking import Sandbox
     from .config.generated import VmOptions
     from .dockerfile.building import build_image
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
         NoSuchSandbox,
         NoSuchSnapshot,
         NotRunning,
+        RepoError,
         SandboxError,
     )
     from .home.listing import SandboxInfo, SnapshotInfo
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 else:
     _MODULES = {"Sandbox": ".blocking", "Pool": ".pool", "AsyncPool": ".pool"}
     _MODULES |= {"build_image": ".dockerfile.building", "EgressRequest": ".egress.approvals"}
+    _MODULES |= {"run_agent": ".agents.run", "Attempt": ".agents.records"}
 
     def __getattr__(name):
         if name == "__version__":
@@ -45,6 +49,7 @@ __all__ = [
     "AlreadyRunning",
     "AsyncPool",
     "AsyncSandbox",
+    "Attempt",
     "BootError",
     "CannotRestore",
     "EgressRecord",
@@ -53,10 +58,12 @@ __all__ = [
     "NoSuchSnapshot",
     "NotRunning",
     "Pool",
+    "RepoError",
     "Sandbox",
     "SandboxError",
     "SandboxInfo",
     "SnapshotInfo",
     "VmOptions",
     "build_image",
+    "run_agent",
 ]

@@ -2,7 +2,7 @@
 """The blocking API, for callers that have no event loop."""
 
 import builtins
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self, Unpack
 
 from vsock_rpc import Guest
@@ -15,11 +15,60 @@ from .config.secrets import Given
 from .egress.log import EgressRecord
 from .home.listing import SandboxInfo, SnapshotInfo
 from .hosts.base import Host
+from .repo.calls import AsyncRepo
+from .repo.incoming import Work
 from .sandbox import AsyncSandbox
 
 
+class Repo:
+    """A private clone of one of your git repositories in the guest, as `box.repo`.
+
+    Its calls raise `RepoError`. None changes your working tree, index or settings, runs a hook, or
+    moves a ref that exists.
+    """
+
+    _inner: AsyncRepo
+
+    def __init__(self, inner: AsyncRepo) -> None:
+        self._inner = inner
+
+    def put(
+        self,
+        source: File = ".",
+        destination: str | None = None,
+        *,
+        include: Sequence[str] = (),
+        user: str | None = None,
+    ) -> str:
+        """Clone the repository that holds the folder `source`, and return that folder's new path.
+
+        It gets the history of HEAD and, as one more commit, your changes to tracked files. Other
+        files stay behind unless `include` has their paths or patterns, and a warning counts them.
+        `destination` must be new or empty. By default it is in the home of `user`.
+        """
+        return run_blocking(
+            lambda: self._inner.put(source, destination, include=include, user=user)
+        )
+
+    def diff(self, *, repo: File | None = None) -> str:
+        """The work since the last `put`, committed or not, as `fetch` would bring it.
+
+        Control characters are shown as escapes. `repo` is your repository: by default the one that
+        this object has put, or else the current one.
+        """
+        return run_blocking(lambda: self._inner.diff(repo=repo))
+
+    def fetch(self, branch: str, *, repo: File | None = None) -> Work:
+        """Make a new branch of the work, with what is not committed as its last commit.
+
+        If nothing has changed, it makes none, and the result's `commit` is None. The result also
+        has the counts `files`, `added` and `removed`, and what was `left_behind`.
+        """
+        return run_blocking(lambda: self._inner.fetch(branch, repo=repo))
+
+
 class Sandbox(Guest):
-    """A guest and the VM around it. Get one from `start` or `connect`.
+    """A guest and the VM around it. Get one from `start` or `connect`. It also has `repo`.
 
     It belongs to that one sandbox, across stops and starts. Once the sandbox has been removed, its
     calls raise `NoSuchSandbox`, even if another sandbox has the name by then.
@@ -35,6 +84,7 @@ class Sandbox(Guest):
     def __init__(self, inner: AsyncSandbox) -> None:
         super().__init__(inner)
         self.name = inner.name
+        self.repo = Repo(inner.repo)
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._inner,)
@@ -167,12 +217,14 @@ class Sandbox(Guest):
         """
         run_blocking(lambda: self._inner.ask(decide))
 
-    def update(self, *, secrets: Given) -> None:
-        """Give secrets that it has, by their names, new values or functions.
+    def update(
+        self, *, secrets: Given | None = None, labels: Mapping[str, str] | None = None
+    ) -> None:
+        """Add or replace labels, and give secrets that it has new values or functions.
 
-        A running sandbox uses them from its next request on, and still masks the old values.
+        A running sandbox uses those from its next request on, and still masks the old values.
         """
-        run_blocking(lambda: self._inner.update(secrets=secrets))
+        run_blocking(lambda: self._inner.update(secrets=secrets, labels=labels))
 
     def egress_log(self) -> builtins.list[EgressRecord]:
         """The requests that have come to the gateway, oldest first."""

@@ -38,6 +38,10 @@ class CannotRestore(SandboxError):
     """Saved memory cannot be loaded here. Nothing is lost, and `cold=True` boots the disk."""
 
 
+class RepoError(SandboxError):
+    """A repository could not be put into a sandbox, or its work could not be taken back."""
+
+
 class NotOffered(SandboxError):
     """A server's client has asked for what the operator does not offer."""
 

@@ -1,7 +1,8 @@
-"""System calls that `os` lacks in a Python built against an old glibc, such as conda's."""
+"""What `os` lacks, at least in a Python that was built against an old glibc, such as conda's."""
 
 import ctypes
 import os
+import re
 from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -23,6 +24,10 @@ def exchange(one: Path, other: Path) -> None:
     """Swap the names of two files or folders, in one step."""
     paths = [(_AT_FDCWD, os.fsencode(path)) for path in (one, other)]
     _checked(_libc.renameat2(*paths[0], *paths[1], _RENAME_EXCHANGE))
+
+
+def free_memory() -> int:
+    return int(re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[0]) << 10
 
 
 def _checked(result: int) -> int:

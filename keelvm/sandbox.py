@@ -24,6 +24,7 @@ from .egress.log import EgressRecord
 from .errors import NoSuchSandbox, SandboxError
 from .home.listing import SandboxInfo, SnapshotInfo
 from .hosts.base import Handle, Host, Start, explained
+from .repo.calls import AsyncRepo
 
 if TYPE_CHECKING:
     from .blocking import Sandbox
@@ -35,7 +36,7 @@ MAX_FORKS = 256
 
 
 class AsyncSandbox(AsyncGuest):
-    """A guest and the VM around it. Get one from `start` or `connect`.
+    """A guest and the VM around it. Get one from `start` or `connect`. It also has `repo`.
 
     It belongs to that one sandbox, across stops and starts. Once the sandbox has been removed, its
     calls raise `NoSuchSandbox`, even if another sandbox has the name by then.
@@ -49,6 +50,7 @@ class AsyncSandbox(AsyncGuest):
     def __init__(self, handle: Handle) -> None:
         super().__init__(handle.address)
         self.name = handle.name
+        self.repo = AsyncRepo(self, handle)
         self._handle = handle
         self._asker, self._renewer = Asker(handle), Renewer(handle)
         handle.prepare_client(self)
@@ -144,6 +146,7 @@ class AsyncSandbox(AsyncGuest):
         copies = [type(self)(copy) for copy in await self._handle.fork([None] * count)]
         for copy in copies:
             copy._renewer.start(self._renewer.sources)
+            copy.repo._source = self.repo._source
         return copies
 
     async def restore(self, snapshot: str, *, cold: bool = False) -> None:
@@ -211,14 +214,19 @@ class AsyncSandbox(AsyncGuest):
         """
         await (self._asker.start(decide) if decide else self._asker.stop())
 
-    async def update(self, *, secrets: Given) -> None:
-        """Give secrets that it has, by their names, new values or functions.
+    async def update(
+        self, *, secrets: Given | None = None, labels: Mapping[str, str] | None = None
+    ) -> None:
+        """Add or replace labels, and give secrets that it has new values or functions.
 
-        A running sandbox uses them from its next request on, and still masks the old values.
+        A running sandbox uses those from its next request on, and still masks the old values.
         """
         with explained():
-            check({"secrets": secrets})
-        await self._renewer.replace(secrets)
+            check({"secrets": secrets, "labels": labels})
+        if secrets is not None:
+            await self._renewer.replace(secrets)
+        if labels:
+            await self._handle.add_labels(dict(labels))
 
     async def egress_log(self) -> builtins.list[EgressRecord]:
         """The requests that have come to the gateway, oldest first."""

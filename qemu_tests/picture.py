@@ -1,56 +1,64 @@
-"""`make picture`: run these commands, and draw them with their output for the README."""
+"""`make picture`: run the README's command on a terminal, and draw that as an animated SVG."""
 
+import os
+import pty
+import select
 import subprocess
 import tempfile
+import termios
+import time
 from html import escape
+from pathlib import Path
+
+import pyte
 
 from qemu_tests import manual
+from qemu_tests.agents.example import COMMAND, example
 
-COMMANDS = [
-    "keelvm start dev",
-    "keelvm exec dev -- ps -o pid,rss,args 1",
-    "keelvm exec dev -- sh -c 'echo draft > note'",
-    "keelvm exec dev --detach -- python3 -m http.server",
-    "keelvm exec dev -- curl -s --retry 9 --retry-connrefused localhost:8000/note",
-    "keelvm fork dev copy",
-    "keelvm exec copy -- sh -c 'echo changed > note; curl -s localhost:8000/note'",
-    "keelvm exec dev -- curl -s localhost:8000/note",
-]
-ROW, COLUMN, MARGIN = 20, 8.5, 16
+ROWS, COLUMNS = 16, 112
+ROW, COLUMN, MARGIN = 19, 7.85, 14
+FRAMES, LENGTH, HOLD = 36, 14, 10  # Seconds for the whole run, and for its last frame.
 
 
 def record():
-    """Each line, and whether it was typed."""
-    with tempfile.TemporaryDirectory() as home:
-        env = manual.environment() | {"KEELVM_HOME": home}
+    """The screen, once a second."""
+    stream, frames = pyte.ByteStream(screen := pyte.Screen(COLUMNS, ROWS)), []
+    stream.feed(f"$ {COMMAND}\r\n".encode())
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (ROWS, COLUMNS))
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, example(Path(folder)) as run:
+        subprocess.run(["keelvm", "run", "true"], env=run.env, check=True)  # For what is said once.
+        with subprocess.Popen(run.words, cwd=run.app, env=run.env, **streams) as process:
+            while not frames or process.returncode is None:
+                frames.append(screen.display)
+                time.sleep(1)
+                process.poll()
+                while select.select([ours], [], [], 0)[0]:
+                    stream.feed(os.read(ours, 1 << 16))
+    assert process.returncode == 0, screen.display
+    return [*frames[:: -(-len(frames) // FRAMES)], screen.display]
 
-        def run(command):
-            return subprocess.check_output(
-                command, shell=True, env=env, stderr=subprocess.STDOUT, text=True
-            )
 
-        run("keelvm run true")  # For what is built and said only once.
-        try:
-            for command in COMMANDS:
-                yield f"$ {command}", True
-                yield from ((line, False) for line in run(command).splitlines())
-        finally:
-            run("keelvm rm --force dev copy")
-
-
-def draw(lines):
-    width = round(COLUMN * max(len(line) for line, _ in lines)) + 2 * MARGIN
-    size = f'width="{width}" height="{ROW * len(lines) + 2 * MARGIN}"'
+def draw(frames):
+    """The frames are a strip that moves past. Where nothing is animated, the last one shows."""
+    width, height = round(COLUMN * COLUMNS) + 2 * MARGIN, ROW * ROWS + 2 * MARGIN
+    size, last = f'width="{width}" height="{height}"', len(frames) - 1
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="monospace" font-size="14">',
-        f'<rect {size} rx="8" fill="#1e2228"/>',
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="monospace" font-size="13">',
+        f"<style>g {{ animation: play {LENGTH + HOLD}s infinite }} text {{ white-space: pre }}",
+        f"@keyframes play {{ 0% {{ transform: translateY({last * height}px);",
+        f"animation-timing-function: steps({last}) }}",
+        f"{100 * LENGTH // (LENGTH + HOLD)}%, 100% {{ transform: none }} }}</style>",
+        f'<rect {size} rx="8" fill="#1e2228"/><g fill="#8fd19e">',
     ]
-    for number, (line, is_typed) in enumerate(lines):
-        place = f'x="{MARGIN}" y="{MARGIN + ROW * number + 14}"'
-        colour = "#f0f0f0" if is_typed else "#8fd19e"
-        parts.append(f'<text {place} fill="{colour}" xml:space="preserve">{escape(line)}</text>')
-    return "\n".join([*parts, "</svg>\n"])
+    for number, frame in enumerate(frames):
+        for row, line in enumerate(map(str.rstrip, frame)):
+            place = f'x="{MARGIN}" y="{(number - last) * height + MARGIN + ROW * row + 13}"'
+            colour = ' fill="#f0f0f0"' * line.startswith("$ ")
+            parts += [f"<text {place}{colour}>{escape(line)}</text>"] * bool(line)
+    return "\n".join([*parts, "</g></svg>\n"])
 
 
 if __name__ == "__main__":
-    (manual.DOCS / "terminal.svg").write_text(draw(list(record())))
+    (manual.DOCS / "terminal.svg").write_text(draw(record()))

@@ -8,7 +8,10 @@ from pathlib import Path
 from qemu_tests import manual
 
 ROOT = Path(__file__).parent.parent
-FIRST, PYTHON, NAMED = re.findall(r"```\w+\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+# agents/test_real.py runs the first.
+_, FIRST, PYTHON, NAMED = re.findall(
+    r"```\w+\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
+)
 
 
 def run(*words):

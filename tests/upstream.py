@@ -101,13 +101,13 @@ def application(state, files):
 
 
 @contextmanager
-def upstream(folder, protocols=("h2", "http/1.1"), app=None):
+def upstream(folder, protocols=("h2", "http/1.1"), app=None, names=NAMES):
     state = SimpleNamespace(headers={}, released=0, open=0, arrived=0, sent=0, uploaded=0)
     state.keys, state.sent_keys = [], []
     (files := folder / "files").mkdir(parents=True)
     authority, config = trustme.CA(), Config()
     authority.cert_pem.write_to_path(folder / "ca.pem")
-    authority.issue_cert(*NAMES).private_key_and_cert_chain_pem.write_to_path(folder / "key.pem")
+    authority.issue_cert(*names).private_key_and_cert_chain_pem.write_to_path(folder / "key.pem")
     config.certfile = config.keyfile = str(folder / "key.pem")
     config.alpn_protocols, config.errorlog, config.graceful_timeout = list(protocols), None, 0
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)

@@ -40,7 +40,11 @@ TARGETS = [
             ("vsock_rpc/client/guest.py", "connect_async"),
         ],
     ),
-    Target("keelvm/blocking.py", "vsock_rpc.internal", [("keelvm/sandbox.py", "AsyncSandbox")]),
+    Target(
+        "keelvm/blocking.py",
+        "vsock_rpc.internal",
+        [("keelvm/repo/calls.py", "AsyncRepo"), ("keelvm/sandbox.py", "AsyncSandbox")],
+    ),
 ]
 
 _CLASSES = [name for target in TARGETS for _, name in target.sources if name.startswith("Async")]

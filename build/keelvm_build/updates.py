@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from . import architectures, cache, debian, virtiofsd
+from . import architectures, cache, debian, toolbox, virtiofsd
 from .architectures import Arch
 from .docker import disk as docker
 from .images import bases, making
@@ -40,6 +40,8 @@ def _refresh(arch: Arch, entries: Mapping[str, Sequence[Path]]) -> None:
     for part in (virtiofsd, modules, docker):
         if arch.entry(part.PACKAGES) in entries:
             part.packages(arch, renew=True)
+    if arch.entry(toolbox.NAME) in entries:
+        toolbox.harness(arch, renew=True)
     for base in bases.ALL:
         if arch.entry(base.entry) in entries:
             making.base_image(base, arch, renew=True)

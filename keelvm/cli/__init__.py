@@ -17,6 +17,7 @@ from ..errors import SandboxError
 
 _OWN_FAILURE = 125
 _MODULES = {
+    "agent": "agent",
     "building": "build",
     "completion": "completion",
     "device": "vsock-device",
@@ -27,6 +28,7 @@ _MODULES = {
     "jobs": "exec shell ps logs attach kill",
     "listing": "ls stats inspect",
     "mcp": "mcp",
+    "repo": "repo",
     "sandboxes": "run start stop restart rm extend update console export prune",
     "serve": "serve",
     "snapshots": "snapshot fork pause resume",
@@ -35,6 +37,7 @@ _MODULES = {
 }
 # The sections of --help, by their modules. All others go into the last.
 _SECTIONS = {
+    "Coding agents": ("agent", "repo"),
     "Sandboxes": ("sandboxes", "listing"),
     "Commands and files": ("jobs", "transfers", "ssh"),
     "Snapshots": ("snapshots",),
@@ -94,7 +97,7 @@ def main() -> None:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     # Where the exit code is a command's own, ours must stand apart from it.
-    passes_code_on = _command_name(sys.argv[1:]) in ("run", "exec", "shell", "attach")
+    passes_code_on = _command_name(sys.argv[1:]) in ("agent", "run", "exec", "shell", "attach")
     try:
         sys.exit(cli.main(standalone_mode=False))
     except click.ClickException as error:

@@ -85,6 +85,11 @@ def arch_option(function: F) -> F:
     )(function)
 
 
+def include_option(function: F) -> F:
+    help = "Also send this untracked or ignored file, folder or pattern."
+    return click.option("--include", multiple=True, metavar="PATH", help=help)(function)
+
+
 def json_option(function: F) -> F:
     return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(function)
 

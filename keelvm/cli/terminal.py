@@ -30,6 +30,13 @@ def size() -> tuple[int, int]:
     return 24, 80
 
 
+def redraw(job: Job) -> None:
+    """Only a change of size makes a full-screen program draw itself again."""
+    rows, columns = size()
+    job.resize(rows, columns + 1)
+    job.resize(rows, columns)
+
+
 def copy_out(chunks: Iterable[Chunk]) -> None:
     for chunk in chunks:
         if chunk.missed:

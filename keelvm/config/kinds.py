@@ -119,11 +119,12 @@ def _locate_image(image: str, locate: Locate) -> File:
     # Here, to keep the builder out of a mere join.
     from keelvm_build.images import bases, containers
 
-    is_ours = bases.named(image) is not None
+    if bases.named(image):
+        return image
     try:
         found = locate(image)
     except ValueError:
-        if is_ours or containers.is_reference(str(image)):
+        if containers.is_reference(str(image)):
             return image
         raise
     # A folder is no image, and may well be the context that an image of its name was built from.

@@ -19,9 +19,12 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
+from msgspec import structs
+
 from keelvm_build.host import locks
 
 from .. import linux
+from ..config import labels
 from ..errors import AlreadyRunning, NoSuchSandbox, NotRunning, SandboxError, SandboxRemoved
 from . import check_name, logfiles, records, subfolder, trash, without_owner
 from .records import Config, Lease, RunState, SavedMachine, Waking
@@ -109,6 +112,12 @@ class Folder:
 
     def config(self) -> Config | None:
         return records.load(self.config_file, Config)
+
+    def add_labels(self, config: Config, added: dict[str, str]) -> Config:
+        """Save `config` with those. The caller is the supervisor, or holds the lock."""
+        config = structs.replace(config, labels=labels.check("labels", config.labels | added))
+        records.save(self.config_file, config, durable=True)
+        return config
 
     def run_state(self) -> RunState | None:
         return records.load(self.run_file, RunState)

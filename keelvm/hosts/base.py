@@ -143,6 +143,9 @@ class Handle(ABC):
     async def set_rules(self, rules: Rules) -> None:
         """Replace a running sandbox's rules, in one step."""
 
+    @verb(reads=True)
+    async def add_labels(self, labels: Values) -> None: ...
+
     @verb()
     async def stop(self, *, force: bool) -> None: ...
 

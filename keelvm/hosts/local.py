@@ -253,6 +253,9 @@ class LocalHandle(Handle):
             change = protocol.ChangeRules(allow, sorted(dropped), self._path_limits())
             await client.send(self.folder, change, "could not change its rules")
 
+    async def add_labels(self, labels: dict[str, str]) -> None:
+        await client.add_labels(self.folder, labels)
+
     async def egress_log(self, since: float | None = None) -> builtins.list[EgressRecord]:
         path = self.folder.egress_log
         await client.update_egress_log(self.folder)

@@ -1,10 +1,8 @@
 """Whether the host has room for another sandbox."""
 
-import re
 import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 from vsock_rpc.internal import format_size
 
@@ -12,6 +10,7 @@ from .. import home
 from ..home.keys import OPERATOR, Key
 from ..hosts.base import Host
 from ..hosts.local import LocalHost
+from ..linux import free_memory
 from . import metrics
 from .errors import ApiError
 
@@ -94,7 +93,3 @@ def _refusal(others: int, reason: str) -> str:
     """Clients that see the first words wait for a sandbox to end, so there has to be one."""
     full = f"The maximum number of concurrent sandboxes ({others}) is reached"
     return f"{full if others else 'No sandbox can start'}: {reason}"
-
-
-def free_memory() -> int:
-    return int(re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[0]) << 10

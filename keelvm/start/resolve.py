@@ -103,13 +103,10 @@ def _is_saved_image(image: File, options: VmOptions, saved: Config) -> bool:
 
 def _name(image: File) -> str | None:
     """None for a file."""
-    if not isinstance(image, str) or os.path.isfile(image):
+    if not isinstance(image, str) or (os.path.isfile(image) and not bases.named(image)):
         return None
-    return (
-        image
-        if bases.named(image) or images.find(image) or containers.is_reference(image)
-        else None
-    )
+    is_known = bases.named(image) or images.find(image) or containers.is_reference(image)
+    return image if is_known else None
 
 
 def _image(image: File, options: VmOptions, arch: Arch) -> str:

@@ -21,7 +21,7 @@ from ..config.rules import Rule
 from ..errors import AlreadyRunning, NoSuchSandbox, SandboxError
 from ..home import records, snapshots
 from ..home.folders import Folder
-from .protocol import DONE, VERSION, ChangeRules, ControlRequest, Save, UpdateLog
+from .protocol import DONE, VERSION, AddLabels, ChangeRules, ControlRequest, Save, UpdateLog
 
 log = logging.getLogger("keelvm")
 
@@ -100,6 +100,19 @@ async def change_rules(
     removed = await in_thread(lambda: rulesets.select(config_of(folder).allow, denied))
     await send(folder, ChangeRules(added, removed, offered), "could not change its rules")
     await warn_of_unusable_rules(folder, added)
+
+
+async def add_labels(folder: Folder, labels: dict[str, str]) -> None:
+    def store() -> None:
+        folder.require()
+        with folder.locked():
+            folder.add_labels(config_of(folder), labels)
+
+    while not await wait_until_ready(folder):
+        with suppress(AlreadyRunning):
+            await in_thread(store)
+            return
+    await send(folder, AddLabels(labels), "took no label")
 
 
 async def warn_of_unusable_rules(folder: Folder, allow: Iterable[Rule]) -> None:

@@ -49,6 +49,10 @@ class ChangeRules(Struct, tag="ChangeRules"):
     offered: list[Rule] = []  # A server's, whose limits on paths stay in force.
 
 
+class AddLabels(Struct, tag="AddLabels"):
+    labels: dict[str, str]
+
+
 class Extend(Struct, tag="Extend"):
     """None leaves a limit as it is, and 0 lifts it."""
 
@@ -110,4 +114,6 @@ class WatchSecret(Struct, tag="WatchSecret"):
 
 GatewayRequest = NextRefusal | StopAsking | AllowOnce | Refuse | SetSecrets | WatchSecret
 # Each is sent as one line of JSON, on a connection of its own to the control socket.
-ControlRequest = Save | ChangeRules | Extend | ReadLease | Assign | UpdateLog | GatewayRequest
+ControlRequest = (
+    Save | ChangeRules | AddLabels | Extend | ReadLease | Assign | UpdateLog | GatewayRequest
+)

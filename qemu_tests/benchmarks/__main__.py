@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from qemu_tests.benchmarks import (
+    agents,
     calls,
     chart,
     forks,
@@ -34,6 +35,8 @@ PARTS += [
     gateway.gateway,
     gateway.paths,
     gateway.download,
+    agents.agent,
+    agents.repositories,
     growth.growth,
     importing.importing,
     starts.crowd,

@@ -83,42 +83,56 @@ def _describe_suite(suite, index):
     ).encode()
 
 
-def python_index():
+def python_index(wheels=WHEELS, sdists=SDISTS):
     def build(into):
         pip = [sys.executable, "-m", "pip", "download", "--quiet", "--dest", into / "files"]
-        guest = ["--python-version=3.13", f"--platform=manylinux2014_{HOST.machine}"]
-        run(*pip, *guest, "--only-binary=:all:", *WHEELS)
-        names = ",".join(pin.partition("==")[0] for pin in SDISTS)
-        run(*pip, "--no-deps", f"--no-binary={names}", *SDISTS)
+        guest = ["--python-version=3.13", *(f"--platform={tag}" for tag in HOST.wheel_tags)]
+        run(*pip, *guest, "--only-binary=:all:", *wheels)
+        for pin in sdists:
+            run(*pip, "--no-deps", f"--no-binary={pin.partition('==')[0]}", pin)
         for file in (into / "files").iterdir():
             parse = parse_wheel_filename if file.suffix == ".whl" else parse_sdist_filename
             url = f"https://{DOWNLOADS}/files/{file.name}#sha256={sha256(file.read_bytes())}"
             page = f'<!DOCTYPE html><a href="{url}">{file.name}</a>'
             write(into / "simple" / parse(file.name)[0] / "index.html", page)
 
-    return cache.entry("pip_mirror", [Path(__file__)], build)
+    return cache.entry("pip_mirror", [Path(__file__), *wheels, *sdists], build)
 
 
-def npm_registry():
+def npm_registry(wanted=NODE_PACKAGES):
     def build(into):
         npm = ["npm", "--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier"]
         (tarballs := into / "tarballs").mkdir()
         with cache.scratch() as project:
             write(project / "package.json", "{}")
-            run(*npm, "install", "--package-lock-only", *NODE_PACKAGES, cwd=project)
+            run(*npm, "install", "--package-lock-only", *wanted, cwd=project)
             locked = json.loads((project / "package-lock.json").read_text())["packages"]
         del locked[""]  # The project itself.
-        pins = {f"{path.split('node_modules/')[-1]}@{it['version']}" for path, it in locked.items()}
+        pins = {
+            f"{it.get('name', path.split('node_modules/')[-1])}@{it['version']}"
+            for path, it in locked.items()
+            if _is_for_our_guests(path, it)
+        }
         run(*npm, "pack", "--loglevel=error", *pins, cwd=tarballs)
         packages = defaultdict(dict)
         for version in map(_describe_tarball, tarballs.iterdir()):
             packages[version["name"]][version["version"]] = version
         for name, versions in packages.items():
-            latest = max(versions, key=lambda text: list(map(int, text.split("."))))
+            latest = max(versions, key=lambda text: ("-" not in text, *_numbers(text)))
             document = {"name": name, "versions": versions, "dist-tags": {"latest": latest}}
             write(into / name, json.dumps(document))
 
-    return cache.entry("npm_mirror", [Path(__file__)], build)
+    return cache.entry("npm_mirror", [Path(__file__), *wanted], build)
+
+
+def _is_for_our_guests(path, package):
+    cpu = {"amd64": "x64"}.get(HOST.name, HOST.name)
+    suits = "linux" in package.get("os", ["linux"]) and cpu in package.get("cpu", [cpu])
+    return suits and "musl" not in path
+
+
+def _numbers(version):
+    return map(int, version.partition("-")[0].split("."))
 
 
 def _describe_tarball(path):

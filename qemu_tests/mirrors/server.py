@@ -117,6 +117,15 @@ def listening(handler, mirror):
 
 
 @contextmanager
+def registry(folder, packages):
+    """Serves just that folder of packages, and yields the rule that leads every name to it."""
+    (authority := trustme.CA()).cert_pem.write_to_path(folder / "registry.pem")
+    mirror = SimpleNamespace(tls=any_name_context(authority), folders=[packages])
+    with listening(Https, mirror) as port:
+        yield f"*=127.0.0.1:{port},ca={folder}/registry.pem"
+
+
+@contextmanager
 def serve(folder):
     """Yields the mirror, with these fields among others.
 

@@ -105,5 +105,5 @@ ALL = (DEFAULT, MINIMAL, BUILDER)
 
 
 def named(image: str | os.PathLike[str]) -> Base | None:
-    """The base that a sandbox's `image` option names, unless a file has that name."""
-    return None if not isinstance(image, str) or os.path.isfile(image) else BY_NAME.get(image)
+    """The base that a sandbox's `image` option names. No file can pose as one."""
+    return BY_NAME.get(image) if isinstance(image, str) else None

@@ -144,6 +144,23 @@ def kernel_(tuned: bool, arch: Arch, output: Path) -> None:
 
 
 @build.command()
+@click.argument("name", metavar="AGENT[@VERSION]")
+@click.option("--allow", multiple=True, metavar="RULE", help="What it may reach.  [default: *]")
+@click.option("--host-proxy", is_flag=True, help=BY_NAME["host_proxy"].help)
+@params.arch_option
+def agent(name: str, allow: Sequence[str], host_proxy: bool, arch: Arch) -> None:
+    """Install the newest version of a coding agent now, for `keelvm agent`."""
+    from ...agents import install, spec
+
+    if not (found := spec.load(name)).spec.program:
+        raise click.UsageError(f"{found.name} names no package, so there is nothing to install")
+    disk, version = install.harness(
+        found, arch, host="", allow=allow or ["*"], host_proxy=host_proxy, renew=True
+    )
+    say(f"{found.name} {version} is ready ({format_size(disk.stat().st_size)})")
+
+
+@build.command()
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @params.output_option
 def harness(folder: Path, output: Path) -> None:

@@ -95,10 +95,7 @@ def attach(name: str, job: str, no_stdin: bool) -> int:
         handle = box.attach(_runs(box, job)[-1], max_output=0)
         info = handle.info()
         if info.tty and not no_stdin and os.isatty(0):
-            # Only a change of size makes a full-screen program draw itself again.
-            rows, columns = terminal.size()
-            handle.resize(rows, columns + 1)
-            handle.resize(rows, columns)
+            terminal.redraw(handle)
         stdin = info.stdin and not no_stdin
         if terminal.join(handle, stdin=stdin, terminal=info.tty and stdin, detachable=True):
             return _exit_code(handle)

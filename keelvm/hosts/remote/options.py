@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from keelvm_build import architectures
+from keelvm_build.images import bases
 
 from ...config import rulefiles, rulesets, secrets
 from ...config.generated import VmOptions
@@ -50,7 +51,7 @@ def encode(given: VmOptions) -> Encoded:
         encoded.sources.update(zip(digests, map(Path, paths), strict=True))
         encoded.options.files[option] = digests
 
-    is_name = isinstance(image := plain.get("image"), str) and not os.path.isfile(image)
+    is_name = not _is_file("image", image := plain.get("image"))
     if is_name and plain.get("pull") != "always" and (digest := images.find(str(image))):
         plain["image"] = store.path(digest)
     for option in ("image", "root_disk", "kernel"):
@@ -84,7 +85,7 @@ async def _exists(host: Host, name: str) -> bool:
 
 def _is_file(option: str, value: object) -> bool:
     if option == "image":
-        return not isinstance(value, str) or os.path.isfile(value)
+        return not isinstance(value, str) or (os.path.isfile(value) and not bases.named(value))
     return option == "root_disk" or value not in _BUILT_IN_KERNELS
 
 

@@ -33,6 +33,7 @@ from ..protocol import (
     DONE,
     READY,
     VERSION,
+    AddLabels,
     Assign,
     ChangeRules,
     ControlRequest,
@@ -225,7 +226,7 @@ class Supervisor:
                 line = await BufferedByteReceiveStream(stream).receive_until(b"\n", _MAX_REQUEST)
                 request: ControlRequest = msgspec.json.decode(line, type=ControlRequest)
                 # A request for more time must not wait behind a snapshot while the time runs out.
-                is_exclusive = isinstance(request, Save | ChangeRules | Assign)
+                is_exclusive = isinstance(request, Save | ChangeRules | AddLabels | Assign)
                 async with self._exclusive if is_exclusive else nullcontext():
                     try:
                         result = await self._handle(request)
@@ -255,6 +256,8 @@ class Supervisor:
             await self._save(request)
         elif isinstance(request, ChangeRules):
             await self._change_rules(request)
+        elif isinstance(request, AddLabels):
+            self._launch.config = self._folder.add_labels(self._launch.config, request.labels)
         elif isinstance(request, UpdateLog):
             if not self._run.saving:  # It caught up before the guest was frozen.
                 await self._refusals.catch_up()

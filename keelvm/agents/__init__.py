@@ -1,0 +1,1 @@
+"""Coding agents on a repository: a data file for each in `known/`, and their runs."""

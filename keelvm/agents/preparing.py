@@ -1,0 +1,117 @@
+"""Making a new sandbox ready for an agent: its user, the clone, the settings and the set-up."""
+
+import logging
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from keelvm_build import cache, toolbox
+from keelvm_build.architectures import Arch
+from vsock_rpc.internal import in_thread, printable_lines
+
+from ..config import rulefiles
+from ..errors import NotOffered, SandboxError
+from ..repo import calls
+from ..repo.outgoing import Clone
+from ..sandbox import AsyncSandbox
+from ..tasks import threaded
+from . import refusals, settings
+from .access import Access
+from .records import Record
+from .spec import Spec
+
+log = logging.getLogger("keelvm")
+
+STATE = ".local/state/keelvm"  # In the agent's home.
+# Enough for pip, npm, apt, cargo, go and `git clone`, and for no upload.
+DOWNLOADS = "*,only=GET:/*,only=POST:/*/git-upload-pack,only=POST:/*/*/git-upload-pack"
+
+_IGNORE_NEW = r"""git -c core.quotePath=false ls-files --others --exclude-standard |
+    sed 's/[][*?\\ ]/\\&/g; s,^,/,' >> .git/info/exclude"""
+
+
+async def provide(box: AsyncSandbox, arch: Arch) -> tuple[str, str]:
+    """For an image with the toolbox. Returns the agent's user, and that user's home."""
+    script = Path(__file__).with_name("provide.sh").read_text()
+    try:
+        own = await box.run(["sh", "-c", "id -u"], workdir="/", text=True, max_output=100)
+    except FileNotFoundError:
+        raise SandboxError("an agent needs an image with a shell, and this has no sh") from None
+    words = [toolbox.MOUNT, own.stdout.strip(), arch.loader, arch.libraries]
+    done = await box.run(
+        ["sh", "-c", script, "sh", *words], user="0", workdir="/", text=True, max_output=4096
+    )
+    if done.exit_code or not (found := re.fullmatch(r"(\S+)\n(/.*)\n", done.stdout)):
+        said = printable_lines(own.stderr + done.stderr).strip()
+        raise SandboxError(f"this image cannot be made ready for an agent: {said}")
+    return found[1], found[2]
+
+
+async def furnish(
+    box: AsyncSandbox, record: Record, spec: Spec, access: Access, clone: Clone
+) -> str:
+    """Put the clone and the agent's settings into its home. Returns the top of the clone."""
+    top = f"{record.home.rstrip('/')}/{clone.source.top.name or 'repo'}"
+    record.workdir = await calls.send(box.repo, clone, top, record.user)
+    async with threaded(cache.scratch()) as folder:
+        (folder / STATE).mkdir(parents=True)
+        words = access.words | {"{repo}": top}
+        await in_thread(partial(settings.write, spec, folder, words, access.values))
+        await box.files.upload(folder, record.home, sync=False, user=record.user)
+    return top
+
+
+async def set_up(
+    box: AsyncSandbox,
+    record: Record,
+    top: str,
+    command: str,
+    *,
+    kept: Sequence[str],
+    extra: Sequence[str] | None,
+    on_output: Callable[[bytes], object],
+) -> None:
+    """Run the command with `extra` rules, which by default allow downloads. `kept` stay after."""
+    if extra is None:
+        is_open = any(rule.pattern == "*" for rule in rulefiles.parse_rules(kept))
+        extra = [] if is_open else await _offered(box, DOWNLOADS)
+    if extra:
+        await box.allow(*extra)
+    # Detached, so that a server which it starts is there for the agent.
+    job = await box.spawn(
+        with_own_programs(command),
+        user=record.user,
+        workdir=record.workdir,
+        detach=True,
+        max_output=8192,
+        text=True,
+    )
+    async for chunk in job.chunks():
+        on_output(chunk.data)
+    if (done := await job.wait()).exit_code:
+        lines = [line[:300] for line in printable_lines(done.stdout).splitlines()[-15:]]
+        if missing := refusals.missing(await box.egress_log()):
+            flags = " ".join(f"--setup-allow {shlex.quote(rule)}" for rule in missing[:5])
+            lines.append(f"To allow what it was refused: {flags}")
+        raise SandboxError("\n  ".join([f"the set-up failed with code {done.exit_code}", *lines]))
+    if extra:
+        await box.deny(*{rule.pattern for rule in rulefiles.parse_rules(extra)})
+        await box.allow(*kept)
+    await box.run(["sh", "-c", _IGNORE_NEW], user=record.user, workdir=top, check=True)
+
+
+def with_own_programs(command: str) -> str:
+    """With its errors in order, and with the folder where pip puts a user's programs."""
+    return f"exec 2>&1; PATH=$PATH:$HOME/.local/bin\n{command}"
+
+
+async def _offered(box: AsyncSandbox, rule: str) -> list[str]:
+    try:
+        await box.allow(rule)
+    except NotOffered:
+        log.warning("this server offers no downloads to the set-up: see --setup-allow")
+        return []
+    log.warning("the set-up may download from the public internet, and the agent may not")
+    return [rule]

@@ -1,0 +1,1 @@
+"""Git in and out: a private clone in the guest, and its work back as a branch."""
