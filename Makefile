@@ -3,13 +3,11 @@ BIN := .venv/bin
 # Or each of the many short keelvm processes would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 IS_ARM := $(filter aarch64,$(shell uname -m))
-QEMU := $(if $(IS_ARM),qemu-system-arm,qemu-system-x86)
-# uidmap lets mmdebstrap build an image without root.
-APT := debian-archive-keyring e2fsprogs fakeroot libarchive-tools mmdebstrap patchelf python3-venv \
-       $(QEMU) qemu-utils skopeo squashfs-tools squashfs-tools-ng uidmap zstd
-# A compiler for the tuned kernel, and what makes the tests' inputs.
-APT_TESTS := bc bison chromium curl flex gcc git gpg gpg-agent iproute2 libc6-dev libelf-dev \
-             openssh-client qemu-system-arm qemu-system-x86 qemu-user rsync strace umoci
+# The tests' inputs and yardsticks, and a compiler for the tuned kernel. keelvm needs none of them.
+# With mmdebstrap and uidmap, it builds an image with no VM.
+APT_TESTS := bc bison chromium curl e2fsprogs flex gcc git gpg gpg-agent iproute2 libarchive-tools \
+             libc6-dev libelf-dev mmdebstrap openssh-client python3-venv qemu-system-arm \
+             qemu-system-x86 qemu-user qemu-utils rsync skopeo squashfs-tools strace uidmap umoci zstd
 # Debian's npm would replace a Node from elsewhere.
 APT_TESTS += $(if $(shell command -v npm),,npm)
 # Each has an environment of its own, since they are heavy and may conflict.
@@ -23,7 +21,7 @@ LOCKS := qemu_tests/integrations
 ADAPTER_JOBS := session_with_a_rollback or example_scores or manuals_agent or serves_both_apis
 
 .PHONY: demo test test-slow test-huge test-arm64 bench soak picture lint generate setup lock
-.PHONY: system-packages test-packages huge-packages test-integrations test-adapters test-agents
+.PHONY: test-packages huge-packages test-integrations test-adapters test-agents
 
 demo: setup
 	@$(BIN)/python examples/demo/demo.py
@@ -73,23 +71,28 @@ generate: setup
 
 setup: .venv/ready
 
-system-packages: WANTED = $(APT)
 test-packages: WANTED = $(APT_TESTS)
 huge-packages: WANTED = $(if $(IS_ARM),,gcc-aarch64-linux-gnu)
-system-packages test-packages huge-packages:
-	@missing=$$(for name in $(WANTED); do \
+test-packages huge-packages:
+	@command -v apt-get >/dev/null || exit 0; \
+	missing=$$(for name in $(WANTED); do \
 	    dpkg-query -W -f='$${db:Status-Status}' $$name 2>/dev/null | grep -qx installed || echo $$name; \
 	done); \
 	if [ -n "$$missing" ]; then \
 	    sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+	    grep -qx ID=debian /etc/os-release && $$sudo true || exit 0; \
 	    echo "Installing with $${sudo:+sudo }apt-get:" $$missing >&2; \
 	    $$sudo apt-get update -qq; \
 	    $$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $$missing >&2; \
 	fi
 
-.venv/ready: requirements.lock pyproject.toml | system-packages
+.venv/ready: requirements.lock pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit(f"keelvm needs Python 3.11 or later, and {sys.executable} is {sys.version.split()[0]}: run make PYTHON=python3.12, or another")'
 	@echo "Installing Python packages into .venv" >&2
-	@$(PYTHON) -m venv .venv
+	@# Debian and Ubuntu keep the pip of a new environment in a package of its own.
+	@$(PYTHON) -m venv .venv >/dev/null || \
+	    { $(PYTHON) -m venv --clear --without-pip .venv && $(PYTHON) -m pip --python $(BIN)/python install --quiet pip; } || \
+	    { echo "$(PYTHON) has no pip: install python3-venv, or name another as PYTHON=" >&2; exit 1; }
 	@$(BIN)/pip install --quiet --no-deps --requirement requirements.lock
 	@$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	@touch $@

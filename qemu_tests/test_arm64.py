@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from keelvm import Sandbox
-from keelvm.vmm import accel
+from keelvm_build import accel
 from keelvm_build.architectures import ARM64
 from qemu_tests import manual
 from qemu_tests.support import busybox_image_file, describe

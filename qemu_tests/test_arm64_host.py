@@ -13,9 +13,9 @@ from contextlib import ExitStack
 import pytest
 
 from keelvm import Sandbox
-from keelvm.vmm import qemu
-from keelvm_build import cache, debian, disks, initramfs, runtime
+from keelvm_build import cache, debian, disks, initramfs, qemu, runtime
 from keelvm_build.architectures import ARM64
+from keelvm_build.host import tools
 from keelvm_build.images import archives, bases, making
 from keelvm_build.images.tree import Tree
 from keelvm_build.kernels import kernel
@@ -51,8 +51,7 @@ def image_with_tools():
     def build(into):
         with ExitStack() as resources:
             root = resources.enter_context(cache.scratch()) / "root"
-            wanted = f"--include={','.join(TOOLS.split())}"
-            debian.bootstrap([*debian.ONLY_EXTRACT, wanted], root, arch=ARM64)
+            debian.extract(debian.read_index(ARM64).closure(TOOLS.split()), root)
             archives.add_squashfs(tree := Tree(), base, resources)
             archives.add_folder(tree, root / "usr", "/usr")
             archives.add_folder(tree, root / "etc/containers", "/etc/containers")
@@ -65,7 +64,7 @@ def image_with_tools():
 @pytest.fixture(scope="module")
 def virtualization(tmp_path_factory):
     wrapper = tmp_path_factory.mktemp("qemu") / ARM64.qemu
-    real = shlex.quote(qemu.program(ARM64))
+    real = shlex.join(tools.words([qemu.find(ARM64)]))
     wrapper.write_text(f'#!/bin/sh\nexec {real} "$@" -machine virtualization=on\n')
     wrapper.chmod(0o755)
     with pytest.MonkeyPatch.context() as patch:

@@ -13,7 +13,7 @@ import pytest
 
 import vsock_rpc
 from keelvm import Sandbox, SandboxError
-from keelvm_build import ext4
+from keelvm_build import ext4, programs
 from keelvm_build.host import tools
 from qemu_tests import manual
 from qemu_tests.support import ARCH, describe, make_busybox_root, make_harness
@@ -59,7 +59,7 @@ def test_a_damaged_disk_is_checked_and_grown_and_gives_space_back(busybox_image)
         assert vda("mended").stat().st_blocks * 512 > 300 << 20
         sh(box, "busybox rm /big; busybox sync")
         eventually(lambda: vda("mended").stat().st_blocks * 512 < 50 << 20)
-    tools.run(["e2fsck", "-fn", vda("mended")])
+    tools.run([programs.find("e2fsck"), "-fn", vda("mended")])
     with pytest.raises(SandboxError, match="2 GiB, and cannot shrink"):
         Sandbox.start("mended", disk_size="1G")
 

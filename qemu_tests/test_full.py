@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from keelvm import Sandbox
-from keelvm_build import ext4
+from keelvm_build import ext4, programs
 from keelvm_build.host import tools
 from qemu_tests.support import describe
 from tests.support import eventually, sh
@@ -89,7 +89,7 @@ def test_a_disk_with_no_block_and_no_inode_boots_again_and_again(
     with Sandbox.start(name) as box:
         assert box.files.read("/new") == b"room\n"
         box.stop()
-        tools.run(["e2fsck", "-fn", vda(name)])
+        tools.run([programs.find("e2fsck"), "-fn", vda(name)])
         box.remove()
 
 

@@ -146,9 +146,7 @@ ready = {{ port = 3000 }}
 @pytest.mark.huge
 def test_a_324_mb_node_runtime_is_swapped_from_v1_to_v2_over_one_disk(tmp_path):
     def fetch(into):
-        options = ["--mode=chrootless", "--skip=check/chrootless", "--variant=extract"]
-        debian.bootstrap([*options, "--include=nodejs"], into / "root")
-        shutil.rmtree(into / "root/dev")
+        debian.extract(debian.read_index().closure(["nodejs"]), into / "root")
 
     node = cache.entry("node_package", [], fetch) / "root/usr"
     shutil.copytree(node, tmp_path / "agent.source/usr", symlinks=True)

@@ -138,8 +138,6 @@ def test_a_set_up_script_has_devices_and_leaves_nothing_of_the_host(installed, u
 
 @pytest.mark.xdist_group("installed")
 @pytest.mark.parametrize("ranges", ["", "nobody:3000000:1000\n"])
-def test_a_user_without_enough_subordinate_ids_is_told(installed, ranges):
-    found = json.loads(as_nobody(installed, ranges, "doctor", "--json").stdout)["user ids"]
-    assert (found["status"], "--add-subuids" in found["detail"]) == ("problem", True)
-    if not ranges:
-        assert found["detail"] in as_nobody(installed, "", "build", "image", "-o", "none").stderr
+def test_a_user_without_enough_subordinate_ids_gets_a_vm_for_builds(installed, ranges):
+    found = json.loads(as_nobody(installed, ranges, "doctor", "--json").stdout)["images"]
+    assert "in a VM, since you have no user namespace" in found["detail"]

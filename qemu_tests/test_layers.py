@@ -9,6 +9,7 @@ from keelvm import Sandbox
 from keelvm.home import snapshots
 from keelvm.vmm import layers
 from keelvm.vmm.machine import MEMORY
+from keelvm_build import programs
 from keelvm_build.host import tools
 from qemu_tests.support import check_freed_memory_goes_back, describe
 from tests.support import eventually, keelvm, noise, sh
@@ -94,7 +95,7 @@ def test_a_disk_stays_whole_through_merges_a_prune_and_growth(busybox_image, tmp
     prune()
     [disk] = chain(box)
     assert space(disk) < before - 30 * MB
-    tools.run(["e2fsck", "-fn", disk])
+    tools.run([programs.find("e2fsck"), "-fn", disk])
     with Sandbox.start("deep") as box:
         assert_whole(box, rounds)
         box.remove()

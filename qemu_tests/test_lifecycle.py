@@ -14,7 +14,6 @@ import trio
 import vsock_rpc
 from keelvm import AlreadyRunning, AsyncSandbox, NotRunning, Sandbox
 from keelvm.sandbox import handle_of
-from keelvm_build.host import tools
 from qemu_tests.support import alive, describe, make_harness, processes_of, sandbox_folders
 from tests.support import KEELVM, Cutter, eventually, keelvm, sh
 
@@ -39,11 +38,10 @@ def test_the_disk_is_left_clean_and_keeps_files_across_stop_and_kill(tmp_path):
         Sandbox.connect("kept")
     assert b"keelvm: stopped" in keelvm("console", "kept").stdout
     vda = Path(describe("kept").folder, "vda.ext4")
-    programs = Path(tools.find("mke2fs")).parent
-    header = subprocess.run([programs / "dumpe2fs", "-h", vda], capture_output=True, check=True)
+    header = subprocess.run(["/sbin/dumpe2fs", "-h", vda], capture_output=True, check=True)
     assert b"has_journal" in header.stdout
     assert b"needs_recovery" not in header.stdout
-    assert subprocess.run([programs / "e2fsck", "-fn", vda], capture_output=True).returncode == 0
+    assert subprocess.run(["/sbin/e2fsck", "-fn", vda], capture_output=True).returncode == 0
     assert vda.stat().st_blocks * 512 < 50 << 20
 
     (tmp_path / "next").mkdir()

@@ -9,8 +9,8 @@ import pytest
 import vsock_rpc
 from keelvm import Sandbox
 from keelvm.vmm import choice
-from keelvm.vmm.machine import series
 from keelvm_build.architectures import AMD64
+from keelvm_build.qemu import series
 from qemu_tests.support import ARCH
 from tests.support import keelvm, sh
 

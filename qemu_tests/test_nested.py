@@ -1,5 +1,6 @@
-"""The real Firecracker, and the kernel's own vsock. Without KVM, inside an emulated guest.
+"""QEMU with KVM, the real Firecracker, and the kernel's own vsock.
 
+Without KVM, they run inside an emulated guest.
 Firecracker is taken from PATH or KEELVM_FIRECRACKER, with its jailer beside it.
 """
 
@@ -12,19 +13,17 @@ from pathlib import Path
 import pytest
 
 from keelvm import Sandbox
-from keelvm.vmm import accel, firecracker
-from keelvm_build import debian, initramfs, runtime
+from keelvm.vmm import firecracker
+from keelvm_build import accel, debian, initramfs, runtime
 from keelvm_build.architectures import HOST
 from keelvm_build.kernels import kernel
 from qemu_tests import manual, suite
 from qemu_tests.support import busybox_image_file, debian_image_file, kernel_modules, make_harness
 
-pytestmark = [
-    pytest.mark.timeout(3600),
-    pytest.mark.skipif(
-        not firecracker.program(), reason="no firecracker is on PATH or in KEELVM_FIRECRACKER"
-    ),
-]
+pytestmark = pytest.mark.timeout(3600)
+needs_firecracker = pytest.mark.skipif(
+    not firecracker.program(), reason="no firecracker is on PATH or in KEELVM_FIRECRACKER"
+)
 
 
 def make_suite(folder, which, embedded):
@@ -35,8 +34,9 @@ def make_suite(folder, which, embedded):
     suite.fill(source := folder / "suite.source", HOST, [*parts, runtime.folder()])
     shutil.copytree(embedded, source / "embedded")
     files = kernel_modules("kvm_amd", "vhost_vsock", "tun")
-    files["firecracker"] = Path(firecracker.program()).read_bytes()
-    files["jailer"] = Path(firecracker.program()).with_name("jailer").read_bytes()
+    if program := firecracker.program():
+        files["firecracker"] = Path(program).read_bytes()
+        files["jailer"] = Path(program).with_name("jailer").read_bytes()
     return make_harness(folder, "suite", "/suite", files)
 
 
@@ -74,7 +74,7 @@ def outer(tmp_path_factory, which, embedded):
         box.run("for module in /suite/*.ko; do insmod $module; done; ls /dev/kvm", check=True)
         env = {
             **suite.ENV,
-            "KEELVM_FIRECRACKER": "/suite/firecracker",
+            "KEELVM_FIRECRACKER": "/suite/firecracker" if firecracker.program() else "",
             "KEELVM_TEST_GUEST": "1",
             "KEELVM_TEST_KERNEL": which,
             "KEELVM_TEST_EMBEDDED": "/suite/embedded",
@@ -100,13 +100,28 @@ def host(request, which, embedded, monkeypatch):
     return request.getfixturevalue("outer") if accel.kvm_problem() else None
 
 
+@pytest.mark.huge
+@pytest.mark.parametrize("which", ["debian"], indirect=True)
+def test_qemu_with_kvm_starts_warm_forks_and_pauses(host):
+    saving = "five_rounds or eight_forks or entropy or paused or a_warm_guest"
+    files = [
+        "qemu_tests/nested/on_kvm.py",
+        "qemu_tests/test_core.py",
+        "qemu_tests/test_snapshots.py",
+    ]
+    run_pytest(host, *files, "-k", f"on_kvm or test_core or {saving}", KEELVM_FIRECRACKER="")
+
+
+@needs_firecracker
 def test_the_core_under_firecracker(host):
     run_pytest(host, "qemu_tests/test_core.py", KEELVM_TEST_VMM="firecracker")
 
 
+@needs_firecracker
 def test_what_is_firecrackers_own(host):
     run_pytest(host, "qemu_tests/nested/on_firecracker.py")
 
 
+@needs_firecracker
 def test_the_kernels_vsock(outer):
     run_pytest(outer, "qemu_tests/nested/kernel_vsock.py")

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from keelvm_build import cache, disks, runtime
-from keelvm_build.host import tools
 from tests.support import keelvm
 
 ROOT = Path(__file__).parent.parent
@@ -49,12 +48,6 @@ def test_a_killed_build_leaves_no_entry_and_is_cleared_by_the_next():
     entry = cache.entry("part", [], lambda into: (into / "whole").touch())
     assert os.listdir(entry) == ["whole"]
     assert sorted(os.listdir(cache.folder())) == [".part.lock", entry.name]
-
-
-def test_a_missing_tool_names_its_package(monkeypatch):
-    monkeypatch.setenv("PATH", "/nonexistent")
-    with pytest.raises(tools.BuildError, match="apt install squashfs-tools"):
-        tools.run(["mksquashfs"])
 
 
 def test_the_guest_gets_the_locked_versions():

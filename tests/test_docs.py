@@ -56,10 +56,3 @@ def test_a_missing_file_or_anchor_is_found(tmp_path):
 @each_page
 def test_no_install_line_expects_keelvm_on_pypi(page):
     assert not re.findall(r"pip install ['\"]?keelvm(?![\w\[\],]* @ )", page.read_text())
-
-
-def test_the_tutorial_installs_the_same_debian_packages_as_make():
-    tutorial = re.search(r"apt install ([^`]*)", (ROOT / "docs/tutorial.md").read_text())[1]
-    makefile = re.search(r"(?m)^APT := ((?:.*\\\n)*.*)", (ROOT / "Makefile").read_text())[1]
-    makefile = makefile.replace("$(QEMU)", "qemu-system-x86")
-    assert sorted(tutorial.replace("\\", "").split()) == sorted(makefile.replace("\\", "").split())

@@ -8,7 +8,7 @@ import tarfile
 
 import pytest
 
-from keelvm_build import ext4, rootfs
+from keelvm_build import ext4, programs, rootfs
 from keelvm_build.architectures import HOST
 from keelvm_build.host import tools
 from keelvm_build.host.tools import BuildError
@@ -264,7 +264,7 @@ def test_an_ext4_is_grown_for_the_runtime_and_can_be_baked_again(tmp_path):
     before = (tmp_path / "0").read_bytes()
     for step in (1, 2):
         rootfs.build(Recipe(str(tmp_path / str(step - 1))), disk := tmp_path / str(step))
-        tools.run(["e2fsck", "-fn", disk])
+        tools.run([programs.find("e2fsck"), "-fn", disk])
         assert ext4.query(disk, "cat /mine") == b"mine"
         assert ext4.query(disk, "cat /usr/sbin/keelvm-init").startswith(b"#!/keelvm/")
     assert (tmp_path / "0").read_bytes() == before

@@ -1,29 +1,30 @@
 """The builder and `doctor` with older or missing tools, a mirror, and an old cache."""
 
 import gzip
-import json
 import lzma
 import os
 import shutil
 import struct
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from keelvm.cli.commands import doctor
 from keelvm.home import prune
-from keelvm_build import cache, debian, ext4
+from keelvm_build import accel, bundles, cache, debian, programs, qemu
 from keelvm_build.architectures import AMD64
-from keelvm_build.host.tools import BuildError
+from keelvm_build.host import sparse
+from keelvm_build.host.tools import BuildError, Program
 from keelvm_build.images import bases, making, packages
 from keelvm_build.images.making import Recipe
 from keelvm_build.kernels import kernel, tuned
 from tests.images import entry, tool, write_tar
-from tests.support import keelvm
 
 
 @pytest.fixture(autouse=True)
 def empty_folders(tmp_path, monkeypatch):
+    monkeypatch.delenv(programs.OWN, raising=False)
     monkeypatch.setenv("KEELVM_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("KEELVM_HOME", str(tmp_path / "home"))
 
@@ -42,21 +43,36 @@ def replace(tmp_path, monkeypatch):
     return replace
 
 
-def finding(name):
-    return tuple(json.loads(keelvm("doctor", "--json").stdout)[name].values())
+def test_an_old_or_foreign_program_gives_way_to_our_own(tmp_path, replace, monkeypatch):
+    monkeypatch.setattr(bundles, "program", lambda package, name: Program(f"our {name}"))
+    assert programs.find("mke2fs").path.endswith("sbin/mke2fs")
+    replace("mke2fs", "echo 'mke2fs 1.46.5 (30-Dec-2021)' >&2")
+    replace("setpriv", "echo 'BusyBox v3.37.0 multi-call binary.' >&2; exit 1")
+    replace("mksquashfs", '[ "$1" = -version ] && exec $real -version')
+    replace("qemu-system-x86_64", "echo QEMU emulator version 6.2.0")
+    for name in ("mke2fs", "resize2fs", "setpriv", "mksquashfs"):
+        assert programs.find(name).path == f"our {name}"
+    assert qemu.find(AMD64).path == "our qemu-system-x86_64"
 
 
-def test_e2fsprogs_1_46_makes_a_disk_that_stays_sparse(tmp_path, replace):
-    script = """case "$*" in
-        -V) echo 'mke2fs 1.46.5 (30-Dec-2021)' >&2;;
-        *prezeroed*) echo 'Bad option(s) specified' >&2; exit 1;;
-        *) exec $real "$@";;
-    esac"""
-    replace("mke2fs", script)
-    ext4.create(disk := tmp_path / "disk", 256 << 30)
-    assert disk.stat().st_blocks * 512 < 16 << 20
-    # Or the guest's kernel would write 4 GiB of zeros into them.
-    assert tool(shutil.which("dumpe2fs", path="/sbin"), disk).count(b"ITABLE_ZEROED") == 2048
+def test_a_copy_keeps_holes_makes_new_ones_and_runs_no_cp(tmp_path, replace):
+    replace("cp", "exit 1")
+    with open(source := tmp_path / "source", "wb") as file:
+        file.write(b"a" + bytes(3 << 20) + b"b")
+        file.seek(1 << 30)
+        file.write(b"c" * 5000 + bytes(9000))
+    for dig, most in ((False, 4 << 20), (True, 64 << 10)):
+        sparse.copy(source, target := tmp_path / "target", dig=dig)
+        tool("cmp", source, target)
+        assert target.stat().st_blocks * 512 < most
+
+
+@pytest.mark.parametrize(
+    ("mode", "group", "advice"),
+    [(0o660, 54321, "--group-add 54321"), (0o660, 1, "usermod -aG daemon"), (0o600, 0, "setfacl")],
+)
+def test_the_way_to_a_closed_kvm_is_named(monkeypatch, mode, group, advice):
+    assert advice in accel.way_to_kvm(SimpleNamespace(st_mode=mode, st_gid=group))
 
 
 @pytest.mark.parametrize("module", [lzma, gzip])
@@ -81,71 +97,27 @@ def test_a_zstd_without_xz_and_gzip_is_enough(tmp_path, replace, module):
         assert kernel.find(tmp_path / "bzImage", AMD64).file.read_bytes() == elf
 
 
-def test_doctor_tries_the_tools_that_it_finds(replace):
-    replace("mksquashfs", "echo 'mksquashfs: invalid option -tar' >&2; exit 1")
-    replace("mke2fs", "echo 'Invalid filesystem option set' >&2; exit 1")
-    found = json.loads(keelvm("doctor", "--json").stdout)
-    assert found["images"]["status"] == found["disks"]["status"] == "problem"
-    assert "invalid option -tar" in found["images"]["detail"]
-
-
-@pytest.mark.parametrize(
-    ("content", "reason"), [(None, "apt install debian-archive-keyring"), (b"(11/b", "too old")]
-)
-def test_a_missing_or_old_keyring_is_named(tmp_path, monkeypatch, replace, content, reason):
-    monkeypatch.setattr(debian, "KEYRING", tmp_path / "keyring.gpg")
-    if content:
-        debian.KEYRING.write_bytes(content)
-    replace("mmdebstrap", "echo 'E: apt-get update failed' >&2; exit 25")
-    with pytest.raises(BuildError, match=reason):
-        debian.files("libc6")
-    status, detail = doctor._attempt(doctor._keyring)
-    assert (status, reason in detail) == ("problem", True)
-
-
-@pytest.mark.slow
-def test_packages_download_where_apt_does_not_trust_debian_and_gpg_is_missing(
-    tmp_path, monkeypatch, replace
-):
-    (tmp_path / "keys").mkdir()
-    (tmp_path / "apt.conf").write_text(
-        f'Dir::Etc::trustedparts "{tmp_path}/keys"; Dir::Etc::trusted "{tmp_path}/none.gpg";'
-    )
-    monkeypatch.setenv("APT_CONFIG", str(tmp_path / "apt.conf"))
-    replace("gpg", "exit 127")
-    assert [deb.name[:7] for deb in debian.download("trial", ["zlib1g"]).iterdir()] == ["zlib1g_"]
-
-
-@pytest.mark.parametrize("security", ["debian-security", "debian", None])
-def test_a_mirror_keeps_the_suites_that_it_has(tmp_path, monkeypatch, replace, caplog, security):
-    suites = {"trixie-updates": "debian"} | ({"trixie-security": security} if security else {})
-    for suite, folder in suites.items():
-        (tmp_path / folder / "dists" / suite).mkdir(parents=True)
-        (tmp_path / folder / "dists" / suite / "Release").write_text(f"Codename: {suite}\n")
-    monkeypatch.setenv("KEELVM_DEBIAN_MIRROR", mirror := f"copy://{tmp_path}/debian/")
-    replace("mmdebstrap", f"printf '%s\\n' \"$@\" > {tmp_path}/arguments")
-    debian.bootstrap([], tmp_path / "root")
-    sources = (tmp_path / "arguments").read_text().partition(f"{tmp_path}/root\n")[2].splitlines()
-    extra = [f"deb copy://{tmp_path}/{folder} {suite} main" for suite, folder in suites.items()]
-    assert sources == [mirror, *extra]
-    assert ("no trixie-security" in caplog.text) == (not security)
-
-
 @pytest.fixture
 def archive(monkeypatch):
-    """In place of Debian's archive. Like apt, it gives a file the date that it was published."""
+    """In place of Debian's archive."""
     state = {"version": "6.12.1"}
 
-    def bootstrap(options, target, env, arch):
-        if not state["version"]:
-            raise BuildError("offline")
-        deb = f"{env['KEELVM_INTO']}/linux-image-{state['version']}+deb13_1.deb"
-        tool("touch", "--date=2020-01-01", deb)
+    class Index:
+        def __init__(self, arch):
+            if not state["version"]:
+                raise BuildError("offline")
+
+        def get(self, name):
+            return SimpleNamespace(needs=lambda: [[name]])
+
+    def fetch(wanted, into):
+        (into / f"linux-image-{state['version']}+deb13_1.deb").touch()
 
     def install(tar, *_):
         write_tar(tar, [entry("version", state["version"].encode())])
 
-    monkeypatch.setattr(debian, "bootstrap", bootstrap)
+    monkeypatch.setattr(debian, "read_index", Index)
+    monkeypatch.setattr(debian, "fetch", fetch)
     monkeypatch.setattr(packages, "install", install)
     return state
 
@@ -158,7 +130,7 @@ def test_doctor_gives_the_age_of_the_download_and_prune_refreshes_it(archive):
         assert time.time() - path.stat().st_mtime < 86400
         os.utime(path, (time.time() - 100.5 * 86400,) * 2)
     deb, image = parts()  # A use does not make them younger.
-    status, detail = finding("cache age")
+    status, detail = doctor._cache_age()
     assert (status, "100 days" in detail, "prune --refresh" in detail) == ("note", True, True)
 
     archive["version"] = None

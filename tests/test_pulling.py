@@ -279,3 +279,28 @@ def test_a_private_base_needs_its_registry_named_even_if_it_is_in_the_cache(regi
         with pytest.raises(BuildError, match=f"private address.*--registry {address}"):
             base(reference, [f"{address}/ap", address[:-1]])
         assert len(registry.asked) == asked
+
+
+def test_a_login_in_dockers_credential_store_is_used(registry, tmp_path, monkeypatch, caplog):
+    def guarded(handler):
+        if handler.headers.get("Authorization") == "Basic bWU6cGFzcw==":
+            return answer(handler)
+        handler.send_response(401)
+        handler.send_header("WWW-Authenticate", 'Basic realm="test"')
+        return handler.end_headers()
+
+    answer = Handler.do_GET
+    monkeypatch.setattr(Handler, "do_GET", guarded)
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    (tmp_path / "config.json").write_text('{"auths": {}, "credsStore": "example"}')
+    with pytest.raises(BuildError, match=r"unauthorized|authentication required"):
+        version(registry)
+    assert "docker-credential-example" in caplog.text
+
+    (helper := tmp_path / "docker-credential-example").write_text(
+        f"""#!/bin/sh\n[ "$1 $(cat)" = "get 127.0.0.1:{registry.server_port}" ] &&\n"""
+        """echo '{"Username": "me", "Secret": "pass"}'\n"""
+    )
+    helper.chmod(0o755)
+    assert version(registry) == b"1"

@@ -230,12 +230,14 @@ def test_a_subfolder_brings_its_whole_repository(box, app):
 def test_an_included_file_that_is_ignored_reaches_no_commit(box, app, caplog):
     write(app, {"config/git/ignore": "*.key\n"})
     shutil.move(app / "config", app.parent)
-    write(app, {".env": "KEY=1", "tls.key": "k", "docs/new.md": "n"})
+    write(app, {".env": "KEY=1", "tls.key": "k", "docs/new.md": "n", "docs/.env": "KEY=2"})
     box.put(app, include=[".env", "*.key", "docs"])
     assert box.sh("cat .env tls.key docs/new.md; echo b > b") == "KEY=1kn"
-    box.repo.fetch("back")
-    names = git(app, "ls-tree", "-r", "--name-only", "back").split()
-    assert (names, caplog.text) == ([".gitignore", "a.txt", "b", "docs/new.md"], "")
+    box.sh("rm .gitignore; sleep 0.1; echo edited > tls.key")
+    assert box.repo.fetch("back").left_behind == ["tls.key"]
+    assert git(app, "ls-tree", "-r", "--name-only", "back").split() == ["a.txt", "b", "docs/new.md"]
+    assert "sent though git ignores it: .env, tls.key" in caplog.text
+    assert not (box.clone / "docs/.env").exists()
 
 
 def test_a_submodule_goes_in_and_work_in_it_is_named(box, app, caplog):
@@ -262,6 +264,7 @@ COMMIT = "git -c user.name=a -c user.email=a@example.test commit -q --allow-empt
         ("git init -q inner; touch inner/file", "inner/"),
         (f"git init -q inner; cd inner; {COMMIT}", "inner"),
         (f"git switch -qc aside; {COMMIT}; git switch -q main", "refs/heads/aside"),
+        (f"git switch -qd; {COMMIT}; git tag t; git switch -q main", "refs/tags/t"),
         ("echo x >> a.txt; git stash -q", "refs/stash"),
         ("git worktree add -q --detach ../beside", "beside"),
     ],

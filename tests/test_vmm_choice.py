@@ -6,9 +6,12 @@ import os
 import pytest
 
 from keelvm import CannotRestore, SandboxError
-from keelvm.vmm import accel, choice, qemu
+from keelvm.vmm import choice, qemu
 from keelvm.vmm.machine import Machine
+from keelvm_build import accel
 from keelvm_build.architectures import AMD64, HOST
+from keelvm_build.host.tools import BuildError
+from keelvm_build.qemu import find
 from tests.images import FOREIGN
 from tests.support import keelvm
 
@@ -49,6 +52,9 @@ def test_memory_needs_its_series_and_its_cpu(install):
     for changes, reason in [({"version": "1.14.1"}, r"1\.14\.1"), ({"host_cpu": "Z80"}, "Z80")]:
         with pytest.raises(CannotRestore, match=f"saved by .*{reason}.* and this is"):
             check(**changes)
+    check(cpu_features=accel.cpu_features())
+    with pytest.raises(CannotRestore, match=r"(?s)a CPU with avx1024, unlike this one.*--cold"):
+        check(cpu_features=[*accel.cpu_features(), "avx1024"])
 
 
 @pytest.mark.parametrize(("version", "faulty"), [("1.15.1", 0), ("1.16.0", 1), ("1.16.1", 1)])
@@ -89,9 +95,9 @@ def test_keelvm_qemu_picks_the_program(install_qemu, monkeypatch):
     program = install_qemu("9.9.9")
     monkeypatch.chdir(program.parent)
     monkeypatch.setenv("KEELVM_QEMU", f"./{program.name}")
-    assert (qemu.program(), choice.choose("qemu", "tcg").version) == (str(program), "9.9.9")
+    assert (find().path, choice.choose("qemu", "tcg").version) == (str(program), "9.9.9")
     program.chmod(0o644)
-    with pytest.raises(SandboxError, match=r"KEELVM_QEMU is .* not a program"):
+    with pytest.raises(BuildError, match=r"KEELVM_QEMU is .* not a program"):
         choice.choose("qemu", "tcg")
 
 
@@ -152,7 +158,7 @@ def test_memory_follows_the_tested_upgrades_of_qemu(
         ("10.0.13", "-machine help", "problem", HOST.board.type),
         ("10.0.13", "-device vhost", "problem", "vhost-user-vsock-pci"),
         ("10.0.13", "-bios", "problem", "test guest"),
-        ("10.0.13", "-netdev help", "note", "--net nat"),
+        ("10.0.13", "-netdev help", "problem", "user networking"),
     ],
 )
 def test_doctor_names_what_a_qemu_lacks(install_qemu, version, without, status, words):

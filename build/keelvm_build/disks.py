@@ -10,8 +10,8 @@ import msgspec
 
 from harness_loader import image, manifest
 
-from . import cache
-from .host import tools
+from . import cache, programs
+from .host import sparse, tools
 from .host.files import atomic_write
 from .host.tools import BuildError
 
@@ -26,7 +26,7 @@ def squashing(target: Path) -> AbstractContextManager[IO[bytes]]:
     """Makes an image of the tar that the block writes."""
     # Without the export table, an overlay on it cannot keep hard links together.
     options = ["-tar", "-exports", "-root-time", "0", *_SQUASHFS]
-    return tools.feeding(["mksquashfs", "-", target, *options])
+    return tools.feeding([programs.find("mksquashfs"), "-", target, *options])
 
 
 def harness(folder: Path, target: Path) -> manifest.Manifest:
@@ -39,7 +39,7 @@ def harness(folder: Path, target: Path) -> manifest.Manifest:
     # Fixed owners and times, so that the same content builds to the same bytes.
     options = ["-all-root", "-all-time", "0", "-no-xattrs", *_SQUASHFS]
     with atomic_write(target) as draft:
-        tools.run(["mksquashfs", folder.resolve(), draft, *options])
+        tools.run([programs.find("mksquashfs"), folder.resolve(), draft, *options])
     return spec
 
 
@@ -62,7 +62,9 @@ def check_squashfs(path: Path, what: str) -> None:
 def check_image(path: Path) -> None:
     check_squashfs(path, "an image")
     marks = [manifest.FILENAME, image.PATH]
-    found = tools.run(["unsquashfs", "-no-wildcards", "-l", path.absolute(), *marks], fine=(0, 2))
+    found = tools.run(
+        [programs.find("unsquashfs"), "-no-wildcards", "-l", path.absolute(), *marks], fine=(0, 2)
+    )
     if [mark.encode() in found for mark in marks] == [True, False]:
         raise BuildError(f"{path} is a harness disk, and not an image: pass it as --harness")
 
@@ -71,7 +73,13 @@ def read_manifest(disk: Path) -> manifest.Manifest:
     check_squashfs(disk, "a harness disk")
     try:
         data = tools.run(
-            ["unsquashfs", "-no-wildcards", "-cat", disk.absolute(), manifest.FILENAME]
+            [
+                programs.find("unsquashfs"),
+                "-no-wildcards",
+                "-cat",
+                disk.absolute(),
+                manifest.FILENAME,
+            ]
         )
     except BuildError as error:
         raise BuildError(f"cannot read {manifest.FILENAME} in {disk}: {error}") from None
@@ -80,14 +88,15 @@ def read_manifest(disk: Path) -> manifest.Manifest:
 
 def read_file(disk: Path, path: str) -> bytes:
     """Empty if there is no such file."""
-    return tools.run(["unsquashfs", "-no-wildcards", "-cat", disk.absolute(), path], fine=(0, 2))
+    return tools.run(
+        [programs.find("unsquashfs"), "-no-wildcards", "-cat", disk.absolute(), path], fine=(0, 2)
+    )
 
 
 def read_head(disk: Path, path: str, size: int) -> bytes:
     """As `read_file`, but only that many bytes are unpacked, however large the file is."""
-    program = tools.find("unsquashfs")
-    script = f'"$0" -no-wildcards -processors 1 -da 1 -fr 1 -cat "$1" "$2" | head -c {size}'
-    return tools.run(["/bin/sh", "-c", script, program, disk.absolute(), path])
+    options = ["-no-wildcards", "-processors", "1", "-da", "1", "-fr", "1"]
+    return tools.head([programs.find("unsquashfs"), *options, "-cat", disk.absolute(), path], size)
 
 
 def made_up_harness(fields: Mapping[str, object], *, holding: Path | None = None) -> Path:
@@ -104,9 +113,9 @@ def made_up_harness(fields: Mapping[str, object], *, holding: Path | None = None
                 harness(top, into / "disk")
                 return
             top.chmod(0o755)
-            tools.copy_sparse(holding, into / "disk")
+            sparse.copy(holding, into / "disk")
             append = ["-root-becomes", "root", "-no-recovery", "-no-progress", "-mem", "128M"]
-            tools.run(["mksquashfs", top, into / "disk", *append])
+            tools.run([programs.find("mksquashfs"), top, into / "disk", *append])
 
     name, content = (BASE_DISK, holding.name) if holding else ("service_disk", "")
     return cache.entry(name, [*lines, content], build, quiet=True) / "disk"

@@ -1,19 +1,23 @@
 """Making and changing ext4 files, without mounting them."""
 
 import os
-import re
 import struct
 from pathlib import Path
 from typing import NamedTuple
 
+from . import programs
 from .host import tools
 from .host.files import atomic_write
-from .host.tools import BuildError
+from .host.tools import Argument, BuildError, Program
 
 LABEL = "keelvm"
 
 # The default journal of 1 GB would fill a sparse file as it is used.
 _MKE2FS = ["-q", "-t", "ext4", "-L", LABEL, "-b", "4096", "-m", "0", "-J", "size=64"]
+# Debian's features, since another host's mke2fs.conf, or none, would give others.
+_FEATURES = "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg,"
+_FEATURES += "sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
+_MKE2FS += ["-O", _FEATURES, "-I", "256"]
 
 _64BIT = 0x80
 
@@ -42,15 +46,10 @@ def space(path: Path) -> Space | None:
     return Space(needed, free << 10 + shift, inodes)
 
 
-def mke2fs() -> list[str]:
+def mke2fs(program: Program | None = None) -> list[Argument]:
     """The command that formats a sparse file, so that neither it nor the guest writes zeros."""
-    program = tools.find("mke2fs")
-    version = re.search(rb"mke2fs (\d+)\.(\d+)", tools.run([program, "-V"], merge=True))
-    zeroed = "assume_storage_prezeroed=1,nodiscard"
-    if version and (int(version[1]), int(version[2])) < (1, 47):
-        # It takes the inode tables for zeroed once it has punched a hole over them.
-        zeroed = "discard,lazy_itable_init=1,lazy_journal_init=1"
-    return [program, *_MKE2FS, "-E", f"{zeroed},root_owner=0:0"]
+    extended = "assume_storage_prezeroed=1,nodiscard,root_owner=0:0"
+    return [program or programs.find("mke2fs"), *_MKE2FS, "-E", extended]
 
 
 def create(target: Path, size: int) -> None:
@@ -62,12 +61,14 @@ def create(target: Path, size: int) -> None:
 
 def query(disk: Path, request: str) -> bytes:
     """Empty if the path is not there."""
-    return tools.run(["debugfs", "-R", request, disk.absolute()])
+    return tools.run([programs.find("debugfs"), "-R", request, disk.absolute()])
 
 
 def change(disk: Path, requests: list[str], cwd: Path) -> None:
     script = "\n".join(requests).encode()
-    output = tools.run(["debugfs", "-w", "-f", "-", disk], feed=script, cwd=cwd, merge=True)
+    output = tools.run(
+        [programs.find("debugfs"), "-w", "-f", "-", disk], feed=script, cwd=cwd, merge=True
+    )
     # debugfs exits with 0 whatever has failed.
     for line in output.decode(errors="replace").splitlines()[1:]:
         if line and not line.startswith(("debugfs: ", "Allocated inode")):

@@ -3,14 +3,16 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from . import cache, ext4, runtime
-from .architectures import Arch
-from .host import tools
+from . import bundles, cache, ext4, programs, runtime
+from .architectures import HOST, Arch
+from .host import sparse, tools
 from .host.files import atomic_write
-from .host.tools import BuildError
+from .host.tools import BuildError, Program
 from .images import archives, making, tree
 from .images.making import Recipe
 
@@ -22,14 +24,6 @@ _INODES = 400
 _MOUNT_POINTS = ("dev", "proc", "sys")  # The kernel mounts /dev before the init can make it.
 _NOT_OURS = f"the root has a {runtime.FOLDER} of its own, which is where the runtime goes"
 _OUR_NAME = re.compile(r"[\w.+-]+", re.ASCII)
-# fakeroot lets an ordinary user keep owners and devices. The tar is our own: see `Tree.write`.
-# GNU tar makes a file that has extended attributes in a way that fakeroot misreads.
-_FILL = """set -e
-LC_ALL=C.UTF-8 "$1" -xpSf - --numeric-owner --xattrs -C "$2"
-find "$2" -type f ! -perm -400 -exec chmod u-r {} +  # Only a chmod makes it readable underneath.
-shift 2
-exec "$@"
-"""
 
 
 def build(recipe: Recipe, target: Path, size: int | None = None) -> None:
@@ -46,7 +40,7 @@ def build(recipe: Recipe, target: Path, size: int | None = None) -> None:
                 f"{target} is the source, which is never changed: choose another output"
             )
         check_architecture(source, recipe.arch)
-        tools.copy_sparse(source, draft)
+        sparse.copy(source, draft)
         _make_room(draft, space, size)
         _into_ext4(scratch, draft, recipe.arch)
 
@@ -71,10 +65,44 @@ def _from_tree(root: tree.Tree, scratch: Path, draft: Path, size: int | None, ar
     os.truncate(draft, size)
     (staging := scratch / "root").mkdir()
     inodes = max(entries * 2, size >> 14)
-    mke2fs = [*ext4.mke2fs(), "-N", str(inodes), "-d", str(staging), str(draft)]
-    command = ["fakeroot", "sh", "-c", _FILL, "sh", tools.find("bsdtar"), str(staging), *mke2fs]
-    with tools.feeding(command, env={"FAKEROOTDONTTRYCHOWN": "1"}) as pipe:
-        root.write(pipe)
+    with _fakeroot() as (faked, env):
+        # The tar is our own: see `Tree.write`. fakeroot misreads how GNU tar makes some files.
+        unpack = ["-xpSf", "-", "--numeric-owner", "--xattrs", "-C", str(staging)]
+        with tools.feeding([faked("libarchive-tools", "bsdtar"), *unpack], env=env) as pipe:
+            root.write(pipe)
+        # Only a chmod makes such a file readable underneath.
+        closed: list[tools.Argument] = [
+            faked("findutils", "find"),
+            str(staging),
+            "-type",
+            "f",
+            "!",
+            "-perm",
+            "-400",
+        ]
+        tools.run([*closed, "-exec", faked("coreutils", "chmod"), "u-r", "{}", "+"], env=env)
+        mke2fs = ext4.mke2fs(faked("e2fsprogs", "mke2fs"))
+        tools.run([*mke2fs, "-N", str(inodes), "-d", staging, draft], env=env)
+
+
+@contextmanager
+def _fakeroot() -> Iterator[tuple[Callable[[str, str], Program], dict[str, str]]]:
+    """Lets an ordinary user keep owners and devices. Only our own programs suit our own library."""
+    command = programs.tied_to_parent([bundles.program("fakeroot", "faked-sysv"), "--foreground"])
+    libraries = bundles.folder("fakeroot") / HOST.libraries / "libfakeroot"
+
+    def faked(package: str, name: str) -> Program:
+        *loader, search = (program := bundles.program(package, name)).loader
+        preload = (f"{search}:{libraries}", "--preload", "libfakeroot-sysv.so")
+        return program._replace(loader=(*loader, *preload))
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as daemon:
+        assert daemon.stdout
+        try:
+            key = daemon.stdout.readline().partition(":")[0]
+            yield faked, {"FAKEROOTKEY": key, "FAKEROOTDONTTRYCHOWN": "1", "LC_ALL": "C.UTF-8"}
+        finally:
+            daemon.terminate()
 
 
 def _make_room(disk: Path, space: ext4.Space, size: int | None) -> None:
@@ -82,11 +110,11 @@ def _make_room(disk: Path, space: ext4.Space, size: int | None) -> None:
         raise BuildError(f"the ext4 has {space.size >> 20}M, and is never shrunk")
     if space.inodes < _INODES:
         raise BuildError(f"the ext4 has {space.inodes} free inodes, and keelvm needs {_INODES}")
-    tools.run(["e2fsck", "-fp", disk], fine=(0, 1))  # Also replays a journal.
+    tools.run([programs.find("e2fsck"), "-fp", disk], fine=(0, 1))  # Also replays a journal.
     size = size or space.size + (_ROOM_FOR_RUNTIME if space.free < _ROOM_FOR_RUNTIME else 0)
     if size > space.size:
         os.truncate(disk, size)
-        tools.run(["resize2fs", disk])
+        tools.run([programs.find("resize2fs"), disk])
 
 
 def _into_ext4(scratch: Path, disk: Path, arch: Arch) -> None:
@@ -108,7 +136,9 @@ def _into_ext4(scratch: Path, disk: Path, arch: Arch) -> None:
     requests.append(f"cd {folder}/.")  # With the dot, a symlink is followed.
     requests += [f"rm {name}"] if name in _list(disk, f"{folder}/.") else []
     ext4.change(disk, [*requests, f"write init {name}"], scratch)
-    tools.run(["e2fsck", "-fp", disk], fine=(0, 1))  # debugfs keeps no quotas or folder indexes.
+    tools.run(
+        [programs.find("e2fsck"), "-fp", disk], fine=(0, 1)
+    )  # debugfs keeps no quotas or folder indexes.
 
 
 def _list(disk: Path, folder: str) -> dict[str, bool]:

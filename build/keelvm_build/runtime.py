@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
-from . import cache, debian
+from . import cache, debian, programs
 from .architectures import HOST, Arch
 from .guest import stand_ins
 from .host import tools
@@ -103,9 +103,11 @@ def _bundle_programs(into: Path, arch: Arch = HOST) -> None:
 def run_python(arguments: Sequence[tools.Argument], arch: Arch = HOST) -> bytes:
     """Run the guest's own interpreter, with its whole library, and return its output."""
     libraries, python = toolkit(arch) / "runtime", toolkit(arch) / "usr/bin/python3.13"
-    emulator = [f"qemu-{arch.machine}", "-cpu", arch.board.emulated_cpu] if arch.is_foreign else []
+    emulator: list[tools.Argument] = []
+    if arch.is_foreign:
+        emulator = [programs.find(f"qemu-{arch.machine}"), "-cpu", arch.board.emulated_cpu]
     loader = (libraries / LOADER, "--library-path", libraries)
-    return tools.run([*emulator, *loader, python, "-EBSs", *arguments])
+    return tools.run([*emulator, *loader, python, "-EBSs", *arguments], title=python.name)
 
 
 def _package_folders(names: Iterable[str] = _PACKAGES) -> list[Path]:
@@ -139,7 +141,7 @@ def _copy_binaries(root: Path, into: Path, arch: Arch) -> None:
         _overwrite_paths(into / name, [p.format(libraries=arch.libraries).encode() for p in paths])
     shutil.copy(root / "usr/bin/python3.13", into / PYTHON)
     # The old-style RPATH also holds for the libraries of extension modules.
-    tools.run(["patchelf", "--force-rpath", "--set-rpath", "$ORIGIN", into / PYTHON])
+    tools.run([programs.find("patchelf"), "--force-rpath", "--set-rpath", "$ORIGIN", into / PYTHON])
 
 
 def _overwrite_paths(binary: Path, paths: Sequence[bytes]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness_loader import manifest
 
-from . import architectures, cache, debian, disks
+from . import architectures, cache, debian, disks, programs
 from .architectures import Arch
 from .host import tools
 
@@ -17,7 +17,7 @@ NAME = "toolbox"
 MOUNT = "/opt/keelvm-tools"
 
 _NODE_MODULES = "/usr/share/nodejs"
-_PACKAGES = "bash,git,nodejs,python3,ripgrep,util-linux"
+_PACKAGES = ("bash", "git", "nodejs", "python3", "ripgrep", "util-linux")
 _PROGRAMS = ("bash", "git", "node", "python3", "rg", "setpriv")
 _UNUSED = ("usr/share/doc", "usr/share/locale", "usr/share/man", "usr/share/perl", "usr/sbin")
 
@@ -25,8 +25,7 @@ _UNUSED = ("usr/share/doc", "usr/share/locale", "usr/share/man", "usr/share/perl
 def harness(arch: Arch, *, renew: bool = False) -> Path:
     def build(into: Path) -> None:
         with cache.scratch() as scratch:
-            options = [*debian.ONLY_EXTRACT, f"--include={_PACKAGES}"]
-            debian.bootstrap(options, root := scratch / "root", arch=arch)
+            debian.extract(debian.read_index(arch).closure(_PACKAGES), root := scratch / "root")
             (top := scratch / "top").mkdir()
             (root / "usr").rename(top / "usr")
             _relocate(top, arch)
@@ -42,15 +41,22 @@ def harness(arch: Arch, *, renew: bool = False) -> Path:
 def _relocate(top: Path, arch: Arch) -> None:
     for name in _UNUSED:
         shutil.rmtree(top / name, ignore_errors=True)
-    programs = {(top / "usr/bin" / name).resolve() for name in _PROGRAMS}
+    binaries = {(top / "usr/bin" / name).resolve() for name in _PROGRAMS}
     for path in (top / "usr/lib/git-core").iterdir():
         if not path.is_symlink() and path.is_file() and architectures.of_elf(path.read_bytes()):
-            programs.add(path)
+            binaries.add(path)
     libraries = f"{MOUNT}/{arch.libraries}"
-    for program in programs:
-        tools.run(["patchelf", "--set-interpreter", f"{libraries}/{arch.loader_name}", program])
+    for program in binaries:
+        tools.run(
+            [
+                programs.find("patchelf"),
+                "--set-interpreter",
+                f"{libraries}/{arch.loader_name}",
+                program,
+            ]
+        )
         # The old-style RPATH also holds for what the libraries load in turn.
-        tools.run(["patchelf", "--force-rpath", "--set-rpath", libraries, program])
+        tools.run([programs.find("patchelf"), "--force-rpath", "--set-rpath", libraries, program])
     [node] = (top / arch.libraries).glob("libnode.so.*")
     node.write_bytes(node.read_bytes().replace(_NODE_MODULES.encode(), MOUNT.encode()))
     for module in (top / _NODE_MODULES.lstrip("/")).iterdir():

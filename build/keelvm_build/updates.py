@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from . import architectures, cache, debian, toolbox, virtiofsd
+from . import architectures, bundles, cache, debian, toolbox
 from .architectures import Arch
 from .docker import disk as docker
 from .images import bases, making
@@ -30,6 +30,8 @@ def refresh() -> None:
     The kernel and the runtime are cached by their packages' versions, so they follow at next use.
     """
     entries = cache.entries()
+    for package in bundles.every():
+        bundles.update(package)
     for arch in architectures.ALL:
         _refresh(arch, entries)
 
@@ -37,7 +39,7 @@ def refresh() -> None:
 def _refresh(arch: Arch, entries: Mapping[str, Sequence[Path]]) -> None:
     if entries.keys() & {arch.entry(debian.BOOT_PACKAGES), arch.entry(tuned.NAME)}:
         debian.boot_packages(arch, renew=True)
-    for part in (virtiofsd, modules, docker):
+    for part in (modules, docker):
         if arch.entry(part.PACKAGES) in entries:
             part.packages(arch, renew=True)
     if arch.entry(toolbox.NAME) in entries:

@@ -31,6 +31,8 @@ def for_agent(agent: Agent, given: Given | None, env: Mapping[str, str]) -> Acce
         if name in keys or any(known in value for known in access.values):
             raise SandboxError(f"the variable {name} would show the guest a key: leave it out")
     for api in spec.apis:
+        if not api.follows and os.environ.get(api.url_variable or ""):
+            continue  # The key is another server's, and the agent would take it to the usual one.
         found = [key for key in api.keys if key in bound]
         if found := found or [key for key in api.keys if os.environ.get(key, "").strip()]:
             _add(access, api, found[0], is_bound=found[0] in bound)

@@ -28,8 +28,14 @@ STATE = ".local/state/keelvm"  # In the agent's home.
 # Enough for pip, npm, apt, cargo, go and `git clone`, and for no upload.
 DOWNLOADS = "*,only=GET:/*,only=POST:/*/git-upload-pack,only=POST:/*/*/git-upload-pack"
 
-_IGNORE_NEW = r"""git -c core.quotePath=false ls-files --others --exclude-standard |
-    sed 's/[][*?\\ ]/\\&/g; s,^,/,' >> .git/info/exclude"""
+_UNTRACKED = """cd "$(git rev-parse --show-toplevel)" || exit
+untracked() { git -c core.quotePath=false ls-files --others --exclude-standard; }
+"""
+_NOTE = _UNTRACKED + "{ echo /; untracked; } > .git/keelvm-before && sync"
+_IGNORE_NEW = _UNTRACKED + (
+    "untracked | grep -vxFf .git/keelvm-before | "
+    r"sed 's/[][*?\\ ]/\\&/g; s,^,/,' >> .git/info/exclude"
+)
 
 
 async def provide(box: AsyncSandbox, arch: Arch) -> tuple[str, str]:
@@ -51,8 +57,8 @@ async def provide(box: AsyncSandbox, arch: Arch) -> tuple[str, str]:
 
 async def furnish(
     box: AsyncSandbox, record: Record, spec: Spec, access: Access, clone: Clone
-) -> str:
-    """Put the clone and the agent's settings into its home. Returns the top of the clone."""
+) -> None:
+    """Put the clone and the agent's settings into its home."""
     top = f"{record.home.rstrip('/')}/{clone.source.top.name or 'repo'}"
     record.workdir = await calls.send(box.repo, clone, top, record.user)
     async with threaded(cache.scratch()) as folder:
@@ -60,13 +66,11 @@ async def furnish(
         words = access.words | {"{repo}": top}
         await in_thread(partial(settings.write, spec, folder, words, access.values))
         await box.files.upload(folder, record.home, sync=False, user=record.user)
-    return top
 
 
 async def set_up(
     box: AsyncSandbox,
     record: Record,
-    top: str,
     command: str,
     *,
     kept: Sequence[str],
@@ -79,6 +83,7 @@ async def set_up(
         extra = [] if is_open else await _offered(box, DOWNLOADS)
     if extra:
         await box.allow(*extra)
+    await note_files(box, record)
     # Detached, so that a server which it starts is there for the agent.
     job = await box.spawn(
         with_own_programs(command),
@@ -99,7 +104,16 @@ async def set_up(
     if extra:
         await box.deny(*{rule.pattern for rule in rulefiles.parse_rules(extra)})
         await box.allow(*kept)
-    await box.run(["sh", "-c", _IGNORE_NEW], user=record.user, workdir=top, check=True)
+    await ignore_new_files(box, record)
+
+
+async def note_files(box: AsyncSandbox, record: Record) -> None:
+    await box.run(["sh", "-c", _NOTE], user=record.user, workdir=record.workdir, max_output=0)
+
+
+async def ignore_new_files(box: AsyncSandbox, record: Record) -> None:
+    """Since `note_files`. What a set-up or a check has made is not the agent's work."""
+    await box.run(["sh", "-c", _IGNORE_NEW], user=record.user, workdir=record.workdir, max_output=0)
 
 
 def with_own_programs(command: str) -> str:

@@ -19,6 +19,7 @@ from .. import home
 from ..errors import AlreadyRunning, SandboxError
 
 FORMAT = 1
+LABEL = "keelvm.agent"
 
 
 class Attempt(Struct, kw_only=True):
@@ -42,6 +43,7 @@ class Record(Struct, kw_only=True):
     """Of a run with several attempts, each has a record too, which names the `snapshot`."""
 
     format: int = FORMAT
+    id: str  # Its sandboxes have it as the label LABEL.
     name: str
     agent: str
     repository: str
@@ -51,10 +53,12 @@ class Record(Struct, kw_only=True):
     prompt: str | None = None  # Of the last turn. None if that was on a terminal.
     arguments: list[str] = []
     check: str | None = None
+    variables: list[str] = []  # The names of the user's. Their values may be secret.
+    secrets: list[str] = []  # The user's own, as NAME@HOST.
     attempts: list[str] = []
     snapshot: str | None = None
     # "working" lasts until the host has taken the turn's work, whatever the agent does meanwhile.
-    stage: Literal["preparing", "waiting", "working", "done"] = "preparing"
+    stage: Literal["preparing", "waiting", "working", "checking", "done"] = "preparing"
     user: str = ""
     home: str = ""
     workdir: str = ""
@@ -62,6 +66,11 @@ class Record(Struct, kw_only=True):
     offset: int = 0  # Where this turn begins in the transcript.
     began: float = 0.0
     result: Attempt | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the agent's last turn has ended, and not well."""
+        return self.stage == "done" and bool(self.result and self.result.exit_code != 0)
 
     @property
     def folder(self) -> Path:

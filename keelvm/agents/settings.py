@@ -18,8 +18,14 @@ MAX_SIZE = 256 << 20
 MAX_FILES = 20_000
 
 # Settings that hold credentials, whichever agent they are for.
-_SECRET_KEY = re.compile(r"(?i)env|environment|.*(?:api[_-]?key|token|secret|password|headers)")
-_SKIPPED = re.compile(r"\.git|\.env|\.env\..*|.*\.env|\.npmrc|\.netrc|node_modules|\.venv")
+_SECRET_KEY = re.compile(
+    r"(?i)env|environment|.*(?:(?:api|access|private)[_-]?key|token|password|headers)"
+    r"|.*(?:secret|credential).*"
+)
+_SKIPPED = re.compile(
+    r"\.git|\.env\..*|.*\.env|\.envrc|\.npmrc|\.netrc|node_modules|\.venv|.*\.(?:pem|key)"
+    r"|\.?(?:auth|token|credentials|client_secret.*)\.json"
+)
 
 
 def write(spec: Spec, into: Path, words: Mapping[str, str], keys: Sequence[str]) -> None:

@@ -24,6 +24,7 @@ class Api(Struct, frozen=True, forbid_unknown_fields=True):
     url: str
     only: list[str]
     url_variable: str | None = None
+    follows: bool = True  # Whether the agent itself reads that variable.
     env: dict[str, str] = {}
 
     def __post_init__(self) -> None:
@@ -70,7 +71,6 @@ class Spec(Struct, frozen=True):
 
 class Agent(NamedTuple):
     name: str
-    reference: str  # What finds it again from any folder.
     version: str | None
     spec: Spec
 
@@ -91,9 +91,9 @@ def load(given: str | os.PathLike[str]) -> Agent:
     if found := re.fullmatch(rf"(.+)@({VERSION})(?<!\.toml)", text):
         text, version = found.groups()
     if text.endswith(".toml"):
-        reference = str(file := Path(text).expanduser().absolute())
+        file = Path(text).expanduser()
     elif text in (known := every()):
-        reference, file = text, known[text]
+        file = known[text]
     else:
         raise SandboxError(
             f"there is no agent {text!r}. There are {', '.join(sorted(known))}, "
@@ -108,4 +108,4 @@ def load(given: str | os.PathLike[str]) -> Agent:
             raise SandboxError(f"{file}: {error}") from None
     if version and not spec.program:
         raise SandboxError(f"{file} names no package, so there is no version to choose")
-    return Agent(file.stem, reference, version, spec)
+    return Agent(file.stem, version, spec)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from keelvm_build import architectures
+from keelvm_build import accel, architectures
 from keelvm_build.images import bases, containers
 
 from ..config import rulefiles
@@ -16,6 +16,7 @@ from ..hosts.base import Host
 from ..tasks import cpus
 from .access import Access
 
+MEMORY = 4 << 30
 MAX_ATTEMPTS = 100
 MAX_PROMPT = 120 << 10  # It is one argument of a command.
 
@@ -72,12 +73,10 @@ class Task(NamedTuple):
 
     def machine(self, access: Access) -> VmOptions:
         """The options of a new sandbox, but for its harnesses."""
-        from ..vmm import accel  # A remote host's client may not be on Linux.
-
         given, arch = self.options, architectures.choose(self.options.get("arch"))
         is_emulated = not self.host_name and (arch.is_foreign or accel.kvm_problem())
         options = VmOptions(
-            memory="4G", cpus=1 if is_emulated else min(4, cpus()), idle_timeout="15m"
+            memory=MEMORY, cpus=1 if is_emulated else min(4, cpus()), idle_timeout="15m"
         )
         options["arch"] = arch.name
         if given.get("snapshot"):

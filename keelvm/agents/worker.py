@@ -12,16 +12,18 @@ from msgspec import structs
 from vsock_rpc import AsyncJob, GuestError, NoSuchJob
 from vsock_rpc.internal import in_thread
 
-from ..errors import RepoError, SandboxError
+from ..errors import AlreadyRunning, RepoError, SandboxError
 from ..repo import calls
 from ..repo.git import Repository
 from ..repo.incoming import branch_problem
 from ..sandbox import AsyncSandbox, handle_of
 from . import refusals
-from .preparing import STATE, with_own_programs
+from .preparing import STATE, ignore_new_files, note_files, with_own_programs
 from .records import Attempt, Record
 from .spec import Spec
-from .transcript import Transcript
+from .transcript import MAX_SIZE, Transcript
+
+CHECK_TIMEOUT = 3600  # An attempt may have written a loop that never ends.
 
 _POLL = 0.5
 _GO_ON = "You were interrupted. See how far you have come, and finish this task:\n\n"
@@ -58,19 +60,27 @@ class Worker:
         Without a `prompt`, a task that was cut short goes on. Otherwise that opens its interface.
         """
         record, text = self.record, prompt
+        if record.stage == "checking":
+            await ignore_new_files(box, record)
+            if not prompt:
+                return None
         if record.stage == "working":
             with suppress(NoSuchJob):
                 if (
                     await (job := await box.attach(self._job, max_output=0)).info()
                 ).outcome is None:
                     if prompt:
-                        raise SandboxError(f"{self.name} is still at work: join it with no prompt")
+                        raise AlreadyRunning(
+                            f"{self.name} is still at work: join it with no prompt"
+                        )
                     return job
             if record.prompt:
                 await self._transcript().catch_up(box)
             if not prompt and await self._exit_code(box) is not None:
                 return None
-        was_cut = record.stage == "working" or (self.result.exit_code and not terminal)
+        was_cut = record.stage == "working" or (record.has_failed and not terminal)
+        if prompt and record.prompt not in (None, prompt) and not record.turn:
+            prompt = text = f"{record.prompt}\n\n{prompt}"  # It has not had its first task yet.
         if not prompt and record.prompt and (was_cut or not record.turn):
             prompt, text = record.prompt, _GO_ON * bool(record.turn) + record.prompt
         if not (script := self._spec.unattended if prompt else self._spec.interactive):
@@ -98,6 +108,8 @@ class Worker:
 
     async def follow(self, box: AsyncSandbox, job: AsyncJob[bytes] | None) -> None:
         """Until an unattended turn has ended."""
+        if self.record.stage == "checking":
+            return
         self.enter("working")
         transcript, is_over = self._transcript(), False
         while not is_over:
@@ -112,32 +124,50 @@ class Worker:
 
     async def finish(self, box: AsyncSandbox, repository: Repository) -> None:
         """Take the work, check it, and remove the sandbox if nothing would be lost with it."""
-        record, before = self.record, self.result
-        self.result = result = Attempt(name=self.name, branch=before.branch)
-        self.enter("fetching")
-        with suppress(NoSuchJob):  # What it has left running could still write.
-            await (await box.attach(self._job)).kill()
-        result.exit_code = await self._exit_code(box)
-        result.transcript = await self._keep_transcript(box)
-        result.refused = refusals.missing(await handle_of(box).egress_log(record.began))
-        await self._take_work(box, repository)
+        record = self.record
+        if record.stage != "checking":
+            await self._fetch(box, repository)
         if record.check:
-            self.enter("checking")
-            with suppress(FileNotFoundError):  # The agent has removed the folder.
-                result.check_passed = False
-                done = await box.run(
-                    with_own_programs(record.check),
-                    user=record.user,
-                    workdir=record.workdir,
-                    max_output=16 << 20,
-                )
-                (record.folder / "check.log").write_bytes(done.stdout)
-                result.check_passed = done.exit_code == 0
+            await note_files(box, record)
+            record.stage, record.result = "checking", self.result
+            await in_thread(record.save)
+            self.result.check_passed = await self._check(box, record.check)
+        result = self.result
         result.is_kept = record.keep or result.exit_code != 0 or bool(result.left_behind)
         record.stage, record.result = "done", result
         await in_thread(record.save)
         await (box.stop() if result.is_kept else box.remove())
         self.enter("done")
+
+    async def _fetch(self, box: AsyncSandbox, repository: Repository) -> None:
+        self.result = result = Attempt(name=self.name, branch=self.result.branch)
+        self.enter("fetching")
+        with suppress(NoSuchJob):  # What it has left running could still write.
+            await (await box.attach(self._job)).kill()
+        result.exit_code = await self._exit_code(box)
+        result.transcript = await self._keep_transcript(box)
+        result.refused = refusals.missing(await handle_of(box).egress_log(self.record.began))
+        await self._take_work(box, repository)
+
+    async def _check(self, box: AsyncSandbox, command: str) -> bool:
+        self.enter("checking")
+        record = self.record
+        job = await box.spawn(
+            with_own_programs(command),
+            user=record.user,
+            workdir=record.workdir,
+            timeout=CHECK_TIMEOUT,
+            max_output=0,
+        )
+        with (record.folder / "check.log").open("wb", buffering=0) as log:
+            async for chunk in job.chunks():
+                if log.write(chunk.data) and log.tell() > MAX_SIZE:
+                    await job.kill(0)
+            done = await job.wait()
+            if done.outcome == "timed_out":
+                log.write(b"\nkeelvm: the check was ended after an hour\n")
+        await ignore_new_files(box, record)
+        return done.exit_code == 0
 
     def fail(self, error: Exception) -> None:
         self.result = structs.replace(self.result, problem=str(error))

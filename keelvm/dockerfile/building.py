@@ -13,10 +13,10 @@ from typing import Literal
 
 import msgspec
 
-from keelvm_build import architectures
+from keelvm_build import accel, architectures
 from keelvm_build import cache as parts
 from keelvm_build.architectures import Arch
-from keelvm_build.host import locks, tools
+from keelvm_build.host import locks, sparse
 from keelvm_build.host.files import atomic_write, stamp
 from keelvm_build.host.tools import BuildError
 from keelvm_build.images import bases, containers, making, public
@@ -36,7 +36,6 @@ from ..sandbox import AsyncSandbox
 from ..start.privileged import MAX_HARNESSES
 from ..start.resolve import named_image
 from ..supervisor import client
-from ..vmm import accel
 from . import builder, references
 from .context import pack, read_inside
 
@@ -116,7 +115,7 @@ def build_image(
                 builds.keep_result(key, digest := store.add(image))
         if output is not None:
             with atomic_write(Path(output)) as draft:
-                tools.copy_sparse(store.path(digest), draft)
+                sparse.copy(store.path(digest), draft)
         if name is not None:
             images.add(name, digest)
     return name or os.path.abspath(output or "")

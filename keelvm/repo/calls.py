@@ -30,7 +30,9 @@ log = logging.getLogger("keelvm")
 LABEL = "keelvm.repo"
 
 _ID = "[0-9a-f]{40}|[0-9a-f]{64}"
-_CHECK_OUT = 'for path; do git -C "$path" read-tree -u --reset HEAD || exit; done'
+_CHECK_OUT = (
+    'for path; do git -C "$path" read-tree -u --reset HEAD || exit; done; : > .git/keelvm-put'
+)
 _PACK = ["git", "pack-objects", "--revs", "--thin", "--stdout", "--delta-base-offset", "--quiet"]
 
 Commit = Annotated[str, msgspec.Meta(pattern=rf"^(?:{_ID})\Z")]

@@ -4,6 +4,7 @@ The host packs and indexes it, so that the guest only has to check it out.
 """
 
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
@@ -48,9 +49,19 @@ def clone(source: Repository, include: Sequence[str] = ()) -> Iterator[Clone]:
         _write(view, folder / ".git", source.current_branch(), base, refs, ends)
         _write_settings(view, folder / ".git", identity)
         submodules, notes = _add_submodules(view, folder)
+        # For gather.sh, which keeps these out of the work, and tells if one has changed.
+        (folder / ".git/keelvm-included").write_bytes(
+            b"".join(os.fsencode(f"{n}\n") for n in ignored)
+        )
+        with open(folder / ".git/info/exclude", "ab") as patterns:
+            patterns.writelines(
+                re.sub(rb"[][*?\\ ]", rb"\\\g<0>", os.fsencode(f"/{n}\n")) for n in ignored
+            )
         for name in ignored:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(source.top / name, folder / name, follow_symlinks=False)
+            shutil.copy2(source.top / name, folder / name, follow_symlinks=False)
+        if ignored:
+            notes.append(f"sent though git ignores it: {_some(view, ignored)}")
         notes += ["this is a partial clone, so only its last commit goes in"] * is_partial
         yield Clone(source, folder, head, base, submodules, [*_left_out(view, ignored), *notes])
 
@@ -63,10 +74,15 @@ def _include(view: Repository, patterns: Sequence[str]) -> list[str]:
         if not view.git("ls-files", "--cached", "--others", "--directory", "--", spec):
             raise RepoError(f"{pattern} cannot be included: no file in {view.top} matches it")
         others = ("ls-files", "-z", "--others", "--exclude-standard")
-        found = view.names(*others, "--ignored", "--", spec)
+        # So a folder of new source does not bring its .env along.
         new = view.names(*others, "--", spec)
+        found = [] if new else view.names(*others, "--ignored", "--", spec)
+        if found and Path(view.top, spec).is_dir() and view.git("ls-files", "--", spec):
+            found = []
         if nested := next((name for name in (*found, *new) if name.endswith("/")), None):
             raise RepoError(f"{nested} cannot be included: it is a repository of its own")
+        if odd := next((name for name in found if "\n" in name), None):
+            raise RepoError(f"{odd!r} cannot be included: its name has a line break")
         view.git("update-index", "--add", "-z", "--stdin", feed=os.fsencode("\0".join(new)))
         ignored += found
     return list(dict.fromkeys(ignored))
@@ -166,6 +182,11 @@ def _add_submodules(view: Repository, folder: Path) -> tuple[list[str], list[str
     return paths, notes
 
 
+def _some(view: Repository, names: Sequence[str]) -> str:
+    shown = [shlex.quote(os.path.relpath(name, view.prefix or ".")) for name in names[:_NAMED]]
+    return ", ".join([*shown, *["..."] * (len(names) > _NAMED)])
+
+
 def _left_out(view: Repository, included: Sequence[str]) -> Iterator[str]:
     # A folder counts as one, or this would walk all of node_modules.
     others = view.names("ls-files", "-z", "--others", "--directory", "--no-empty-directory")
@@ -174,10 +195,7 @@ def _left_out(view: Repository, included: Sequence[str]) -> Iterator[str]:
         folders = sum(name.endswith("/") for name in others)
         counts = {"file": len(others) - folders, "folder": folders}
         what = " and ".join(f"{n} {word}{'s' * (n > 1)}" for word, n in counts.items() if n)
-        shown = [shlex.quote(os.path.relpath(name, view.prefix or ".")) for name in others[:_NAMED]]
-        yield (
-            f"left behind as untracked or ignored: {what} "
-            f"({', '.join(shown)}{', ...' * (len(others) > _NAMED)}). To send one: --include PATH"
-        )
+        named = f"{what} ({_some(view, others)})"
+        yield f"left behind as untracked or ignored: {named}. To send one: --include PATH"
     if count := len(view.names("ls-files", "-z", ":(attr:filter=lfs)")):
         yield f"Git LFS's content stays behind, so {count} of the files are only its pointers"

@@ -11,6 +11,8 @@ from typing import IO
 import anyio
 import msgspec
 
+from keelvm_build import cache
+from keelvm_build.qemu import named_by
 from vsock_rpc.internal import encode_env
 
 from .. import home, linux
@@ -18,7 +20,7 @@ from ..errors import BootError
 from ..home import records
 from ..home.folders import Folder, Lock
 from ..supervisor.protocol import READY, Launch
-from ..vmm import firecracker, qemu
+from ..vmm import firecracker
 from .plan import Plan
 from .request import Request
 
@@ -118,9 +120,9 @@ def _environment(message: Launch) -> dict[str, str]:
         for name, value in os.environ.items()
         if name not in message.config.secrets and value.strip() not in message.secrets.values()
     }
-    settings["KEELVM_HOME"] = str(home.root())
+    settings |= {"KEELVM_HOME": str(home.root()), "KEELVM_CACHE": str(cache.folder())}
     if message.machine.vmm == "firecracker" and (program := firecracker.program()):
         settings["KEELVM_FIRECRACKER"] = program
-    if message.machine.vmm == "qemu":
-        settings["KEELVM_QEMU"] = qemu.program(message.config.architecture)
+    if message.machine.vmm == "qemu" and (program := named_by("KEELVM_QEMU")):
+        settings["KEELVM_QEMU"] = program
     return settings

@@ -1,6 +1,5 @@
 """What a boot needs for its mounted folders."""
 
-from keelvm_build import virtiofsd
 from keelvm_build.images import containers
 
 from ..config import mounts
@@ -31,13 +30,11 @@ def kernel_argument(config: Config) -> str:
 
 def servers(config: Config) -> list[list[str]]:
     """The command of each one's virtiofsd."""
-    command = [*virtiofsd.command(), *virtiofs.confinement()]
     image = store.path(config.image) if config.image else None
     default = containers.read_user(image) if image and image.exists() else (0, 0)
     commands = []
     for mount in map(mounts.parse, config.mounts):
         uid, gid = default if mount.uid is None else (mount.uid, mount.uid)
         owner = uid, gid if mount.gid is None else mount.gid
-        options = virtiofs.options(mount.host, owner, read_only=not mount.is_writable)
-        commands.append([*command, *options])
+        commands.append(virtiofs.command(mount.host, owner, read_only=not mount.is_writable))
     return commands

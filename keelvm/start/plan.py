@@ -18,9 +18,10 @@ from msgspec import structs
 
 from harness_loader.image import is_variable
 from harness_loader.manifest import HarnessError
-from keelvm_build import disks, initramfs
+from keelvm_build import accel, disks, initramfs
 from keelvm_build.images import bases, making
 from keelvm_build.kernels import drivers, kernel
+from keelvm_build.qemu import series
 
 from .. import home
 from ..config import nic, options, ports, proxy, secrets
@@ -29,8 +30,8 @@ from ..errors import NotRunning, SandboxError, cannot_restore
 from ..home import snapshots, store
 from ..home.folders import Folder
 from ..home.records import Config, SavedMachine
-from ..vmm import accel, choice
-from ..vmm.machine import INITRAMFS, KERNEL, Machine, series
+from ..vmm import choice
+from ..vmm.machine import INITRAMFS, KERNEL, Machine
 from . import mounting, privileged
 from .request import Request
 from .resolve import UNBUILT, resolve
@@ -173,6 +174,7 @@ def _cold(request: Request, stored: Config | None) -> Plan:
         **chosen._asdict(),
         arch=arch.name,
         machine_type=arch.board.type,
+        cpu_features=accel.cpu_features() if chosen.accel == "kvm" else [],
         cpus=config.cpus,
         memory=config.memory,
         read_only_disks=list(disks),

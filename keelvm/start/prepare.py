@@ -3,7 +3,7 @@
 import os
 
 from keelvm_build import ext4
-from keelvm_build.host import tools
+from keelvm_build.host import sparse
 
 from ..errors import NoSuchSnapshot
 from ..home import records, snapshots, store
@@ -34,7 +34,7 @@ def prepare(folder: Folder, plan: Plan) -> None:
 def _copy(source: Source, folder: Folder, plan: Plan) -> None:
     try:
         snapshots.link_fixed_files(source.path, source.saved.machine, folder.path)
-        if source.is_shared and plan.machine.vmm == "qemu" and layers.can_make():
+        if source.is_shared and plan.machine.vmm == "qemu":
             layers.link(layers.chain(source.path), folder.path)
             layers.add_top(folder.path)
             layers.tidy(folder.path)
@@ -67,7 +67,7 @@ def _prepare_cold_boot(folder: Folder, plan: Plan, *, is_new: bool) -> None:
         if config.has_image:
             ext4.create(disk, config.disk_size)
         else:
-            tools.copy_sparse(config.source or "", disk)
+            sparse.copy(config.source or "", disk)
     # A disk only ever grows. The guest then grows the filesystem into the new room. One that has
     # been truncated is left so, for the guest to refuse: zeros would hide the damage.
     stored = folder.config()

@@ -1,21 +1,21 @@
 """Which VMM and accelerator to use, and whether they can take a saved machine."""
 
-import re
 import resource
-from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import structs
 
+from keelvm_build import accel, bundles, programs, qemu
 from keelvm_build.architectures import BY_NAME, HOST, Arch
 from keelvm_build.host import tools
-from keelvm_build.host.files import stamp
+from keelvm_build.host.tools import Program
+from keelvm_build.qemu import series
 
 from ..errors import SandboxError, cannot_restore
-from . import accel, firecracker, qemu
+from . import firecracker
 from .firecracker import Firecracker
-from .machine import Accel, Machine, Vmm, VmmName, series
-from .qemu import Qemu
+from .machine import Accel, Machine, Vmm, VmmName
+from .qemu import Qemu, files_needed
 
 DRIVERS: dict[str, type[Vmm]] = {"qemu": Qemu, "firecracker": Firecracker}
 
@@ -26,8 +26,6 @@ _UPGRADES = {"pc-q35-7.2": {(7, 2), (10, 0), (11, 1)}}
 
 _SMALLEST_REPORT = 3  # 32 kB. Of 2 MB, the kernel's default, few blocks are ever free as a whole.
 _LARGEST_REPORT = 10  # The kernel has no larger free blocks.
-
-_versions: dict[str, str] = {}
 
 
 class Choice(NamedTuple):
@@ -55,12 +53,14 @@ class Choice(NamedTuple):
         return f"{self.vmm} {self.version} with {self.accel}{cpu}"
 
 
-def choose(vmm: str, asked: str, arch: Arch = HOST) -> Choice:
+def choose(vmm: str, asked: str, arch: Arch = HOST, saved_by: str | None = None) -> Choice:
+    """It fetches what the supervisor will run. `saved_by` is the version that memory is from."""
+    programs.find("setpriv")
     if arch.is_foreign:
         if vmm == "firecracker" or asked == "kvm":
             needs = "Firecracker" if vmm == "firecracker" else "KVM"
             raise SandboxError(f"{needs} cannot run an {arch.name} guest on this {HOST.name} host")
-        return Choice("qemu", version(qemu.program(arch)), "tcg")
+        return Choice("qemu", _qemu_version(arch, saved_by), "tcg")
     if vmm == "firecracker" and asked == "tcg":
         raise SandboxError("Firecracker cannot emulate: it needs KVM")
     program = None if vmm == "qemu" or asked == "tcg" else firecracker.program()
@@ -70,10 +70,10 @@ def choose(vmm: str, asked: str, arch: Arch = HOST) -> Choice:
     if problem and (asked == "kvm" or vmm == "firecracker"):
         raise SandboxError(f"KVM cannot be used: {problem}")
     if program and not problem:
-        return Choice("firecracker", version(program), "kvm", accel.host_cpu())
+        return Choice("firecracker", qemu.version(Program(program)), "kvm", accel.host_cpu())
     if problem or asked == "tcg":
-        return Choice("qemu", version(qemu.program()), "tcg")
-    return Choice("qemu", version(qemu.program()), "kvm", accel.host_cpu())
+        return Choice("qemu", _qemu_version(arch, saved_by), "tcg")
+    return Choice("qemu", _qemu_version(arch, saved_by), "kvm", accel.host_cpu())
 
 
 def check_restorable(saved: Machine, vmm: str, asked: str, title: str) -> Machine:
@@ -87,13 +87,17 @@ def check_restorable(saved: Machine, vmm: str, asked: str, title: str) -> Machin
     if asked == "auto" and vmm == saved.vmm:
         asked = saved.accel
     try:
-        here = choose(vmm, asked, BY_NAME[saved.arch])
+        here = choose(vmm, asked, BY_NAME[saved.arch], saved.version)
     except (SandboxError, tools.BuildError) as error:
         raise cannot_restore(title, f"it needs {needed}, and {error}") from None
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # The supervisor raises the soft one.
-    if here.vmm == "qemu" and limit < (files := qemu.files_needed(saved)):
+    if here.vmm == "qemu" and limit < (files := files_needed(saved)):
         raise cannot_restore(title, f"it needs {files} open files, and `ulimit -Hn` is {limit}")
     if here._replace(version=saved.version) == needed:
+        if lacking := sorted({*saved.cpu_features} - {*accel.cpu_features()}):
+            raise cannot_restore(
+                title, f"it ran on a CPU with {', '.join(lacking)}, unlike this one"
+            )
         old, new = series(saved.version), series(here.version)
         if old == new:
             return structs.replace(saved, version=here.version)
@@ -103,10 +107,8 @@ def check_restorable(saved: Machine, vmm: str, asked: str, title: str) -> Machin
     raise cannot_restore(title, f"it was saved by {needed}, and this is {here}")
 
 
-def version(program: str) -> str:
-    if (key := stamp(Path(program))) not in _versions:
-        banner = tools.run([program, "--version"]).decode(errors="replace")
-        if not (found := re.search(r"\d+\.\d+\.\d+", banner)):
-            raise SandboxError(f"{program} --version gives no version: {banner[:80]!r}")
-        _versions[key] = found[0]
-    return _versions[key]
+def _qemu_version(arch: Arch, saved_by: str | None) -> str:
+    programs.find("qemu-img")
+    if (program := qemu.find(arch, saved_by)).loader:
+        bundles.keep_fresh(qemu.package(arch))
+    return qemu.version(program)

@@ -12,8 +12,10 @@ from pathlib import Path
 
 import anyio
 
+from keelvm_build import programs
 from keelvm_build.architectures import HOST
 from keelvm_build.host import tools
+from keelvm_build.qemu import named_by
 from vsock_rpc.internal import in_thread
 
 from .machine import (
@@ -27,7 +29,6 @@ from .machine import (
     Vmm,
     VmmError,
     VmmRefused,
-    chosen_program,
     spawn,
 )
 
@@ -46,7 +47,7 @@ _API = "api.sock"
 
 
 def program() -> str | None:
-    found = chosen_program("KEELVM_FIRECRACKER") or shutil.which("firecracker")
+    found = named_by("KEELVM_FIRECRACKER") or shutil.which("firecracker")
     return found and os.path.abspath(found)
 
 
@@ -141,4 +142,4 @@ class Firecracker(Vmm):
 
 
 def _dig_holes(path: Path) -> None:
-    tools.run(["fallocate", "--dig-holes", path])
+    tools.run([programs.find("fallocate"), "--dig-holes", path])

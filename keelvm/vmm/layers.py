@@ -20,7 +20,8 @@ from collections.abc import Container, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from keelvm_build.host import tools
+from keelvm_build import programs
+from keelvm_build.host import sparse, tools
 from keelvm_build.host.files import atomic_remove, sync
 
 from ..errors import BootError
@@ -44,10 +45,6 @@ _OUR_FEATURES = 0b10011  # Subclusters, and the marks for dirty and corrupt.
 _LAYOUT = "cluster_size=128k,extended_l2=on"
 # For a top that others are merged into. QEMU 7.2 aborts if it does that to one with subclusters.
 _LAST_LAYOUT = "cluster_size=64k"
-
-
-def can_make() -> bool:
-    return bool(shutil.which("qemu-img"))
 
 
 def top(folder: Path) -> Path:
@@ -79,7 +76,7 @@ def chain(folder: Path) -> list[Path]:
 
 def check(files: Sequence[Path]) -> None:
     """Raise `BootError` for a layer that has lost its end, which would read as zeros."""
-    for file in files[1:] if can_make() else ():
+    for file in files[1:]:
         try:
             _qemu_img("check", "-q", "-f", "qcow2", file, fine=(0, _ONLY_LEAKS))
         except tools.BuildError as error:
@@ -137,7 +134,7 @@ def link(files: Sequence[Path], target: Path) -> None:
 def copy(source: Path, target: Path) -> None:
     """Write the disk of the folder `source` as the raw file `target`."""
     if len(files := chain(source)) == 1:
-        tools.copy_sparse(files[0], target)
+        sparse.copy(files[0], target)
     else:
         check(files)
         _qemu_img("convert", "-f", "qcow2", "-O", "raw", files[-1], target)
@@ -246,5 +243,5 @@ def _resting_on(below: Path) -> list[str]:
 def _qemu_img(command: str, *arguments: str | Path, fine: Container[int] = (0,)) -> None:
     # An absolute path, or QEMU would take what stands before a colon in it for a protocol.
     words = [str(word.absolute()) if isinstance(word, Path) else word for word in arguments]
-    tied = tools.tied_to_parent([tools.find("qemu-img"), command, *words])
+    tied = programs.tied_to_parent([programs.find("qemu-img"), command, *words])
     tools.run(tied, fine=fine, title="qemu-img")

@@ -1,7 +1,6 @@
 """What a VMM is asked to run, and what each can do. Names are relative to the sandbox's folder."""
 
 import os
-import shutil
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,8 +9,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from keelvm_build import architectures
-from keelvm_build.host import tools
+from keelvm_build import architectures, programs
+from keelvm_build.host.tools import Argument
 
 from ..errors import SandboxError
 
@@ -47,6 +46,7 @@ class Machine(Struct, kw_only=True, frozen=True):
     machine_type: str = "q35"
     accel: Accel
     host_cpu: str = ""  # Under KVM the guest has seen it, and depends on it.
+    cpu_features: list[str] = []  # Of that CPU. An older record has none.
     cpus: int
     memory: int
     read_only_disks: list[str]
@@ -120,26 +120,11 @@ class Vmm(ABC):
         """Shrink the files of a save. The guest may be running again meanwhile."""
 
 
-def series(version: str) -> tuple[int, int]:
-    """The major and the minor number."""
-    major, minor, *_ = version.split(".")
-    return int(major), int(minor)
-
-
-def chosen_program(variable: str) -> str | None:
-    """The absolute path of the program that an environment variable names, if it is set."""
-    if not (chosen := os.environ.get(variable)):
-        return None
-    if not (found := shutil.which(chosen)):
-        raise SandboxError(f"{variable} is {chosen!r}, which is not a program")
-    return os.path.abspath(found)
-
-
 def spawn(
-    command: Sequence[str], keep_open: Sequence[int], stdout: int = subprocess.PIPE
+    command: Sequence[Argument], keep_open: Sequence[int], stdout: int = subprocess.PIPE
 ) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        tools.tied_to_parent(command),
+        programs.tied_to_parent(command),
         stdin=subprocess.DEVNULL,
         stdout=stdout,
         pass_fds=keep_open,

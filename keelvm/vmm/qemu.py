@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import threading
@@ -14,8 +13,9 @@ from pathlib import Path
 
 import anyio
 
-from keelvm_build.architectures import BY_NAME, HOST, Arch
-from keelvm_build.host import tools
+from keelvm_build.architectures import BY_NAME
+from keelvm_build.host import sparse, tools
+from keelvm_build.qemu import SECCOMP, VSOCK_DRIVER, find, series
 from vsock_rpc.internal import Background, in_thread
 
 from .. import linux
@@ -31,16 +31,12 @@ from .machine import (
     Vmm,
     VmmError,
     VmmRefused,
-    chosen_program,
-    series,
     spawn,
 )
 from .qmp import Monitor
 from .vhost.device import Device
 
-SECCOMP = "on,obsolete=deny,elevateprivileges=deny,spawn=deny"
 RAM_NAME = "keelvm-ram"
-VSOCK_DRIVER = "vhost-user-vsock-pci"
 
 # Slots are fixed, because a saved machine has to find its devices where it left them.
 _PORT = "pcie-root-port,id=pluggable,chassis=1,addr=0x3"
@@ -53,20 +49,6 @@ _POLL = 0.005
 _SLOW_POLL = 0.05
 _FILE_URI_SINCE = (8, 2)  # Before, a file is given as `fd:`, which 11.0 refuses.
 _PARALLEL_EMULATION_SINCE = (8, 1)
-
-
-def program(arch: Arch = HOST) -> str:
-    """The absolute path of QEMU. Raises if there is none.
-
-    $KEELVM_QEMU is for the host's architecture. Another's is looked for beside it first.
-    """
-    if (chosen := chosen_program("KEELVM_QEMU")) and arch.is_foreign:
-        chosen = shutil.which(arch.qemu, path=os.path.dirname(chosen))
-    return chosen or os.path.abspath(tools.find(arch.qemu))
-
-
-def is_installed() -> bool:
-    return bool(chosen_program("KEELVM_QEMU") or shutil.which(HOST.qemu))
 
 
 class Qemu(Vmm):
@@ -85,12 +67,12 @@ class Qemu(Vmm):
         os.ftruncate(ram, machine.memory)
         self._ram = _path_of(ram)
         if saved:
-            tools.copy_sparse(saved / MEMORY, self._ram)
+            sparse.copy(saved / MEMORY, self._ram)
         (vhost, their_vhost), (qmp, their_qmp) = socket.socketpair(), socket.socketpair()
         with their_vhost, their_qmp:
             fds = ram, their_vhost.fileno(), their_qmp.fileno()
             disk = layers.top(Path())
-            words = [program(BY_NAME[machine.arch])]
+            words = tools.words([find(BY_NAME[machine.arch], machine.version)])
             words += arguments(machine, *fds, restoring=bool(saved), disk=disk)
             self.process = spawn(
                 [*words, *_folder_arguments(folders)], (*fds, *folders, *keep_open)
@@ -123,7 +105,7 @@ class Qemu(Vmm):
 
     async def save(self, into: Path) -> None:
         await self._migrate("migrate", into / STATE, "wb")
-        await in_thread(partial(tools.copy_sparse, self._ram, into / MEMORY, dig=True))
+        await in_thread(partial(sparse.copy, self._ram, into / MEMORY, dig=True))
 
     async def thaw(self) -> None:
         if self._plugged:

@@ -70,7 +70,7 @@ def test_the_readmes_command(tmp_path):
         "2 +2 -1 ok passed",
     ]
     assert repos.branches(run.app) == [*(row[0] for row in rows), "main"]
-    assert all(DONE in Path(row[6]).read_text() for row in rows)
+    assert all(DONE in Path(" ".join(row[6:])).read_text() for row in rows)
     assert list(seen.values()) == [set(words[2:])] * 3
     assert run.api.keys == {KEY}
     assert "1 file (.env)" in done.stderr

@@ -88,7 +88,7 @@ def test_attempts_share_a_set_up_and_take_turns_if_memory_is_short(app, tmp_path
     assert (Sandbox.list(), Sandbox.list_snapshots()) == before
 
 
-@pytest.mark.parametrize("ending", ["ctrl-c", "crash"])
+@pytest.mark.parametrize("ending", ["crash", pytest.param("ctrl-c", marks=pytest.mark.slow)])
 def test_a_task_that_was_cut_short_goes_on(app, ending):
     with started(HALTING, "--name", ending) as process:
         read_until(process.stderr.fileno(), b"waiting")
@@ -100,6 +100,8 @@ def test_a_task_that_was_cut_short_goes_on(app, ending):
             os.kill(describe(ending).vmm_pid, signal.SIGKILL)
     eventually(lambda: describe(ending).state == "stopped")
 
+    elsewhere = keelvm("agent", "shell", "--name", ending, cwd=repos.make(app.parent / "other"))
+    assert f"works on {app}".encode() in elsewhere.stderr
     done = keelvm("agent", "shell", "--name", ending, "--json", cwd="/")
 
     [result] = json.loads(done.stdout)
@@ -131,6 +133,26 @@ def test_attempts_outlast_a_closed_terminal(app):
 
 
 @pytest.mark.slow
+def test_after_ctrl_c_a_check_is_run_again_and_attempts_that_waited_begin(app):
+    memory = str((linux.free_memory() * 2 // 3) >> 20 << 20)  # So one runs at a time.
+    check = "touch report; [ -e ~/hold ] && rm ~/hold && sync && sleep 999; true"
+    prompt = "touch work; [ $(hostname) = queue-2 ] || touch ~/hold"
+    with started(prompt, "--name=queue", "--attempts=2", "--check", check, "--memory", memory) as p:
+        read_until(p.stderr.fileno(), b"queue-1 is checking", 200)
+        with Sandbox.connect("queue-1") as box:
+            eventually(lambda: not box.files.exists("/home/user/hold"))
+        p.send_signal(signal.SIGINT)
+        p.stderr.read()
+    assert not describe("queue-2")
+
+    attempts = run_agent("shell", name="queue")
+
+    found = [(a.branch, a.files, a.check_passed) for a in attempts]
+    assert found == [(f"keelvm/queue-{n}", 1, True) for n in "12"]
+    assert not [one for one in Sandbox.list_snapshots() if one.name.startswith("queue")]
+
+
+@pytest.mark.slow
 def test_a_session_on_a_terminal_is_left_and_joined_again(app):
     def session(*steps):
         ours, theirs = pty.openpty()
@@ -152,8 +174,8 @@ def test_a_session_on_a_terminal_is_left_and_joined_again(app):
 
 @pytest.mark.slow
 def test_a_set_up_that_fails_leaves_nothing(app, home):
+    setup = f"curl -s https://{NAMES[1]} > /dev/null; echo oops >&2; exit 3"
     with pytest.raises(SandboxError, match=rf"code 3\n.*oops\n.*--setup-allow {NAMES[1]}"):
-        setup = f"curl -s https://{NAMES[1]} > /dev/null; echo oops >&2; exit 3"
         run_agent("shell", "true", name="bad", setup=setup, setup_allow=[])
     assert not describe("bad")
     assert not (home / "agents/bad").exists()
@@ -189,7 +211,8 @@ def test_an_image_with_only_a_shell_gets_what_an_agent_needs(app, tmp_path):
 
 
 @pytest.mark.slow
-def test_on_a_remote_host_attempts_wait_for_its_room(app, tmp_path):
+def test_on_a_remote_host_attempts_wait_for_its_room(app, tmp_path, monkeypatch):
+    monkeypatch.setenv("KEELVM_HOME", str(tmp_path / "home"))  # A server counts all that run there.
     with upstream(tmp_path) as api:
         offers = ["--max-sandboxes=1", "--allow", api.rule()]
         with serving("--listen=127.0.0.1", *offers):

@@ -12,6 +12,8 @@ from keelvm.home import snapshots
 from keelvm.vmm import qemu
 from keelvm.vmm.machine import ROOT_DISK
 from keelvm_build import ext4
+from keelvm_build.host import tools
+from keelvm_build.qemu import find
 from qemu_tests.benchmarks.peers import vsock
 
 PORT = 5000
@@ -109,7 +111,7 @@ def empty_boot(box, scratch):
             flags, options = words[:3], zip(words[3::2], words[4::2], strict=True)
             kept = [w for pair in options if not re.search("vsock|qmp", pair[1]) for w in pair]
             subprocess.run(
-                [qemu.program(), *flags, *kept],
+                tools.words([find(), *flags, *kept]),
                 cwd=scratch,
                 pass_fds=[ram.fileno()],
                 stdin=subprocess.DEVNULL,

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from keelvm_build.host import tools
+from keelvm_build.host import sparse
 from qemu_tests import manual
 
 # What the manual's commands lack for a kernel that needs an initramfs.
@@ -19,7 +19,7 @@ def embedded(tmp_path):
     """A folder as the build commands of docs/embedding.md leave it."""
     for file in Path(os.environ["KEELVM_TEST_EMBEDDED"]).iterdir():
         if file.is_file():
-            tools.copy_sparse(file, tmp_path / file.name)
+            sparse.copy(file, tmp_path / file.name)
     return tmp_path
 
 

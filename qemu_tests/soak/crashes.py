@@ -15,7 +15,7 @@ from itertools import count, cycle, islice
 import vsock_rpc
 from keelvm import Sandbox
 from keelvm.home.folders import Folder
-from keelvm_build import cache, disks, runtime
+from keelvm_build import cache, disks, programs, runtime
 from keelvm_build.host import tools
 from qemu_tests.benchmarks.report import timed
 from qemu_tests.support import (
@@ -109,8 +109,8 @@ class Disk:
     def fsck(self):
         """On a copy, so that the next boot has the journal to replay itself."""
         with raw_disk(describe(self.name).folder) as copy:
-            tools.run(["e2fsck", "-p", "-E", "journal_only", copy])
-            tools.run(["e2fsck", "-fn", copy])
+            tools.run([programs.find("e2fsck"), "-p", "-E", "journal_only", copy])
+            tools.run([programs.find("e2fsck"), "-fn", copy])
         self.counts["clean e2fscks"] += 1
 
 

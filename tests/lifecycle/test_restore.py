@@ -128,16 +128,6 @@ def test_many_snapshots_keep_the_disk_shallow_and_each_stays_whole():
             assert box.files.read_text("/number") == str(number)
 
 
-def test_a_host_without_qemu_img_copies_the_disk(monkeypatch):
-    with used("dev") as box:
-        box.snapshot("first")
-    monkeypatch.setattr(layers, "can_make", lambda: False)
-    with start("copy", snapshot="first") as copy:
-        assert contents(copy) == BOTH
-        [disk] = layers.chain(Folder.existing("copy").path)
-        assert disk.stat().st_nlink == 1
-
-
 def test_the_handle_that_booted_it_stops_it_after_anothers_restore():
     with changed_since_its_snapshot("dev"), Sandbox.connect("dev") as other:
         other.restore("before")

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from .. import cache, debian, disks
+from .. import cache, debian, disks, programs
 from ..architectures import HOST, Arch
 from ..host import tools
 from ..host.tools import BuildError
@@ -87,7 +87,11 @@ def _assemble(root: Path, top: Path, arch: Arch) -> None:
 
 def _copy_libraries(binary: Path, libraries: Path, top: Path) -> bool:
     """Copy those that it needs, and that they need. Returns whether there are any."""
-    needed = tools.run(["patchelf", "--print-needed", binary], fine=(0, 1)).decode().split()
+    needed = (
+        tools.run([programs.find("patchelf"), "--print-needed", binary], fine=(0, 1))
+        .decode()
+        .split()
+    )
     for name in needed:
         if not (name.startswith("ld-linux") or (copy := top / "so" / name).exists()):
             shutil.copy(libraries / name, copy)

@@ -1,71 +1,35 @@
-"""Finding and running the host's programs."""
+"""Running programs on the host. `programs.find` says which."""
 
 import fcntl
 import os
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import IO
-
-# Each program that we run, and the Debian package that has it.
-PACKAGES = {
-    "apt-config": "apt",
-    "bsdtar": "libarchive-tools",
-    "cp": "coreutils",
-    "debugfs": "e2fsprogs",
-    "dpkg-deb": "dpkg",
-    "e2fsck": "e2fsprogs",
-    "fakeroot": "fakeroot",
-    "fallocate": "util-linux",
-    "mke2fs": "e2fsprogs",
-    "mksquashfs": "squashfs-tools",
-    "mmdebstrap": "mmdebstrap",
-    "mount": "mount",
-    "patchelf": "patchelf",
-    "qemu-img": "qemu-utils",
-    "qemu-system-aarch64": "qemu-system-arm",
-    "qemu-system-x86_64": "qemu-system-x86",
-    "resize2fs": "e2fsprogs",
-    "setpriv": "util-linux",
-    "skopeo": "skopeo",
-    "sqfs2tar": "squashfs-tools-ng",
-    "unshare": "util-linux",
-    "unsquashfs": "squashfs-tools",
-    "zstd": "zstd",
-}
-# Only the tuned kernel needs these.
-COMPILER = {name: name for name in ("bc", "bison", "flex", "gcc", "make")} | {"strip": "binutils"}
-# Only a guest of another architecture needs these. qemu-user recommends binfmt handlers.
-_FOREIGN = {
-    "qemu-aarch64": "--no-install-recommends qemu-user",
-    "qemu-x86_64": "--no-install-recommends qemu-user",
-    "aarch64-linux-gnu-gcc": "gcc-aarch64-linux-gnu",
-    "x86_64-linux-gnu-gcc": "gcc-x86-64-linux-gnu",
-}
-# Only a user other than root needs these.
-_UIDMAP = {"newuidmap": "uidmap", "newgidmap": "uidmap"}
-
-Argument = str | os.PathLike[str]
+from typing import IO, NamedTuple
 
 
 class BuildError(Exception):
     """A part could not be built. The message says why, and what to try."""
 
 
-def find(name: str) -> str:
-    # An ordinary user's PATH leaves out sbin, where mke2fs is.
-    path = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"]))
-    if path is None:
-        package = (PACKAGES | COMPILER | _FOREIGN | _UIDMAP)[name]
-        raise BuildError(f"{name} is not installed. On Debian: apt install {package}")
-    return path
+class Program(NamedTuple):
+    path: str
+    loader: tuple[str, ...] = ()  # For one of our own copies: the words that come before it.
+    options: tuple[str, ...] = ()  # And those that follow.
 
 
-def tied_to_parent(command: Sequence[str]) -> list[str]:
-    """The same command, as one that cannot outlive the thread that starts it."""
-    return [find("setpriv"), "--pdeathsig", "KILL", *command]
+Argument = str | os.PathLike[str] | Program
+
+
+def words(command: Sequence[Argument]) -> list[str]:
+    return [
+        word
+        for one in command
+        for word in (
+            (*one.loader, one.path, *one.options) if isinstance(one, Program) else [os.fspath(one)]
+        )
+    ]
 
 
 def run(
@@ -75,16 +39,16 @@ def run(
     stdout: int = subprocess.PIPE,
     merge: bool = False,
     env: Mapping[str, str] | None = None,
-    cwd: Argument | None = None,
+    cwd: str | os.PathLike[str] | None = None,
     fine: Container[int] = (0,),
     title: str | None = None,
 ) -> bytes:
-    """Run a program and return its standard output. A bare name is one of `PACKAGES`.
+    """Run a program and return its standard output.
 
     `title` names it in an error, where the command begins with a wrapper.
     """
     done = subprocess.run(
-        _located(command),
+        words(command),
         input=feed,
         stdout=stdout,
         stderr=subprocess.STDOUT if merge else subprocess.PIPE,
@@ -98,6 +62,15 @@ def run(
     return done.stdout
 
 
+def head(command: Sequence[Argument], size: int) -> bytes:
+    """The beginning of a program's output, however it ends."""
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(words(command), **streams) as process:  # type: ignore[call-overload]
+        found: bytes = process.stdout.read(size)
+        process.kill()
+    return found
+
+
 @contextmanager
 def feeding(
     command: Sequence[Argument], *, stdout: int | None = None, env: Mapping[str, str] | None = None
@@ -105,7 +78,7 @@ def feeding(
     """Run a program on what the block writes."""
     with tempfile.TemporaryFile() as messages:
         process = subprocess.Popen(
-            _located(command),
+            words(command),
             stdin=subprocess.PIPE,
             stdout=messages if stdout is None else stdout,
             stderr=messages,
@@ -129,7 +102,8 @@ def watch(
     keep: Callable[[bytes], bool],
     *,
     stdout: int,
-    cwd: Argument | None = None,
+    cwd: str | os.PathLike[str] | None = None,
+    env: Mapping[str, str] | None = None,
 ) -> None:
     """Run a program, and pass each line of its standard error to `keep` as it comes.
 
@@ -137,7 +111,12 @@ def watch(
     killed.
     """
     with subprocess.Popen(
-        _located(command), stdin=subprocess.DEVNULL, stdout=stdout, stderr=subprocess.PIPE, cwd=cwd
+        words(command),
+        stdin=subprocess.DEVNULL,
+        stdout=stdout,
+        stderr=subprocess.PIPE,
+        cwd=cwd,
+        env=_environment(env),
     ) as process:
         assert process.stderr
         try:
@@ -149,34 +128,6 @@ def watch(
         raise _failure(command, process.returncode, messages)
 
 
-@contextmanager
-def explained_by(*checks: Callable[[], None]) -> Iterator[None]:
-    """If the block fails, put the complaint of the first check that fails in front of its error.
-
-    They do not run beforehand, so they never refuse an unusual host on which the block works.
-    """
-    try:
-        yield
-    except BuildError as error:
-        try:
-            for check in checks:
-                check()
-        except BuildError as cause:
-            raise BuildError(f"{cause}\n{error}") from None
-        raise
-
-
-def copy_sparse(source: Argument, target: Argument, *, dig: bool = False) -> None:
-    """A reflink where the filesystem has them. Holes stay, and with `dig` zeros become holes."""
-    sparse = "--sparse=always" if dig else "--sparse=auto"
-    run(["cp", "--reflink=auto", sparse, "--no-preserve=mode", "--", source, target])
-
-
-def _located(command: Sequence[Argument]) -> list[Argument]:
-    program = os.fspath(command[0])
-    return [program if "/" in program else find(program), *command[1:]]
-
-
 def _environment(extra: Mapping[str, str] | None) -> dict[str, str]:
     # With SOURCE_DATE_EPOCH set, mksquashfs refuses the times that we give it.
     return {k: v for k, v in {**os.environ, **(extra or {})}.items() if k != "SOURCE_DATE_EPOCH"}
@@ -184,5 +135,5 @@ def _environment(extra: Mapping[str, str] | None) -> dict[str, str]:
 
 def _failure(command: Sequence[Argument], code: int, output: bytes) -> BuildError:
     lines = output.decode(errors="replace").splitlines()[-15:]
-    name = os.path.basename(command[0])
+    name = os.path.basename(command[0].path if isinstance(command[0], Program) else command[0])
     return BuildError("\n  ".join([f"{name} failed with code {code}:", *lines]))

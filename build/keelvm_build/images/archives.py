@@ -11,8 +11,8 @@ from pathlib import Path
 from tarfile import TarFile, TarInfo
 from typing import IO, cast
 
-from .. import cache
-from ..host import compression, tools
+from .. import cache, compression, programs
+from ..host import sparse, tools
 from ..host.progress import Progress
 from ..host.tools import BuildError
 from .tree import MAX_ENTRIES, XATTR, Node, Tree, check_path, components
@@ -35,7 +35,7 @@ def open_tar(path: Path, title: str, resources: ExitStack, *, verified: bool = F
     plain = _uncompressed(path, title, resources)
     if verified:  # Some tools write neither the last padding nor the end mark.
         if plain == path:
-            tools.copy_sparse(path, plain := resources.enter_context(cache.scratch()) / "tar")
+            sparse.copy(path, plain := resources.enter_context(cache.scratch()) / "tar")
         os.truncate(plain, plain.stat().st_size + 3 * tarfile.BLOCKSIZE)
     try:
         tar = resources.enter_context(TarFile(plain))
@@ -63,7 +63,7 @@ def add_tar(tree: Tree, tar: TarFile) -> None:
 
 def add_squashfs(tree: Tree, disk: Path, resources: ExitStack) -> None:
     with open(resources.enter_context(cache.scratch()) / "tar", "wb") as file:
-        tools.run(["sqfs2tar", disk.absolute()], stdout=file.fileno())
+        tools.run([programs.find("sqfs2tar"), disk.absolute()], stdout=file.fileno())
     add_tar(tree, open_tar(Path(file.name), str(disk), resources))
 
 

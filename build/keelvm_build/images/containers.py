@@ -1,6 +1,7 @@
 """Container images, from archives and registries. skopeo fetches them and checks the digests."""
 
 import hashlib
+import os
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -15,11 +16,11 @@ from msgspec import Struct, structs
 from harness_loader import image
 from harness_loader.image import Defaults
 
-from .. import cache, disks
+from .. import cache, disks, programs
 from ..architectures import Arch
 from ..host import tools
 from ..host.tools import Argument, BuildError
-from . import archives, public
+from . import archives, logins, public
 from .tree import Tree, file
 
 _REFERENCE = re.compile(
@@ -35,7 +36,7 @@ COMMANDS = ".keelvm/commands.json"
 BLOBS = "blobs"  # In the cache: the layers that have been pulled.
 _AT_ONCE = 3  # Layers being unpacked.
 _MAX_WAIT = 3.0  # For a limit on bursts, its first wait of 2 s is enough.
-_SKOPEO = ["skopeo", "--debug", "--override-os=linux"]
+_POLICIES = ("~/.config/containers/policy.json", "/etc/containers/policy.json")
 
 # Images of ours, by the digests of the bottom layers that stand for them.
 StandIns = Mapping[str, Path]
@@ -104,9 +105,9 @@ def pin(reference: str, *, is_public: bool = False) -> str:
     if parts["digest"]:
         return f"{parts['name']}@{parts['digest']}"
     command = ["--command-timeout=30s", "inspect", "--raw", *_tls(reference, "")]
-    with tempfile.TemporaryFile() as manifest:
+    with tempfile.TemporaryFile() as manifest, logins.options(reference, "") as login:
         try:
-            _skopeo([*command, f"docker://{reference}"], stdout=manifest.fileno())
+            _skopeo([*command, *login, f"docker://{reference}"], stdout=manifest.fileno())
         except BuildError as error:
             raise BuildError(f"{reference} is no file, and cannot be pulled: {error}") from None
         manifest.seek(0)
@@ -125,7 +126,9 @@ def add_reference(
         return _add(tree, blobs / "sha256", own, resources, {}, arch)
     scratch = resources.enter_context(cache.scratch())
     options: list[Argument] = ["--preserve-digests", "--dest-shared-blob-dir", blobs]
-    _copy([*options, *_tls(pinned, "src-"), f"docker://{pinned}", "oci:layout"], scratch, arch)
+    with logins.options(pinned, "src-") as login:
+        options += [*login, *_tls(pinned, "src-")]
+        _copy([*options, f"docker://{pinned}", "oci:layout"], scratch, arch)
     [manifest] = msgspec.json.decode(
         (scratch / "layout/index.json").read_bytes(), type=_Index
     ).manifests
@@ -186,6 +189,8 @@ def _copy(arguments: Sequence[Argument], scratch: Path, arch: Arch) -> None:
 
 
 def _skopeo(arguments: Sequence[Argument], *, stdout: int, cwd: Path | None = None) -> None:
+    import certifi  # It would slow every start.
+
     waited = 0.0
 
     def keep(line: bytes) -> bool:
@@ -199,7 +204,12 @@ def _skopeo(arguments: Sequence[Argument], *, stdout: int, cwd: Path | None = No
             )
         return b"level=debug" not in line
 
-    tools.watch([*_SKOPEO, *arguments], keep, stdout=stdout, cwd=cwd)
+    command: list[Argument] = [programs.find("skopeo"), "--debug", "--override-os=linux"]
+    if not any(Path(path).expanduser().exists() for path in _POLICIES):
+        command.append("--insecure-policy")  # As Docker: digests are checked, and no signature.
+    # Go reads this file and the system's folders, so it adds to a host that may have no roots.
+    roots = {"SSL_CERT_FILE": os.environ.get("SSL_CERT_FILE") or certifi.where()}
+    tools.watch([*command, *arguments], keep, stdout=stdout, cwd=cwd, env=roots)
 
 
 def _tls(reference: str, prefix: str) -> list[str]:

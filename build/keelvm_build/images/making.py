@@ -15,7 +15,7 @@ from harness_loader.image import Defaults
 
 from .. import architectures, cache, debian, disks
 from ..architectures import HOST, Arch
-from ..host import tools
+from ..host import sparse
 from ..host.files import atomic_write
 from ..host.tools import BuildError
 from . import archives, bases, containers, packages, tags
@@ -52,7 +52,7 @@ def build(recipe: Recipe, target: Path) -> None:
     source = recipe.source
     if isinstance(source, str) and recipe.is_plain and containers.is_reference(source):
         with atomic_write(target) as draft:
-            tools.copy_sparse(pulled_image(source, recipe.pull, recipe.arch), draft)
+            sparse.copy(pulled_image(source, recipe.pull, recipe.arch), draft)
     else:
         _pack(recipe, target)
 

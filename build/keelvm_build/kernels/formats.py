@@ -7,9 +7,8 @@ import io
 import struct
 import tempfile
 
-from .. import architectures
+from .. import architectures, compression
 from ..architectures import AMD64, ARM64, Arch
-from ..host import compression
 from ..host.tools import BuildError
 
 

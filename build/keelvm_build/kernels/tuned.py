@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from .. import cache, debian
+from .. import cache, debian, programs
 from ..architectures import HOST, Arch
 from ..host import tools
 from ..host.tools import BuildError
@@ -48,17 +48,20 @@ def options(arch: Arch) -> set[str]:
 
 def _unpack(into: Path) -> Path:
     debian.unpack(list(debian.download(SOURCE_NAME, [_SOURCE]).iterdir()), into)
-    tools.run(["bsdtar", "-xf", into / f"usr/src/{_SOURCE}.tar.xz", "-C", into])
+    tools.run([programs.find("bsdtar"), "-xf", into / f"usr/src/{_SOURCE}.tar.xz", "-C", into])
     return into / _SOURCE
 
 
 def _check_toolchain(prefix: str) -> None:
-    for name in (*tools.COMPILER, f"{prefix}gcc"):
-        tools.find(name)
+    needed = ("bc", "bison", "flex", "gcc", "make", "strip", f"{prefix}gcc")
+    if missing := [name for name in dict.fromkeys(needed) if not shutil.which(name)]:
+        raise BuildError(
+            f"the tuned kernel is compiled on this host, which lacks {', '.join(missing)}"
+        )
     try:
         tools.run(["gcc", "-E", "-"], feed=b"#include <gelf.h>\n")
     except BuildError:
-        raise BuildError("gelf.h is not installed. On Debian: apt install libelf-dev") from None
+        raise BuildError("gelf.h is missing: it is in libelf-dev or elfutils-devel") from None
 
 
 def _check_config(config: Path, wanted: set[str]) -> None:

@@ -20,7 +20,7 @@ from ...agents.records import Attempt
 from ...agents.run import Run
 from ...agents.task import MAX_PROMPT, Task
 from ...agents.worker import Worker
-from .. import attempts, params, terminal, vm
+from .. import attempts, params, secret_commands, terminal, vm
 from ..output import say, show_json, write
 
 
@@ -59,7 +59,7 @@ def agent(setup_allow: Sequence[str], env: Sequence[str], as_json: bool, **given
     AGENT is claude, codex, gemini, opencode, mini-swe-agent or one of your own, with @VERSION if
     you like. Without a PROMPT, it opens its own interface. A PROMPT of - is read from stdin.
     """
-    options = vm.take(given)
+    options = vm.take(given, given["name"])
     if given["prompt"] == "-":
         given["prompt"] = os.fsdecode(sys.stdin.buffer.read(MAX_PROMPT + 1))
     extra = [rule for rule in setup_allow if rule != "none"] if setup_allow else None
@@ -82,12 +82,14 @@ def agent(setup_allow: Sequence[str], env: Sequence[str], as_json: bool, **given
         except BaseException as error:
             # Whoever closes a terminal has not asked the agent to stop.
             if not (isinstance(error, SystemExit) and error.code == 128 + signal.SIGINT):
+                _leave_running(run)
                 raise
             say("stopping, which keeps the work")
             run_blocking(run.halt)
             say(f"to go on: {again} {run.name}")
             raise
     if results is None:
+        _leave_running(run)
         say(f"detached; to return: {again} {run.name}")
         return 0
     if as_json:
@@ -96,13 +98,24 @@ def agent(setup_allow: Sequence[str], env: Sequence[str], as_json: bool, **given
         attempts.show_results(results, again, has_check=bool(run.workers[0].record.check))
     if all(result.problem for result in results):
         return 125
-    return int(not any(r.exit_code == 0 and r.check_passed is not False for r in results))
+    good = (r.exit_code == 0 and r.check_passed is not False and not r.problem for r in results)
+    return int(not any(good))
+
+
+def _leave_running(run: Run) -> None:
+    for worker in run.workers:
+        if worker.box and not worker.ended:
+            with suppress(*runs.FAILURES):
+                secret_commands.hand_over(worker.name, run.access.secrets)
 
 
 def _attend(run: Run, again: str) -> list[Attempt] | None:
     """None if the user has detached."""
-    if run.is_new:
-        say(f"if you are cut off: {again} {run.name}")
+    say(
+        f"if you are cut off: {again} {run.name}"
+        if run.plan.is_new
+        else f"going back to {run.name}"
+    )
     if len(run.workers) > 1 or run.task.prompt or not run.terminal:
         is_live = len(run.workers) > 1 and os.isatty(2)
         with attempts.live_table(run.workers) if is_live else nullcontext():

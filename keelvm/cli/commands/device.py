@@ -3,18 +3,19 @@
 import os
 import socket
 import subprocess
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 
 import click
 
-from keelvm_build.host import tools
+from keelvm_build import programs
 
 from ...errors import SandboxError
 from ...vmm.vhost.device import Device
 from ...vmm.vhost.rings import DeviceError
 
-_DESCRIPTOR = 3
+_EXEC = "import os, sys; os.dup2(int(sys.argv[1]), 3); os.execvp(sys.argv[2], sys.argv[2:])"
 
 
 @click.command("vsock-device", context_settings={"allow_interspersed_args": False})
@@ -35,8 +36,8 @@ def vsock_device(path: str, command: Sequence[str]) -> int:
             os.umask(umask)
         stack.callback(os.unlink, path)
         listener.listen(socket.SOMAXCONN)
-        moved = f'exec "$@" {_DESCRIPTOR}<&{theirs.fileno()}'
-        words = tools.tied_to_parent(["bash", "-c", moved, "keelvm", *command])
+        moved = [sys.executable, "-I", "-c", _EXEC, str(theirs.fileno())]
+        words = programs.tied_to_parent([*moved, *command])
         vmm = stack.enter_context(subprocess.Popen(words, pass_fds=[theirs.fileno()]))
         theirs.close()
         stack.callback(vmm.terminate)

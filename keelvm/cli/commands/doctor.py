@@ -1,8 +1,7 @@
-"""`keelvm doctor`: what this machine has, and what it lacks."""
+"""`keelvm doctor`: what this machine has, and what keelvm brings itself."""
 
 import os
 import platform
-import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -12,21 +11,19 @@ from typing import NamedTuple
 
 import click
 
-from keelvm_build import architectures, cache, debian, disks, ext4, updates
+from keelvm_build import accel, architectures, bundles, cache, programs, qemu, updates
 from keelvm_build.architectures import HOST
-from keelvm_build.host import namespaces, tools
-from keelvm_build.host.tools import BuildError
-from keelvm_build.images import making
+from keelvm_build.host import sparse
+from keelvm_build.host.tools import BuildError, Program
+from keelvm_build.images import packages
 from vsock_rpc.internal import format_size
 
 from ... import home
 from ...errors import SandboxError
-from ...vmm import accel, choice, firecracker, layers, qemu
-from ...vmm.machine import series
+from ...vmm import firecracker, virtiofs
 from .. import params
 from ..output import show_json, show_table
 
-_OLDEST_QEMU = (7, 2)
 _ROOM = 2 << 30
 _OLD_DAYS = 30
 
@@ -39,12 +36,13 @@ class Finding(NamedTuple):
 @click.command()
 @params.json_option
 def doctor(as_json: bool) -> int:
-    """Check that this machine can build and boot sandboxes."""
+    """Check that this machine can build and boot sandboxes. It fetches what it has to try."""
     checks: dict[str, Callable[[], Finding]] = {"machine": _machine, "QEMU": _qemu, "KVM": _kvm}
-    checks |= {"Firecracker": _firecracker, "user ids": _user_ids}
-    checks |= {name: partial(_tool, name) for name in tools.PACKAGES if "qemu" not in name}
-    checks |= {"Debian's keys": _keyring, "images": _images, "disks": _disks, "TMPDIR": _temporary}
+    checks |= {"Firecracker": _firecracker, "images": _images, "mounts": _mounts}
     checks |= {"snapshots": _snapshots}
+    ours = (name for name, package in programs.PACKAGES.items() if package != "qemu-user")
+    checks |= {name: partial(_program, name) for name in ours}
+    checks |= {"TMPDIR": partial(_folder, Path(tempfile.gettempdir()))}
     checks |= {"KEELVM_HOME": partial(_folder, home.root())}
     checks |= {"KEELVM_CACHE": _cache, "cache age": _cache_age}
     found = {name: _attempt(check) for name, check in checks.items()}
@@ -71,30 +69,22 @@ def _machine() -> Finding:
 
 
 def _qemu() -> Finding:
-    if not qemu.is_installed() and firecracker.program() and not accel.kvm_problem():
-        return Finding("note", "not installed, and not needed beside Firecracker")
-    program = qemu.program()
-    version = choice.version(program)
-    title = f"{version} at {program}"
-
-    def offers(option: str, name: str, query: str = "help") -> bool:
-        # A QEMU without seccomp fails here, and says so.
-        probe = [program, "-sandbox", qemu.SECCOMP, "-nodefaults", "-display", "none"]
-        probe += [] if option == "-machine" else ["-machine", HOST.board.type]
-        return name in re.findall(r"[\w.-]+", tools.run([*probe, option, query]).decode())
-
-    if series(version) < _OLDEST_QEMU:
-        return Finding("problem", f"{title}; 7.2 or later is needed")
-    if not offers("-machine", HOST.board.type):
-        return Finding("problem", f"{title} has no machine type {HOST.board.type}")
-    # To list every device, QEMU would load all its modules, and one stale module aborts it.
-    if not offers("-device", qemu.VSOCK_DRIVER, f"{qemu.VSOCK_DRIVER},help"):
-        return Finding("problem", f"{title} has no device {qemu.VSOCK_DRIVER}")
+    path = qemu.chosen() or programs.on_host(HOST.qemu)
+    if not path and firecracker.program() and not accel.kvm_problem():
+        return Finding("ok", "fetched when it is needed beside Firecracker")
+    problem = qemu.problem(path) if path else ""
+    if problem and qemu.chosen():
+        return Finding("problem", problem)
+    version = qemu.version(program := qemu.find())
+    title = f"{version}, {_own(qemu.package(HOST), problem) if program.loader else f'at {path}'}"
     if not accel.runs_a_guest("tcg"):
-        return Finding("problem", f"{title} did not run a test guest")
-    if not offers("-netdev", "user"):
-        return Finding("note", f"{title} has no user networking, which --net nat needs")
-    return Finding("ok", title)
+        return Finding("problem", f"{title}, did not run a test guest")
+    is_stale = program.loader and (bundles.age(qemu.package(HOST)) or 0) > bundles.STALE
+    return (
+        Finding("note", f"{title}: run `keelvm prune --refresh`")
+        if is_stale
+        else Finding("ok", title)
+    )
 
 
 def _kvm() -> Finding:
@@ -105,7 +95,7 @@ def _kvm() -> Finding:
 def _firecracker() -> Finding:
     if not (program := firecracker.program()):
         return Finding("note", "not on PATH or in KEELVM_FIRECRACKER, so QEMU is used")
-    version = choice.version(program)
+    version = qemu.version(Program(program))
     if fault := firecracker.VSOCK_FAULTS.get(version):
         return Finding("problem", f"in {version}, {fault}: use another version")
     if accel.kvm_problem():
@@ -113,84 +103,68 @@ def _firecracker() -> Finding:
     return Finding("ok", f"{version} at {program}")
 
 
-def _user_ids() -> Finding:
-    namespaces.check_user_ids()
-    return Finding("ok", "you have subordinate ids" if os.geteuid() else "root needs no others")
-
-
-def _keyring() -> Finding:
-    debian.check_keyring()
-    if not any(map(shutil.which, ("gpgv", "sqv"))):
-        return Finding("problem", "apt cannot check signatures. On Debian: apt install gpgv")
-    return Finding("ok", str(debian.KEYRING))
-
-
 def _images() -> Finding:
-    """A trial, since squashfs-tools may be too old, or built without lz4."""
-    with tempfile.TemporaryDirectory() as scratch:
-        (root := Path(scratch, "root")).joinpath("bin").mkdir(parents=True)
-        (root / "bin/sh").touch()
-        making.build(making.Recipe(str(root)), image := Path(scratch, "image"))
-        disks.check_image(image)
-    return Finding("ok", "built a test image")
+    if not (problem := packages.native_problem()):
+        return Finding("ok", "Debian's packages are installed by this host's mmdebstrap")
+    status = "note" if accel.kvm_problem() else "ok"
+    return Finding(status, f"Debian's packages are installed in a VM, since {problem}")
 
 
-def _disks() -> Finding:
-    with tempfile.TemporaryDirectory() as scratch:
-        ext4.create(Path(scratch, "disk"), 256 << 20)
-    return Finding("ok", "formatted a test disk")
+def _mounts() -> Finding:
+    """The real server starts in its confinement, and ends once its client has hung up."""
+    try:
+        with cache.scratch() as folder:
+            virtiofs.try_out(virtiofs.command(str(folder), (0, 0), read_only=True))
+    except (BuildError, SandboxError) as error:
+        return Finding("note", f"-v does not work: {error}")
+    return Finding("ok", f"keelvm's own virtiofsd, confined by {virtiofs.confinement()}")
 
 
 def _snapshots() -> Finding:
     """Whether a snapshot or a fork shares the disk, or has to copy it."""
-    uses_firecracker = firecracker.program() and not accel.kvm_problem()
-    if not uses_firecracker and layers.can_make():
+    if not firecracker.program() or accel.kvm_problem():
         return Finding("ok", "disks are shared, as layers")
-    if _has_reflinks(_nearest(home.root())):
-        return Finding("ok", "disks are shared, by reflinks")
-    if uses_firecracker:
-        advice = "Firecracker needs them to share one, so use XFS or Btrfs, or --vmm qemu"
-    else:
-        advice = "QEMU shares one if it has qemu-img. On Debian: apt install qemu-utils"
+    folder = _nearest(home.root())
+    with tempfile.TemporaryFile(dir=folder) as file, tempfile.TemporaryFile(dir=folder) as copy:
+        os.write(file.fileno(), b"data")
+        if sparse.reflink(file.fileno(), copy.fileno()):
+            return Finding("ok", "disks are shared, by reflinks")
+    advice = "Firecracker needs them to share one, so use XFS or Btrfs, or --vmm qemu"
     return Finding("note", f"KEELVM_HOME has no reflinks, so each copies the whole disk: {advice}")
 
 
-def _has_reflinks(folder: Path) -> bool:
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        (file := Path(scratch, "file")).write_bytes(b"data")
-        tools.run(["cp", "--reflink=always", file, copy := Path(scratch, "copy")], fine=(0, 1))
-        return copy.exists() and copy.read_bytes() == b"data"
+def _program(name: str) -> Finding:
+    problem = programs.problem(name, path) if (path := programs.on_host(name)) else ""
+    return Finding("ok", path if path and not problem else _own(programs.PACKAGES[name], problem))
 
 
-def _temporary() -> Finding:
-    namespaces.check_temporary_folder()
-    return _folder(Path(tempfile.gettempdir()))
+def _own(package: str, reason: str) -> str:
+    seconds = bundles.age(package)
+    when = "fetched at its first use" if seconds is None else f"checked {_days(seconds)} ago"
+    return f"keelvm's own, from Debian's {package}, {when}" + (reason and f", since {reason}")
 
 
 def _cache() -> Finding:
     if os.statvfs(_nearest(cache.folder())).f_flag & os.ST_NOEXEC:
-        return Finding("problem", f"{cache.folder()} is mounted noexec, and builds run from it")
+        return Finding("problem", f"{cache.folder()} is mounted noexec, and programs run from it")
     return _folder(cache.folder())
 
 
 def _cache_age() -> Finding:
     if (seconds := updates.age()) is None:
         return Finding("ok", "nothing is downloaded yet")
-    days = int(seconds // 86400)
-    detail = f"Debian's packages were downloaded {days} day{'s' * (days != 1)} ago"
-    if days < _OLD_DAYS:
+    detail = f"Debian's packages were downloaded {_days(seconds)} ago"
+    if seconds < _OLD_DAYS * 86400:
         return Finding("ok", detail)
     return Finding("note", f"{detail}: `keelvm prune --refresh` gets their updates")
 
 
+def _days(seconds: float) -> str:
+    return f"{(days := int(seconds // 86400))} day{'s' * (days != 1)}"
+
+
 def _nearest(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if folder.exists())
-
-
-def _tool(name: str) -> Finding:
-    if name == "sqfs2tar" and not shutil.which(name):
-        return Finding("note", f"a Dockerfile's build needs it: apt install {tools.PACKAGES[name]}")
-    return Finding("ok", tools.find(name))
 
 
 def _folder(path: Path) -> Finding:

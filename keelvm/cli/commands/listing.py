@@ -50,7 +50,7 @@ def _row(box: SandboxInfo) -> list[object]:
         *(box.name, box.state, box.cpus, format_size(box.memory), ",".join(box.harnesses)),
         *(box.source or (box.image or "")[:12], age, format_size(box.disk_used)),
         ",".join(box.ports),
-        ",".join(f"{key}={value}" for key, value in box.labels.items()),
+        ",".join(f"{k}={v}" for k, v in box.labels.items() if k != "keelvm.repo"),  # It is long.
     ]
 
 

@@ -55,7 +55,7 @@ class Saver:
 
     async def snapshot(self, into: Path) -> None:
         here, machine = self._folder.path, self._launch.machine
-        shares = machine.vmm == "qemu" and self._launch.purpose != "bare" and layers.can_make()
+        shares = machine.vmm == "qemu" and self._launch.purpose != "bare"
         if base := layers.base_for_merge(here) if shares else None:
             await self._vmm.begin_merge(base)
         try:

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterable, Collection
 from functools import partial
 from pathlib import Path
 
+from keelvm_build import programs
 from keelvm_build.host import tools
 from keelvm_build.host.files import atomic_write
 from vsock_rpc.internal import in_thread
@@ -42,7 +43,7 @@ def unpack(template: Template, hashes: Collection[str], context: Path) -> None:
         (top := context / name).mkdir()
         path_of(template, name).touch()
         options = ["--no-same-owner", "--no-acls", "--no-fflags", "--no-xattrs"]
-        tools.run(["bsdtar", "-xpf", path_of(template, name), "-C", top, *options])
+        tools.run([programs.find("bsdtar"), "-xpf", path_of(template, name), "-C", top, *options])
         for parent, folders, _ in os.walk(top):
             for folder in (Path(parent, folder) for folder in folders):
                 if not folder.is_symlink():  # Or it could not be removed again.

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from io import BufferedReader, RawIOBase
 from typing import IO, cast
 
-from . import tools
-from .tools import BuildError
+from . import programs
+from .host import tools
+from .host.tools import BuildError
 
 GZIP = b"\x1f\x8b"
 
@@ -37,7 +38,12 @@ def unpack(
     """
     head, source = file.peek(6), cast(IO[bytes], _Counted(file, advance))
     if not head.startswith((GZIP, *_XZ)):
-        command = ["zstd", "--decompress", "--force", "--stdout"]
+        command: list[tools.Argument] = [
+            programs.find("zstd"),
+            "--decompress",
+            "--force",
+            "--stdout",
+        ]
         with tools.feeding(command, stdout=out.fileno()) as pipe:
             shutil.copyfileobj(source, pipe)
         return
