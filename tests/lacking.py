@@ -32,7 +32,7 @@ def lacking():
 
 def pytest_report_header():
     if names := lacking():
-        return f"this host lacks {', '.join(names)}: the tests that need them are skipped"
+        return f"this host lacks {', '.join(names)}, so the tests that need them do not run"
     return None
 
 

@@ -5,7 +5,10 @@ import hashlib
 import itertools
 import lzma
 import os
+import signal
+import socket
 import subprocess
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -191,6 +194,22 @@ def test_a_download_resumes_where_it_was_cut_and_mends_what_a_crash_left(archive
     assert ranges == ["bytes=95000-", None, "bytes=30000-", "bytes=60000-", "bytes=90000-"]
 
 
+def test_ctrl_c_ends_a_download_that_another_thread_waits_for(tmp_path):
+    script = """
+import sys, threading
+from keelvm_build.debian import transfer
+wanted = [transfer.Wanted(sys.argv[1], 9, "0" * 64)]
+threading.Thread(target=transfer.fetch, args=(wanted, ""), daemon=True).start()
+input()
+"""
+    env = os.environ | {"KEELVM_CACHE": str(tmp_path), "no_proxy": "*"}
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        command = [sys.executable, "-c", script, f"http://127.0.0.1:{mute.getsockname()[1]}/a"]
+        with subprocess.Popen(command, env=env, stdin=subprocess.PIPE) as process, mute.accept()[0]:
+            process.send_signal(signal.SIGINT)
+            assert process.wait(50) == -signal.SIGINT
+
+
 def test_a_full_disk_is_named(archive, monkeypatch):
     def full(path, *arguments, **options):
         return open("/dev/full", *arguments, **options)
@@ -263,7 +282,9 @@ def test_our_own_copy_is_renewed_in_the_background_or_is_said_to_be_stale(
 
     first = bundles.folder("tool")
     archive.publish({"tool=2": ""})
-    archive.asked.clear()
+    bundles.update("tool")
+    assert (bundles.folder("tool"), "no security fixes" in caplog.text) == (first, True)
+    archive.publish({"tool=3": ""}, "trixie-security")
     bundles.keep_fresh("tool")
     assert not list((cache.folder() / "programs").glob("*.messages"))
 
@@ -284,5 +305,5 @@ def test_our_own_copy_is_renewed_in_the_background_or_is_said_to_be_stale(
     eventually(lambda: bundles.folder("tool") != first)
     assert [(top / "usr/bin/tool").read_bytes()[:1] for top in (first, bundles.folder("tool"))] == [
         b"1",
-        b"2",
+        b"3",
     ]

@@ -1,6 +1,5 @@
 """Choosing between KVM and emulation."""
 
-import getpass
 import os
 import re
 import shutil
@@ -46,7 +45,7 @@ def way_to_kvm(status: os.stat_result) -> str:
         group = grp.getgrgid(status.st_gid)
     except KeyError:
         return f"In a container, start that with --group-add {status.st_gid}"
-    if getpass.getuser() in group.gr_mem:
+    if os.environ.get("USER") in group.gr_mem:
         return f"You have joined the group {group.gr_name} since you logged in, so log in again"
     return f"Run `sudo usermod -aG {group.gr_name} $USER` and log in again, or for now {for_now}"
 

@@ -69,7 +69,10 @@ def update(package: str, *, only_if_missing: bool = False) -> None:
     with locks.locked(link.with_name(f".{package}.lock")):
         if only_if_missing and link.exists():
             return
-        wanted = debian.read_index().closure([package], lambda name: name.startswith(_NEEDED))
+        if not (index := debian.read_index()).has_security_fixes and link.exists():
+            cache.log.warning("%s is not updated from a mirror with no security fixes", package)
+            return
+        wanted = index.closure([package], lambda name: name.startswith(_NEEDED))
 
         def build(into: Path) -> None:
             cache.log.warning("fetching Debian's %s into the cache", package)
@@ -99,7 +102,7 @@ def keep_fresh(package: str) -> None:
         with open(messages, "wb") as output:
             command = [sys.executable, "-P", "-m", __name__, package]
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            helper = subprocess.Popen(command, cwd="/", start_new_session=True, **streams)  # type: ignore[call-overload]
+            helper = subprocess.Popen(command, start_new_session=True, **streams)  # type: ignore[call-overload]
         threading.Thread(target=helper.wait, daemon=True).start()
 
 

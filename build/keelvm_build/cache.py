@@ -1,5 +1,6 @@
 """Built parts, kept under a digest of what they are made from."""
 
+import fcntl
 import hashlib
 import logging
 import os
@@ -7,12 +8,14 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from .host import files, locks
 
 log = logging.getLogger("keelvm")
+
+DOWNLOADS = "downloads"
 
 _SCRATCH = ".scratch-"
 
@@ -62,6 +65,17 @@ def entries() -> dict[str, list[Path]]:
 
 def discard(path: Path) -> None:
     files.atomic_remove(path, folder(), _SCRATCH)
+
+
+def downloading(mode: int = fcntl.LOCK_SH) -> AbstractContextManager[None]:
+    """Keeps `drop_downloads` away."""
+    folder().mkdir(parents=True, exist_ok=True)
+    return locks.locked(folder() / f".{DOWNLOADS}.lock", mode=mode)
+
+
+def drop_downloads() -> None:
+    with suppress(BlockingIOError), downloading(fcntl.LOCK_EX | fcntl.LOCK_NB):
+        shutil.rmtree(folder() / DOWNLOADS, ignore_errors=True)
 
 
 def drop_scratch() -> None:

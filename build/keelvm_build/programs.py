@@ -78,20 +78,27 @@ def problem(name: str, path: str) -> str:
         return ""
     option, oldest = _OLDEST[name]
 
-    def probe() -> str:
-        said = tools.run([path, option], merge=True, fine=range(256)).decode(errors="replace")
-        found = re.search(r"(\d+)\.(\d+)", said)
-        if not found or "busybox" in said.lower() or (int(found[1]), int(found[2])) < oldest:
-            return "{} is not version {}.{} or later".format(path, *oldest)
-        if name == "mksquashfs" and not _has_lz4(path):
-            return f"{path} has no lz4"
-        return ""
+    def ask() -> str:
+        said = tools.run([path, option], merge=True, fine=(0, 1)).decode(errors="replace")
+        if "busybox" in said.lower() or not (found := re.search(r"(\d+)\.(\d+)", said)):
+            return "0.0"
+        return found[0]
 
-    return remembered(path, str(oldest), probe)
+    try:
+        if tuple(map(int, remembered(path, "series", ask).split("."))) < oldest:
+            return "{} is not version {}.{} or later".format(path, *oldest)
+        if name == "mksquashfs":
+            remembered(path, "lz4", lambda: _pack_with_lz4(path))
+    except (BuildError, OSError) as error:
+        return str(error)
+    return ""
 
 
 def remembered(path: str, question: str, probe: Callable[[], str]) -> str:
-    """What `probe` has said of the program as it is now, so that no start has to run it again."""
+    """What `probe` has said of the program as it is now, so that no start has to run it again.
+
+    What it raises is not remembered, since that may pass.
+    """
     note = cache.folder() / "probes" / f"{os.path.basename(path)}-{stamp(Path(path))}-{question}"
     with suppress(OSError):
         return note.read_text()
@@ -122,7 +129,8 @@ def root_can_mount() -> bool:
     return works([unshare := find("unshare"), *options, unshare, "--version"])
 
 
-def _has_lz4(path: str) -> bool:
+def _pack_with_lz4(path: str) -> str:
     with tempfile.TemporaryDirectory() as name:
         ((scratch := Path(name)) / "empty").mkdir()
-        return works([path, scratch / "empty", scratch / "disk", "-comp", "lz4", "-mem", "128M"])
+        tools.run([path, scratch / "empty", scratch / "disk", "-comp", "lz4", "-mem", "128M"])
+    return "works"

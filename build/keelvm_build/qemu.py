@@ -51,20 +51,19 @@ def problem(path: str, arch: Arch = HOST) -> str:
         return name in re.findall(r"[\w.-]+", tools.run([*command, option, query]).decode())
 
     def probe() -> str:
-        try:
-            title = f"{(found := version(Program(path)))} at {path}"
-            if series(found) < _OLDEST:
-                return f"{title} is too old: it takes 7.2 or later"
-            if not offers("-machine", arch.board.type):
-                return f"{title} has no machine type {arch.board.type}"
-            # To list every device, QEMU would load all its modules, and one stale module aborts it.
-            if not offers("-device", VSOCK_DRIVER, f"{VSOCK_DRIVER},help"):
-                return f"{title} has no device {VSOCK_DRIVER}"
-            return "" if offers("-netdev", "user") else f"{title} has no user networking"
-        except (BuildError, OSError) as error:
-            return str(error)
+        if not offers("-machine", arch.board.type):
+            return f"has no machine type {arch.board.type}"
+        # To list every device, QEMU would load all its modules, and one stale module aborts it.
+        if not offers("-device", VSOCK_DRIVER, f"{VSOCK_DRIVER},help"):
+            raise BuildError(f"{path} has no device {VSOCK_DRIVER}")  # A module may bring it.
+        return "" if offers("-netdev", "user") else "has no user networking"
 
-    return programs.remembered(path, "lacks", probe)
+    try:
+        if series(found := version(Program(path))) < _OLDEST:
+            return f"{found} at {path} is too old: it takes 7.2 or later"
+        return (lack := programs.remembered(path, "lacks", probe)) and f"{path} {lack}"
+    except (BuildError, OSError) as error:
+        return str(error)
 
 
 def version(program: Program) -> str:

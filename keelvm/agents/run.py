@@ -118,7 +118,9 @@ class Run:
         self.task, self.terminal, self.agent = task, terminal, spec.load(task.agent)
         given = task.options.get("secrets") or ()
         access.for_agent(self.agent, given, task.env)  # A missing key is named first.
-        require_extra("`keelvm agent`", "agent", ["cryptography", "h2", "json5", "rich", "tomli-w"])
+        require_extra(
+            "`keelvm agent`", "agent", ["cryptography", "h2", "pyjson5", "rich", "tomli-w"]
+        )
         self.plan = plan = Plan(task, self.agent, stack, has_terminal=bool(terminal))
         self.name, self.repository = plan.record.name, plan.repository
         kept = dict.fromkeys(plan.record.secrets)

@@ -79,13 +79,15 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 
 def _parse(source: Path, data: bytes) -> object:
+    import pyjson5  # Several agents allow comments. It is of an extra, which is checked for first.
+
     try:
         text = data.decode("utf-8-sig")
         if source.suffix == ".toml" or not text.strip():
             return tomllib.loads(text)
-        import json5  # Several agents allow comments. It is slow to import.
-
-        return json5.loads(text)
+        return pyjson5.loads(text)
+    except pyjson5.Json5Exception as error:  # Its other arguments have the values, so no str().
+        raise SandboxError(f"cannot read your settings in {source}: {error.message}") from None
     except (ValueError, RecursionError) as error:
         raise SandboxError(f"cannot read your settings in {source}: {error}") from None
 

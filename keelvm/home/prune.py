@@ -66,8 +66,8 @@ def _merge_layers(folder: folders.Folder) -> int:
 def _prune_cache() -> None:
     """Of each part, the one last used stays."""
     cache.drop_scratch()
-    for name in (containers.BLOBS, "downloads", "probes"):
-        shutil.rmtree(cache.folder() / name, ignore_errors=True)
+    cache.drop_downloads()
+    shutil.rmtree(cache.folder() / containers.BLOBS, ignore_errors=True)
     for name, entries in cache.entries().items():
         if name in _USERS_OWN:
             unused = [path for path in entries if not any(map(store.has, path.iterdir()))]

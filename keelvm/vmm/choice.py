@@ -7,7 +7,6 @@ from msgspec import structs
 
 from keelvm_build import accel, bundles, programs, qemu
 from keelvm_build.architectures import BY_NAME, HOST, Arch
-from keelvm_build.host import tools
 from keelvm_build.host.tools import Program
 from keelvm_build.qemu import series
 
@@ -70,6 +69,7 @@ def choose(vmm: str, asked: str, arch: Arch = HOST, saved_by: str | None = None)
     if problem and (asked == "kvm" or vmm == "firecracker"):
         raise SandboxError(f"KVM cannot be used: {problem}")
     if program and not problem:
+        programs.find("fallocate")
         return Choice("firecracker", qemu.version(Program(program)), "kvm", accel.host_cpu())
     if problem or asked == "tcg":
         return Choice("qemu", _qemu_version(arch, saved_by), "tcg")
@@ -88,7 +88,7 @@ def check_restorable(saved: Machine, vmm: str, asked: str, title: str) -> Machin
         asked = saved.accel
     try:
         here = choose(vmm, asked, BY_NAME[saved.arch], saved.version)
-    except (SandboxError, tools.BuildError) as error:
+    except SandboxError as error:  # A download that fails is no reason to give the memory up.
         raise cannot_restore(title, f"it needs {needed}, and {error}") from None
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # The supervisor raises the soft one.
     if here.vmm == "qemu" and limit < (files := files_needed(saved)):

@@ -34,7 +34,8 @@ RUNTIME = (
 def read_index(arch: Arch = HOST) -> "Index":
     from .index import Index  # Here, since most starts download nothing.
 
-    return Index(arch)
+    with cache.downloading():
+        return Index(arch)
 
 
 def fetch(packages: Iterable["Package"], into: Path) -> list[Path]:
@@ -42,8 +43,9 @@ def fetch(packages: Iterable["Package"], into: Path) -> list[Path]:
     from . import transfer
 
     wanted = {package.file_name: package.wanted for package in packages}
-    for name, path in zip(wanted, transfer.fetch(wanted.values(), "from Debian"), strict=True):
-        shutil.copyfile(path, into / name)
+    with cache.downloading():
+        for name, path in zip(wanted, transfer.fetch(wanted.values(), "from Debian"), strict=True):
+            shutil.copyfile(path, into / name)
     return [into / name for name in wanted]
 
 

@@ -7,6 +7,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -72,6 +73,10 @@ class Index:
                 for text in filter(None, lzma.decompress(path.read_bytes()).decode().split("\n\n")):
                     name = text[len("Package: ") : text.find("\n")]
                     self._versions.setdefault(name, []).append(Package(url, text))
+
+    @property
+    def has_security_fixes(self) -> bool:
+        return any(line.split()[2].endswith("-security") for line in self.lines)
 
     def get(self, wanted: str) -> Package:
         """By NAME or NAME=VERSION. A name that only one package provides stands for that."""
@@ -150,8 +155,7 @@ def _lists(source: Source, arch: Arch) -> list[tuple[str, str, Path]]:
             continue
         if _field(release, "NotAutomatic") == "yes":  # As backports, which apt takes only by name.
             return []
-        wanted = [_list_in(release, top, f"{c}/binary-{arch.name}") for c in source.components]
-        paths = transfer.fetch(wanted, "Debian's list of packages")
+        paths = [_list(release, top, f"{one}/binary-{arch.name}") for one in source.components]
         return [(url, *pair) for pair in zip(source.components, paths, strict=True)]
     if not source.is_optional:
         raise problem
@@ -163,11 +167,17 @@ def _lists(source: Source, arch: Arch) -> list[tuple[str, str, Path]]:
     return []
 
 
-def _list_in(release: str, top: str, folder: str) -> Wanted:
+def _list(release: str, top: str, folder: str) -> Path:
     name = f"{folder}/Packages.xz"
     if not (found := re.search(rf"(?m)^ ([0-9a-f]{{64}}) +(\d+) {re.escape(name)}$", release)):
         raise BuildError(f"{without_login(top)} has no {name}")
-    return Wanted(f"{top}/{name}", int(found[2]), found[1])
+    plain, title = Wanted(f"{top}/{name}", int(found[2]), found[1]), "Debian's list of packages"
+    # By its name, it may be newer by now than the release that we or a proxy have kept.
+    with suppress(Missing):
+        if _field(release, "Acquire-By-Hash") == "yes":
+            by_hash = plain._replace(url=f"{top}/{folder}/by-hash/SHA256/{plain.sha256}")
+            return transfer.fetch([by_hash], title)[0]
+    return transfer.fetch([plain], title)[0]
 
 
 def _release(top: str, suite: str) -> str:

@@ -35,7 +35,7 @@ def chosen() -> list[Source]:
 
 
 def without_login(url: str) -> str:
-    return re.sub(r"(?<=//)[^/]*@", "", url, count=1)
+    return re.sub(r"(?<=//)\S*@", "", url, count=1)
 
 
 def _debians_own() -> str:
@@ -50,13 +50,18 @@ def _read(path: str) -> str:
     try:
         return Path(path).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise BuildError(f"{VARIABLE} is no URL, and cannot be read as a file: {error}") from None
+        reason = getattr(error, "strerror", error)  # Without the value, which may have a password.
+        raise BuildError(f"{VARIABLE} is no URL, and cannot be read as a file: {reason}") from None
 
 
 def _parse(text: str) -> Iterator[Source]:
     """Both of apt's formats."""
     text = re.sub(r"(?m)^#.*\n?|[ \t]#.*|[ \t]+$", "", text)
-    line = r"(?m)^[ \t]*deb[ \t]+(?:\[.*?\][ \t]*)?(\S+)[ \t]+(\S+)[ \t]+(.+)"
+    line = r"(?m)^[ \t]*deb[ \t]+(?:\[.*?\][ \t]*)?([^\s[]+)[ \t]+(\S+)[ \t]+(.+)"
+    known = rf"{line}|deb-src .*|[\w-]+:.*|[ \t].*|"
+    if odd := next((one for one in text.split("\n") if not re.fullmatch(known, one)), None):
+        shown = without_login(odd)[:200]
+        raise BuildError(f"{VARIABLE} has a line that is not `deb URL SUITE COMPONENT`: {shown!r}")
     for url, suite, components in re.findall(line, text):
         yield Source((url.rstrip("/"),), suite, tuple(components.split()))
     for paragraph in text.split("\n\n"):

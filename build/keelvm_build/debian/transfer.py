@@ -10,7 +10,6 @@ import threading
 import time
 import urllib.request
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache as memoized
 from io import BufferedIOBase
@@ -27,8 +26,6 @@ from ..host.progress import Progress
 from ..host.tools import BuildError
 from .sources import without_login
 
-FOLDER = "downloads"  # In the cache.
-
 _KEPT = 24 * 3600  # Long enough for a second try, and for the parts that need the same package.
 _AT_ONCE = 8
 _TRIES = 4
@@ -37,7 +34,11 @@ _PAUSE = 0.5
 
 
 class Missing(BuildError):
-    """The server has no such file."""
+    """The server has no such file, or will not say."""
+
+
+class _Stopped(Exception):
+    """Another download has failed."""
 
 
 class Wanted(NamedTuple):
@@ -47,7 +48,7 @@ class Wanted(NamedTuple):
 
 
 def folder() -> Path:
-    (path := cache.folder() / FOLDER).mkdir(parents=True, exist_ok=True)
+    (path := cache.folder() / cache.DOWNLOADS).mkdir(parents=True, exist_ok=True)
     return path
 
 
@@ -66,20 +67,43 @@ def read(url: str, limit: int) -> bytes:
 
 
 def fetch(files: Iterable[Wanted], title: str) -> list[Path]:
-    """Each is checked. What has come before a failure is kept for the next call."""
-    wanted, stopping = list(files), threading.Event()
+    """Each is checked. What has come before a failure is kept for the next call.
+
+    The caller holds `cache.downloading` for as long as it reads them.
+    """
+    wanted, failures = list(files), list[BaseException]()
     for old in folder().iterdir():
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             if time.time() - old.stat().st_mtime > _KEPT:
                 old.unlink()
-    with (
-        Progress(f"downloading {title}", sum(one.size for one in wanted)) as progress,
-        ThreadPoolExecutor(_AT_ONCE) as threads,
-    ):
+    progress = Progress(f"downloading {title}", sum(one.size for one in wanted))
+    queue = iter(wanted)
+
+    def advance(count: int) -> None:
+        if failures:
+            raise _Stopped
+        progress.advance(count)
+
+    def work() -> None:
         try:
-            return list(threads.map(lambda one: _fetch(one, progress.advance, stopping), wanted))
-        finally:
-            stopping.set()
+            for one in queue:
+                _fetch(one, advance)
+        except Exception as error:
+            failures.append(error)
+
+    # An executor's threads would keep an interrupted program from exiting until all has come.
+    threads = [threading.Thread(target=work, daemon=True) for _ in wanted[:_AT_ONCE]]
+    with progress:
+        try:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        except BaseException as error:
+            failures.append(error)
+        if failures:
+            raise failures[0]
+    return [folder() / one.sha256 for one in wanted]
 
 
 def proxy_for(url: str) -> str | None:
@@ -103,7 +127,7 @@ def _apts_proxy(scheme: str, host: str | None, _config: str | None) -> str | Non
     return proxy if "://" in proxy else None  # Or it is DIRECT.
 
 
-def _fetch(wanted: Wanted, advance: Callable[[int], None], stopping: threading.Event) -> Path:
+def _fetch(wanted: Wanted, advance: Callable[[int], None]) -> None:
     path = folder() / wanted.sha256
     with locks.locked(path), open(path, "r+b", buffering=0) as file:
         os.utime(path)
@@ -112,7 +136,7 @@ def _fetch(wanted: Wanted, advance: Callable[[int], None], stopping: threading.E
             with _open(wanted.url, file.tell()) as (content, is_resumed):
                 if not is_resumed:
                     _restart(file, advance)
-                while (left := wanted.size - file.tell()) and not stopping.is_set():
+                while left := wanted.size - file.tell():
                     if not (piece := content.read1(min(left, 256 << 10))):
                         raise ConnectionError("the download was cut short")
                     _write(file, piece)
@@ -121,14 +145,11 @@ def _fetch(wanted: Wanted, advance: Callable[[int], None], stopping: threading.E
         # A second round only if the first rested on what was there, which a crash may have spoiled.
         for is_fresh in (not file.seek(0, os.SEEK_END), True):
             advance(file.tell())
-            if file.tell() < wanted.size and not stopping.is_set():
+            if file.tell() < wanted.size:
                 _with_retries(wanted.url, attempt, file.tell)
             file.seek(0)
-            if (
-                stopping.is_set()
-                or hashlib.file_digest(file, "sha256").hexdigest() == wanted.sha256
-            ):
-                return path
+            if hashlib.file_digest(file, "sha256").hexdigest() == wanted.sha256:
+                return
             _restart(file, advance)
             if is_fresh:
                 break
@@ -157,7 +178,7 @@ def _with_retries(url: str, attempt: Callable[[], None], done: Callable[[], int]
             return attempt()
         except (OSError, urllib3.exceptions.HTTPError) as error:
             failures = failures + 1 if done() <= before else 0
-            if failures == _TRIES or isinstance(error, PermissionError):
+            if failures == _TRIES:
                 by = f" by the proxy {without_login(proxy)}" if (proxy := proxy_for(url)) else ""
                 raise BuildError(f"cannot download {without_login(url)}{by}: {error}") from None
         time.sleep(_PAUSE * failures)
@@ -181,14 +202,14 @@ def _open(url: str, offset: int) -> Iterator[tuple[BufferedIOBase, bool]]:
     )
     try:
         if (status := response.status) not in (200, 206):
-            kind = {404: Missing, 410: Missing, 429: ConnectionError}.get(status)
-            kind = kind or (ConnectionError if status >= 500 else PermissionError)
+            kind = ConnectionError if status >= 500 or status == 429 else Missing
             raise kind(f"the answer for {without_login(url)} is HTTP {status}")
         yield cast(BufferedIOBase, response), status == 206
         if response.length_remaining == 0:
             response.drain_conn()  # This gives its connection back.
     finally:
         response.close()
+        response.release_conn()
 
 
 @memoized
@@ -196,6 +217,7 @@ def _pool(proxy: str | None) -> urllib3.PoolManager:
     """Connections are kept, since an image has hundreds of small packages."""
     (tls := ssl.create_default_context()).load_verify_locations(certifi.where())
     options: dict[str, Any] = {"maxsize": _AT_ONCE, "timeout": _TIMEOUT, "ssl_context": tls}
+    options["block"] = True  # Two parts may download at once.
     if not proxy:
         return urllib3.PoolManager(**options)
     proxy = proxy if "://" in proxy else f"http://{proxy}"

@@ -73,9 +73,7 @@ def bootstrap(
         (folder := root / INPUTS.lstrip("/")).mkdir()
         for file in inputs.iterdir():
             file.rename(folder / file.name)
-        # A proxy on the host's loopback has another address behind NAT.
-        loopback = r"(?<=[/@])(localhost|127\.0\.0\.1)\b"
-        variables = [f"{name}={re.sub(loopback, '10.0.2.2', url)}" for name, url in env.items()]
+        variables = [f"{name}={behind_nat(url)}" for name, url in env.items()]
         line = shlex.join(["env", *variables, "mmdebstrap", "--mode=root", "--verbose", *words])
         (root / "install").write_text(_INSTALL.format(command=line))
         _make_initramfs(work, root / "usr/bin/busybox", booted.modules)
@@ -90,6 +88,11 @@ def bootstrap(
         cache.log.warning("installing Debian's packages in %s", kind)
         size = _watch(command, work, count)
     os.truncate(tar, min(size, _DISK_SIZE))
+
+
+def behind_nat(text: str) -> str:
+    """A URL on the host's loopback, as the guest reaches it."""
+    return re.sub(r"(?<=[/@])(localhost|127\.0\.0\.1)\b", "10.0.2.2", text)
 
 
 def _watch(command: Sequence[str], work: Path, count: int) -> int:
@@ -108,7 +111,7 @@ def _watch(command: Sequence[str], work: Path, count: int) -> int:
                 elif not line.startswith(("I: ", "Get:", "Selecting ", "Preparing ")):
                     lines.append(line.strip()[:300])
                 if time.monotonic() >= due:
-                    due, share = time.monotonic() + _SAY_EVERY, min(100, 50 * len(steps) // count)
+                    due, share = time.monotonic() + _SAY_EVERY, min(99, 50 * len(steps) // count)
                     cache.log.warning("installing %d packages: %d%%", count, share)
         finally:
             process.kill()

@@ -5,7 +5,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -18,6 +18,7 @@ _TIMEOUT = 60  # It may ask the user to unlock a keyring.
 
 
 class _Settings(msgspec.Struct):
+    auths: dict[str, object] = {}
     credsStore: str = ""
     credHelpers: dict[str, str] = {}
 
@@ -39,8 +40,21 @@ def options(reference: str, prefix: str) -> Iterator[list[str]]:
     if login.Username == "<token>":
         entry = {"auth": base64.b64encode(b"<token>:").decode(), "identitytoken": login.Secret}
     with tempfile.TemporaryFile(buffering=0) as file:
-        file.write(msgspec.json.encode({"auths": {registry: entry}}))
+        file.write(msgspec.json.encode({"auths": {registry: entry, **_skopeos_own()}}))
         yield [f"--{prefix}authfile=/proc/{os.getpid()}/fd/{file.fileno()}"]
+
+
+def _skopeos_own() -> dict[str, object]:
+    """What `skopeo login` has stored, which it no longer reads once it is given a file."""
+    running = os.environ.get("XDG_RUNTIME_DIR")
+    places = [f"{running}/containers" if running else f"/run/containers/{os.getuid()}"]
+    places.insert(0, f"{os.environ.get('XDG_CONFIG_HOME') or '~/.config'}/containers")
+    found: dict[str, object] = {}
+    for place in places:
+        with suppress(OSError, ValueError):
+            data = Path(place, "auth.json").expanduser().read_bytes()
+            found |= msgspec.json.decode(data, type=_Settings).auths
+    return found
 
 
 def _stored(registry: str) -> _Login | None:

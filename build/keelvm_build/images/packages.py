@@ -131,7 +131,8 @@ def _hooks(index: "Index", base: Base, script: bytes | None, inputs: Path, place
 
     hooks = []
     if script:
-        hooks += [sources("first.list", index.lines), upload("setup", script, "/keelvm-setup")]
+        lines = [*map(guest_build.behind_nat if place == guest_build.INPUTS else str, index.lines)]
+        hooks += [sources("first.list", lines), upload("setup", script, "/keelvm-setup")]
         hooks.append(_RUN_SCRIPT)
     hooks.append(sources("last.list", [*map(without_login, index.lines)]))
     own = [f"--customize-hook={hook}" for hook in hooks]
@@ -139,11 +140,14 @@ def _hooks(index: "Index", base: Base, script: bytes | None, inputs: Path, place
 
 
 def _proxy_variables(index: "Index") -> dict[str, str]:
-    """For apt in a set-up script."""
+    """For a set-up script."""
+    from urllib.request import getproxies  # Both are slow to import.
+
     from ..debian.transfer import proxy_for
 
+    found = {f"{kind}_proxy": url for kind, url in getproxies().items()}
     proxy = proxy_for(url := index.lines[0].split()[1])
-    return {f"{url.partition(':')[0]}_proxy": proxy} if proxy else {}
+    return found | ({f"{url.partition(':')[0]}_proxy": proxy} if proxy else {})
 
 
 def _read_script(path: Path) -> bytes:

@@ -1,4 +1,4 @@
-"""This machine as a host."""
+"""One sandbox on this machine."""
 
 import builtins
 import os
@@ -14,69 +14,23 @@ from keelvm_build.host.files import atomic_write
 from vsock_rpc import AsyncGuest, internal
 from vsock_rpc.internal import Address, helper_tasks, in_thread, uninterrupted
 
-from .. import linux
-from ..config import mounts, secrets
-from ..config.generated import VmOptions
-from ..config.rules import Rule, require_gateway
-from ..config.secrets import News
-from ..egress import log as egress_log
-from ..egress.approvals import EgressRequest
-from ..egress.log import EgressRecord
-from ..errors import AlreadyRunning, NoSuchSandbox, NotRunning, SandboxError
-from ..home import folders, listing, snapshots
-from ..home.folders import Folder
-from ..home.listing import SandboxInfo, SnapshotInfo
-from ..home.records import Lease
-from ..start.request import Request
-from ..supervisor import client, protocol
-from ..tasks import threaded
-from .base import Handle, Host, Start, explained
-
-
-class LocalHost(Host):
-    async def start(self, request: Start, saved: Path | None = None) -> "LocalHandle":
-        """`saved` is a saved machine to copy that is no snapshot by name."""
-        with explained():
-            handle = await _start_or_join(request, saved)
-        handle.secrets, handle.policy = request.secrets, request.policy
-        handle.has_docker = bool((config := handle.folder.config()) and config.docker)
-        return handle
-
-    async def connect(self, name: str, *, stopped_ok: bool) -> "LocalHandle":
-        folder = Folder.existing(name)
-        if not folder.is_throwaway:  # The sweep could take that very one.
-            await in_thread(folders.sweep)
-        if not (stopped_ok or await client.wait_until_ready(folder) or _can_wake(folder)):
-            raise folder.not_running()
-        return LocalHandle(folder)
-
-    async def list(self, labels: Mapping[str, str | None]) -> builtins.list[SandboxInfo]:
-        return await in_thread(partial(listing.all_sandboxes, labels))
-
-    async def list_snapshots(self) -> builtins.list[SnapshotInfo]:
-        return await in_thread(listing.all_snapshots)
-
-    async def has_snapshot(self, name: str) -> bool:
-        with suppress(SandboxError):  # It is no name.
-            return snapshots.path_of(name).exists()
-        return False
-
-    async def remove_snapshot(self, name: str) -> None:
-        await in_thread(partial(snapshots.remove, snapshots.existing(name)))
-
-    async def export_snapshot(self, name: str, path: Path) -> None:
-        from ..home import archives  # Here, to keep `tarfile` out of a mere join.
-
-        with explained():
-            await in_thread(partial(archives.export, name, path))
-
-    async def import_snapshot(self, path: Path, name: str | None, *, trust: bool) -> str:
-        from ..home import archives
-
-        return await in_thread(partial(archives.add, path, name, trust=trust))
-
-    async def renew(self, names: Sequence[str]) -> builtins.list[str]:
-        return await in_thread(lambda: [n for n in names if not Folder.named(n).renew_lease()])
+from ... import linux
+from ...config import mounts, secrets
+from ...config.generated import VmOptions
+from ...config.rules import Rule, require_gateway
+from ...config.secrets import News
+from ...egress import log as egress_log
+from ...egress.approvals import EgressRequest
+from ...egress.log import EgressRecord
+from ...errors import AlreadyRunning, NotRunning, SandboxError
+from ...home import listing, snapshots
+from ...home.folders import Folder
+from ...home.listing import SandboxInfo
+from ...home.records import Lease
+from ...start.request import Request
+from ...supervisor import client, protocol
+from ...tasks import threaded
+from ..base import Handle, explained
 
 
 class LocalHandle(Handle):
@@ -127,7 +81,7 @@ class LocalHandle(Handle):
             return False
         if await client.wait_until_ready(folder):
             return True
-        if not _can_wake(folder, is_owner=bool(self.run)):
+        if not can_wake(folder, is_owner=bool(self.run)):
             return folder.in_use()  # Another call has begun to wake it.
         await self.resume(cold=False)
         return True
@@ -159,7 +113,7 @@ class LocalHandle(Handle):
                     lease=leases.get(folder.name),
                     policy=self.policy,
                 )
-                supervisor = await _start(folder, request)
+                supervisor = await start_in(folder, request)
                 copies.append(LocalHandle(folder, supervisor))
                 copies[-1].secrets = self.secrets
 
@@ -192,7 +146,7 @@ class LocalHandle(Handle):
         if makes_way:
             await self.pause()
         await _import_start()
-        from ..start.handover import Restore
+        from ...start.handover import Restore
 
         restore = Restore(folder, self.secrets, self.policy)
         try:
@@ -225,7 +179,7 @@ class LocalHandle(Handle):
             if is_anothers or not (folder.paused.exists() or folder.in_use()):
                 raise NotRunning(f"sandbox {self.name!r} is not paused")
             with explained(), suppress(AlreadyRunning):
-                await _start(folder, request)
+                await start_in(folder, request)
                 self.run = self.run and (folder.origin() or self.run)
 
     async def extend(self, lifetime: float | None, idle_timeout: float | None) -> None:
@@ -304,7 +258,7 @@ class LocalHandle(Handle):
                 if not await client.wait_until_ready(folder):
                     if folder.paused.exists() or not folder.config():
                         raise folder.not_running()
-                    booted = await _start(folder, Request({}, purpose="bare"))
+                    booted = await start_in(folder, Request({}, purpose="bare"))
                 try:
                     async with AsyncGuest(self.address) as guest:
                         self.prepare_client(guest)
@@ -338,7 +292,7 @@ class LocalHandle(Handle):
         await (client.remove(self.folder) if force else in_thread(self.folder.remove))
 
     async def assign(self, name: str | None, given: VmOptions) -> Handle:
-        from ..start.handover import assign
+        from ...start.handover import assign
 
         with explained():
             folder = await assign(self.folder, name, given, self.secrets, self.policy)
@@ -365,44 +319,20 @@ class LocalHandle(Handle):
 
     async def _resume_to_stop(self) -> None:
         with explained():
-            await _start(self.folder, Request({}, resume_only=True, purpose="stop"))
+            await start_in(self.folder, Request({}, resume_only=True, purpose="stop"))
 
     def _discard_memory(self) -> None:
         with self.folder.locked(), suppress(FileNotFoundError):
             snapshots.remove(self.folder.paused)
 
 
-async def _start_or_join(start: Start, saved: Path | None) -> LocalHandle:
-    snapshot = start.options.get("snapshot")
-    source = saved if snapshot is None else snapshots.existing(snapshot)
-    request = Request(
-        start.options,
-        source,
-        start.exist_ok,
-        secrets=start.secrets,
-        on_hold=start.on_hold,
-        lease=start.lease,
-        policy=start.policy,
-    )
-    while True:
-        try:
-            folder = Folder.named(start.name)
-            return LocalHandle(folder, await _start(folder, request))
-        except AlreadyRunning:
-            if not start.exist_ok:
-                raise
-        with suppress(NoSuchSandbox):
-            if await client.wait_until_ready(folder := Folder.existing(folder.name)):
-                return LocalHandle(folder)
-
-
-def _can_wake(folder: Folder, *, is_owner: bool = False) -> bool:
+def can_wake(folder: Folder, *, is_owner: bool = False) -> bool:
     return (is_owner or not folder.is_throwaway) and bool(folder.waking())
 
 
-async def _start(folder: Folder, request: Request) -> int:
+async def start_in(folder: Folder, request: Request) -> int:
     await _import_start()
-    from ..start.run import start
+    from ...start.run import start
 
     return await start(folder, request)
 

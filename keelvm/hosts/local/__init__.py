@@ -1,0 +1,6 @@
+"""This machine as a host."""
+
+from .handle import LocalHandle
+from .host import LocalHost
+
+__all__ = ["LocalHandle", "LocalHost"]
