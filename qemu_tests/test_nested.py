@@ -16,6 +16,7 @@ from keelvm import Sandbox
 from keelvm.vmm import firecracker
 from keelvm_build import accel, debian, initramfs, runtime
 from keelvm_build.architectures import HOST
+from keelvm_build.images import bases, making
 from keelvm_build.kernels import kernel
 from qemu_tests import manual, suite
 from qemu_tests.support import busybox_image_file, debian_image_file, kernel_modules, make_harness
@@ -30,6 +31,7 @@ def make_suite(folder, which, embedded):
     """This checkout, and each built part that it will look for in the cache."""
     ours = kernel.find(which)
     parts = [ours.file, busybox_image_file(), *debian.files("libc6")]
+    parts += [making.base_image(bases.MINIMAL)]
     parts += [initramfs.initramfs(ours.modules), runtime.toolkit() / "usr"]
     suite.fill(source := folder / "suite.source", HOST, [*parts, runtime.folder()])
     shutil.copytree(embedded, source / "embedded")
@@ -72,6 +74,8 @@ def outer(tmp_path_factory, which, embedded):
     options = {"image": image, "harnesses": [disk], "memory": "4G", "privileged": True}
     with Sandbox.start(accel="tcg", **options) as box:
         box.run("for module in /suite/*.ko; do insmod $module; done; ls /dev/kvm", check=True)
+        script = "#!/usr/bin/python3\nfrom keelvm.cli import main\nmain()\n"
+        box.files.write("/usr/bin/keelvm", script, mode=0o755)
         env = {
             **suite.ENV,
             "KEELVM_FIRECRACKER": "/suite/firecracker" if firecracker.program() else "",
