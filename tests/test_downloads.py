@@ -250,7 +250,14 @@ def test_a_proxy_is_used_and_no_password_is_shown(archive, tmp_path, monkeypatch
 def test_a_choice_is_settled_by_what_is_needed_anyway(archive):
     app = "Depends: heavy | light (>= 1), mailer, libx:any\nPre-Depends: base\n"
     packages = {"app=1": app, "heavy=1": "", "light=1": "", "libx=1": "Depends: light, app\n"}
-    archive.publish(packages | {"base=1": "", "post=1": "Provides: other, mailer (= 2)\n"})
+    archive.publish(
+        packages
+        | {
+            "base=1": "",
+            "odd=1": "Provides: mailer\n",
+            "post=1": "Priority: required\nProvides: other, mailer (= 2)\n",
+        }
+    )
     found = debian.read_index()
     assert sorted(one.name for one in found.closure(["app"])) == [
         "app",

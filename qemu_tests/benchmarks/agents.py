@@ -44,7 +44,7 @@ def repository(folder, files, size):
 def agent(report, scratch):
     """Codex's disk, rules and settings. In place of its program, a shell notes the time."""
     version = installed("codex", scratch).partition("@")[2]
-    text = spec.every()["codex"].read_text().replace("= '''codex", "= '''date +%s.%N; :")
+    text = spec.every()["codex"].read_text().replace("= '''printf", "= '''exec date +%s.%N;")
     (file := scratch / "clock.toml").write_text(text)
     app = repository(scratch / "app", 1000, 4000)
     env = os.environ | {"OPENAI_API_KEY": KEY, "KEELVM_IMAGE": "default", "HOME": str(scratch)}

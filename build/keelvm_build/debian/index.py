@@ -27,6 +27,11 @@ KEYS = Path(__file__).with_name("keys.asc")
 
 _FRESH = 600  # Seconds for which the parts of one first run share a list.
 _MAX_RELEASE = 8 << 20
+_RANKS = {
+    "required": 0,
+    "important": 1,
+    "standard": 2,
+}  # Of several providers, apt takes the first.
 _NAME = r"[a-z0-9][a-z0-9+.-]*"
 
 _lock = threading.Lock()
@@ -120,7 +125,8 @@ class Index:
 
     def _providers(self, name: str) -> list[Package]:
         every = (one for found in self._versions.values() for one in found)
-        return [one for one in every if name in one.text and name in one.provides()]
+        found = (one for one in every if name in one.text and name in one.provides())
+        return sorted(found, key=lambda one: _RANKS.get(one.field("Priority"), len(_RANKS)))
 
 
 def is_older(one: str, other: str) -> bool:
