@@ -196,7 +196,7 @@ class Run:
     async def _boot_when_room(self, worker: Worker) -> AsyncSandbox:
         """Only a server knows how many it takes."""
         while True:
-            busy = [other for other in self.workers if other is not worker and not other.ended]
+            busy = [other for other in self.workers if other is not worker and other.is_busy]
             try:
                 return await self.boot(worker)
             except SandboxError as error:
@@ -204,7 +204,7 @@ class Run:
                 if _IS_FULL not in str(error) or not busy:
                     raise
             worker.enter("waiting")
-            while not any(o.ended or o.state == "waiting" for o in busy):  # noqa: ASYNC110
+            while all(other.is_busy for other in busy):  # noqa: ASYNC110
                 await anyio.sleep(0.5)
 
     def _capacity(self, wanted: int) -> int:

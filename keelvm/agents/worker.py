@@ -43,6 +43,10 @@ class Worker:
         self.box: AsyncSandbox | None = None
         self._spec, self._report = spec, report
 
+    @property
+    def is_busy(self) -> bool:
+        return self.state not in ("waiting", "done", "failed")
+
     def enter(self, state: str) -> None:
         self.state, self.began = state, self.began or time.monotonic()
         self.ended = time.monotonic() if state in ("done", "failed") else None
@@ -66,13 +70,11 @@ class Worker:
                 return None
         if record.stage == "working":
             with suppress(NoSuchJob):
-                if (
-                    await (job := await box.attach(self._job, max_output=0)).info()
-                ).outcome is None:
-                    if prompt:
-                        raise AlreadyRunning(
-                            f"{self.name} is still at work: join it with no prompt"
-                        )
+                job = await box.attach(self._job, max_output=0)
+                is_running = (await job.info()).outcome is None
+                if is_running and prompt:
+                    raise AlreadyRunning(f"{self.name} is still at work: join it with no prompt")
+                if is_running:
                     return job
             if record.prompt:
                 await self._transcript().catch_up(box)

@@ -18,6 +18,7 @@ MAX_OUTPUT = 512 << 20
 
 _SETTINGS = ["core.hooksPath=/dev/null", "core.fsmonitor=false", "core.splitIndex=false"]
 _SETTINGS += ["core.quotePath=false", "core.safecrlf=false"]
+_SETTINGS += ["core.fsync=pack,pack-metadata,reference"]  # A sandbox goes once its branch is made.
 # Git sets these for a hook or an alias, and they would lead to another repository.
 _LOCATING = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_PREFIX"}
 _LOCATING |= {"GIT_COMMON_DIR", "GIT_NAMESPACE"}

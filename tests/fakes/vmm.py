@@ -19,7 +19,7 @@ import anyio
 
 from keelvm.vmm import layers
 from keelvm.vmm.machine import MEMORY, SOCKET, STATE, Vmm, VmmRefused
-from keelvm_build.host.tools import tied_to_parent
+from keelvm_build.programs import tied_to_parent
 from tests.fakes import steps
 from vsock_rpc.wire import frames
 from vsock_rpc.wire.errors import os_error, to_failure

@@ -16,17 +16,22 @@ File = str | os.PathLike[str]
 def copy(source: File, target: File, *, dig: bool = False) -> None:
     """A reflink where the filesystem has them. Holes stay, and with `dig` zeros become holes."""
     with open(source, "rb", buffering=0) as reader, open(target, "wb", buffering=0) as writer:
-        old, new = reader.fileno(), writer.fileno()
-        if not dig and reflink(old, new):
-            return
-        os.ftruncate(new, os.fstat(old).st_size)
-        for start, end in _extents(old):
-            for first, last in _without_zeros(old, start, end) if dig else [(start, end)]:
-                at = os.lseek(new, first, os.SEEK_SET)
-                while at < last:
-                    if not (sent := os.sendfile(new, old, at, last - at)):
-                        raise OSError(errno.EIO, "it shrank while it was copied", source)
-                    at += sent
+        try:
+            if dig or not reflink(reader.fileno(), writer.fileno()):
+                _copy(reader.fileno(), writer.fileno(), dig=dig)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.fspath(target)) from None
+
+
+def _copy(old: int, new: int, *, dig: bool) -> None:
+    os.ftruncate(new, os.fstat(old).st_size)
+    for start, end in _extents(old):
+        for first, last in _without_zeros(old, start, end) if dig else [(start, end)]:
+            at = os.lseek(new, first, os.SEEK_SET)
+            while at < last:
+                if not (sent := os.sendfile(new, old, at, last - at)):
+                    raise OSError(errno.EIO, "its source shrank while it was copied")
+                at += sent
 
 
 def reflink(source: int, target: int) -> bool:
