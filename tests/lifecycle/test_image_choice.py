@@ -64,12 +64,13 @@ def test_a_sandbox_whose_record_has_no_name_is_compared_by_content(built):
     assert not (built / "default").exists()
 
 
-def test_a_file_takes_the_name_only_when_the_name_is_given():
+def test_a_file_cannot_pose_as_a_built_in_image():
     Path("default").write_text("a site of nginx's")
     Path("minimal").mkdir()
     assert (image_of("a"), image_of("b", image="minimal")) == ("default", "minimal")
+    assert image_of("c", image="default") == "default"
     with pytest.raises(SandboxError, match="default is not a squashfs"):
-        image_of(image="default")
+        image_of(image="./default")
 
 
 def test_a_config_file_takes_the_name_or_a_file_beside_it(tmp_path):
@@ -81,6 +82,8 @@ def test_a_config_file_takes_the_name_or_a_file_beside_it(tmp_path):
     assert file.read(config) == {"image": "minimal"}
     beside.rmdir()
     beside.touch()
+    assert file.read(config) == {"image": "minimal"}
+    config.write_text('image = "./minimal"')
     assert file.read(config) == {"image": beside}
 
 

@@ -113,7 +113,7 @@ def test_help_has_each_command_in_one_section():
     listed = re.findall(r"^  (\S+)", "\n".join(sections), re.MULTILINE)
     with click.Context(cli) as ctx:
         shown = [name for name in cli.list_commands(ctx) if not cli.get_command(ctx, name).hidden]
-    assert (len(sections), sorted(listed)) == (5, shown)
+    assert (len(sections), sorted(listed)) == (6, shown)
 
 
 def test_bash_completes_commands_and_names(three):
