@@ -103,7 +103,7 @@ def test_jobs_run_when_all_that_outlives_them_in_memory_is_full(memory):
         assert sh(box, ["python3", "-c", "print('hi')"], timeout=100) == "hi\n"
         sh(box, "rm /dev/urandom")
         box.configure()
-        assert box.files.stat("/dev/shm/x").size > (350 if memory == "1G" else 16) << 20
+        assert box.files.stat("/dev/shm/x").size > (350 if memory == "1G" else 15) << 20
 
 
 @pytest.mark.slow

@@ -138,7 +138,7 @@ def test_a_failed_snapshot_leaves_the_source_running_and_no_trace(box, monkeypat
 
     monkeypatch.setattr(snapshots, "draft", obstructed)
     # A newer QEMU first truncates the file, which a device refuses.
-    with pytest.raises(SandboxError, match=r"(?s)could not be saved.*(No space|memory)"):
+    with pytest.raises(SandboxError, match=r"(?s)could not be saved.*(No space|truncate|memory)"):
         box.snapshot("never")
     monkeypatch.undo()
     assert Sandbox.list_snapshots() == before
