@@ -51,3 +51,11 @@ def test_each_limit_ends_in_a_clean_shutdown_and_none_is_shortened(busybox_image
         assert box.files.read("/beats") == b"\n" * 8  # The service kept it awake past the timeout.
         assert describe("timed").ends_at is None
         box.remove()
+
+
+@pytest.mark.slow
+def test_waiting_for_a_service_that_is_slower_than_the_idle_timeout_is_use(tmp_path):
+    manifest = 'command = "sleep 12; touch /run/up; exec sleep 999"\nready = { file = "/run/up" }'
+    disk = make_harness(tmp_path, "slow", "/opt/slow", manifest=manifest)
+    with Sandbox.start(harnesses=[disk], idle_timeout=8, wait=True) as box:
+        assert box.files.exists("/run/up")

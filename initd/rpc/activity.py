@@ -8,7 +8,6 @@ import trio
 
 from vsock_rpc.wire.base import Call
 from vsock_rpc.wire.files import Watch
-from vsock_rpc.wire.harnesses import ListServices
 from vsock_rpc.wire.jobs import Output, Stdin
 from vsock_rpc.wire.system import Idle, Ping
 from vsock_rpc.wire.tunnels import Accept, Connect, Refusals
@@ -19,7 +18,7 @@ AWAKE = "/run/keelvm/awake"  # A service that touches this counts as in use.
 _LEAST_PAUSE = 0.1
 # Calls that can stay open with nothing happening. This is not `Call.waits`: a followed start is
 # activity throughout, and a reader who stalls is none, whether it follows the output or not.
-_PASSIVE = (Output, Stdin, Accept, Connect, Watch, ListServices)
+_PASSIVE = (Output, Stdin, Accept, Connect, Watch)
 
 
 def make_awake_file() -> None:
