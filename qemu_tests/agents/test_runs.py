@@ -133,6 +133,14 @@ def test_attempts_outlast_a_closed_terminal(app):
 
 
 @pytest.mark.slow
+def test_the_work_is_taken_though_no_one_reads_the_messages(app):
+    with started("echo talking; touch work", "--branch", "unheard") as process:
+        read_until(process.stderr.fileno(), b"cut off")
+        process.stderr.close()
+    assert branches(app) == ["main", "unheard"]
+
+
+@pytest.mark.slow
 def test_after_ctrl_c_a_check_is_run_again_and_attempts_that_waited_begin(app):
     memory = str((linux.free_memory() * 2 // 3) >> 20 << 20)  # So one runs at a time.
     check = "touch report; [ -e ~/hold ] && rm ~/hold && sync && sleep 999; true"

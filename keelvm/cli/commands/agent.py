@@ -5,7 +5,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -68,7 +68,7 @@ def agent(setup_allow: Sequence[str], env: Sequence[str], as_json: bool, **given
     size = terminal.size() if os.isatty(0) and os.isatty(1) else None
 
     def report(worker: Worker, text: str | None) -> None:
-        with suppress(OSError):  # The terminal has gone, and SIGHUP is on its way.
+        with _unless_no_one_reads():
             if len(run.workers) == 1:
                 attempts.tell(worker, text)
             elif not os.isatty(2):
@@ -76,7 +76,7 @@ def agent(setup_allow: Sequence[str], env: Sequence[str], as_json: bool, **given
 
     with runs.opened(task, terminal=size, report=report) as run:
         again = f"keelvm agent {shlex.quote(os.fspath(task.agent))} --name"
-        run.prepare(lambda data: write(2, printable_lines(data.decode(errors="replace")).encode()))
+        run.prepare(_show_set_up)
         try:
             results = _attend(run, again)
         except BaseException as error:
@@ -100,6 +100,16 @@ def agent(setup_allow: Sequence[str], env: Sequence[str], as_json: bool, **given
         return 125
     good = (r.exit_code == 0 and r.check_passed is not False and not r.problem for r in results)
     return int(not any(good))
+
+
+def _unless_no_one_reads() -> AbstractContextManager[None]:
+    """The run goes on then. `write` would exit, which in the event loop's thread ends that loop."""
+    return suppress(OSError, SystemExit)
+
+
+def _show_set_up(data: bytes) -> None:
+    with _unless_no_one_reads():
+        write(2, printable_lines(data.decode(errors="replace")).encode())
 
 
 def _leave_running(run: Run) -> None:
