@@ -7,7 +7,8 @@ IS_ARM := $(filter aarch64,$(shell uname -m))
 # With mmdebstrap and uidmap, it builds an image with no VM.
 APT_TESTS := bc bison chromium curl e2fsprogs flex gcc git gpg gpg-agent iproute2 libarchive-tools \
              libc6-dev libelf-dev mmdebstrap openssh-client python3-venv qemu-system-arm \
-             qemu-system-x86 qemu-user qemu-utils rsync skopeo squashfs-tools strace uidmap umoci zstd
+             patchelf qemu-system-x86 qemu-user qemu-utils rsync skopeo squashfs-tools \
+             squashfs-tools-ng strace uidmap umoci zstd
 # Debian's npm would replace a Node from elsewhere.
 APT_TESTS += $(if $(shell command -v npm),,npm)
 # Each has an environment of its own, since they are heavy and may conflict.
