@@ -52,7 +52,7 @@ def image_with_tools():
         with ExitStack() as resources:
             root = resources.enter_context(cache.scratch()) / "root"
             debian.extract(debian.read_index(ARM64).closure(TOOLS.split()), root)
-            archives.add_squashfs(tree := Tree(), base, resources)
+            archives.add_tar(tree := Tree(), archives.open_squashfs(base, resources))
             archives.add_folder(tree, root / "usr", "/usr")
             archives.add_folder(tree, root / "etc/containers", "/etc/containers")
             with disks.squashing(into / "image.sqfs") as pipe:

@@ -4,10 +4,12 @@ import io
 import socket
 import subprocess
 import tarfile
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
-from keelvm_build import cache, debian
+from keelvm_build import cache, debian, store
 from keelvm_build.architectures import ALL, HOST
+from keelvm_build.images import archives, layers, stacking
+from keelvm_build.images.settings import Settings
 from tests.support import eventually
 
 [FOREIGN] = [arch for arch in ALL if arch.is_foreign]
@@ -61,6 +63,25 @@ def oci_layout(folder, layers, *settings):
 def unpack_packages(into, *names, arch=HOST):
     debian.unpack(list(debian.download(f"{names[0]}_package", names, arch).iterdir()), into)
     return into
+
+
+def one_file(digest):
+    """A layered image of the store, as its guest sees it."""
+    return store.path(stacking.joined(digest))
+
+
+def make_layers(folder, stack):
+    """Into the store. Returns their digests."""
+    digests = []
+    for entries in stack:
+        with ExitStack() as resources:
+            tar = archives.open_tar(write_tar(folder / "layer", entries), "layer", resources)
+            digests.append(layers.add(archives.Archive(tar), "layer"))
+    return digests
+
+
+def make_layered(folder, stack, **settings):
+    return stacking.make_image(make_layers(folder, stack), Settings(**settings), HOST, "image")
 
 
 def registry_program():

@@ -10,13 +10,13 @@ import pytest
 
 from keelvm import SandboxError, build_image
 from keelvm.dockerfile import context, references
-from keelvm.home import images, prune, store
+from keelvm.home import images, prune
 from keelvm.start import entrypoint
 from keelvm.start.resolve import resolve
-from keelvm_build import disks
+from keelvm_build import disks, store
 from keelvm_build.architectures import ARM64
 from keelvm_build.images import making
-from keelvm_build.images.containers import Check, Settings
+from keelvm_build.images.settings import Check, Settings
 from tests.support import keelvm
 
 MANY = """# syntax=example/frontend

@@ -12,7 +12,7 @@ from keelvm_build import ext4, programs, rootfs
 from keelvm_build.architectures import HOST
 from keelvm_build.host import tools
 from keelvm_build.host.tools import BuildError
-from keelvm_build.images import containers, making
+from keelvm_build.images import making, pulling, references
 from keelvm_build.images.making import Recipe
 from keelvm_build.kernels import kernel
 from tests import images
@@ -63,8 +63,12 @@ def build(source, tmp_path, **recipe):
     return tmp_path / "image"
 
 
-@pytest.mark.parametrize("form", ["docker-archive", "oci-archive", "layout", "gzip", "zstd-layers"])
-def test_a_container_image_is_flattened(tmp_path, form):
+@pytest.mark.parametrize(
+    "form",
+    ["docker-archive", "oci-archive", "layout", "gzip", "zstd-layers", "pulled", "from-layers"],
+)
+def test_a_container_images_layers_are_applied(tmp_path, monkeypatch, form):
+    monkeypatch.setenv("KEELVM_HOME", str(tmp_path / "home"))
     source, saved = oci_layout(tmp_path, LAYERS, *SETTINGS), tmp_path / "saved"
     if form == "layout":
         saved = tmp_path / "layout"
@@ -72,12 +76,18 @@ def test_a_container_image_is_flattened(tmp_path, form):
         tool("skopeo", "copy", source, f"dir:{tmp_path}/plain", "--dest-decompress")
         options = ["--dest-compress-format=zstd", f"dir:{tmp_path}/plain"]
         tool("skopeo", "copy", *options, f"oci-archive:{saved}")
-    else:
+    elif form not in ("pulled", "from-layers"):
         tool("skopeo", "copy", source, f"{form.replace('gzip', 'docker-archive')}:{saved}")
     if form == "gzip":
         tool("gzip", saved)
         saved = saved.with_suffix(".gz")
-    image = build(saved.rename(tmp_path / "an image: saved"), tmp_path)
+    if form in ("pulled", "from-layers"):
+        with images.registry(images.registry_program(), tmp_path) as host:
+            images.push(source, reference := f"{host}/app")
+            image = images.one_file(pulling.image(reference, None, HOST))
+        image = image if form == "pulled" else build(reference, tmp_path, pull="never")
+    else:
+        image = build(saved.rename(tmp_path / "an image: saved"), tmp_path)
     found = listing(image)
     assert sorted(found) == [
         ".keelvm",
@@ -105,7 +115,7 @@ def test_a_container_image_is_flattened(tmp_path, form):
 
 def test_a_reference_is_cached_by_digest_and_follows_its_tag(tmp_path, monkeypatch):
     program = images.registry_program()
-    monkeypatch.setenv("KEELVM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("KEELVM_HOME", str(tmp_path / "home"))
     versions = []
     with images.registry(program, tmp_path) as host:
         for version in (b"1", b"2"):
@@ -113,19 +123,19 @@ def test_a_reference_is_cached_by_digest_and_follows_its_tag(tmp_path, monkeypat
             source = oci_layout(folder, [[entry("version", version)]])
             for tag in ("latest", version.decode()):
                 images.push(source, f"{host}/app:{tag}")
-            versions.append(making.pulled_image(f"{host}/app", "always"))
-        assert [read(image, "version") for image in versions] == [b"1", b"2"]
-        assert making.pulled_image(f"docker://{host}/app:1") == versions[0]
-        pinned = containers.pin(f"{host}/app:1")
+            versions.append(pulling.image(f"{host}/app", "always", HOST))
+        assert [read(images.one_file(image), "version") for image in versions] == [b"1", b"2"]
+        assert pulling.image(f"docker://{host}/app:1", None, HOST) == versions[0]
+        [digest] = [tag.digest for tag, image in pulling.every(HOST) if image == versions[0]]
         with pytest.raises(BuildError, match=r"(?s)cannot be pulled.*manifest unknown"):
-            making.pulled_image(f"{host}/app:3")
-    assert making.pulled_image(f"{host}/app") == versions[1]
-    assert making.pulled_image(pinned) == versions[0]
+            pulling.image(f"{host}/app:3", None, HOST)
+    assert pulling.image(f"{host}/app", None, HOST) == versions[1]
+    assert pulling.image(f"{host}/app@{digest}", None, HOST) == versions[0]
 
 
 @pytest.mark.parametrize("name", ["imag.sqfs", "./img", "/no/img", "~/img", "a b", "--x", "Root"])
 def test_a_mistyped_file_is_not_sent_to_a_registry(name):
-    assert not containers.is_reference(name)
+    assert not references.is_reference(name)
 
 
 def test_a_folder_keeps_its_odd_entries_and_the_callers_files_become_roots(tmp_path):

@@ -1,6 +1,6 @@
 """How often a registry is asked about a tag, and what its rate limit does to a start."""
 
-import hashlib
+import itertools
 import json
 import os
 import select
@@ -9,76 +9,23 @@ import ssl
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from functools import partial
 
 import pytest
 
 from keelvm.cli import vm
 from keelvm.dockerfile import building
-from keelvm.home import store
+from keelvm.home import images, prune, subfolder, usage
 from keelvm.start.resolve import resolve
-from keelvm_build import cache
+from keelvm_build import store
 from keelvm_build.architectures import ALL, HOST
 from keelvm_build.host.tools import BuildError
 from keelvm_build.images import public
 from tests import remote
-from tests.images import FOREIGN, entry, tool, write_tar
-from tests.support import keelvm
-
-OCI = "application/vnd.oci.image"
-
-
-class Registry(ThreadingHTTPServer):
-    """It counts requests for manifests, as Docker Hub does, and answers 429 past `limit`."""
-
-    def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.folder, self.files, self.asked, self.limit = folder, {}, [], 100
-        self.reference = f"127.0.0.1:{self.server_port}/app:latest"
-
-    def publish(self, version, arch=HOST):
-        layer = write_tar(self.folder / "layer", [entry("version", version)]).read_bytes()
-        layer = self.add("layer.v1.tar", layer)
-        config = {"rootfs": {"type": "layers", "diff_ids": [layer["digest"]]}}
-        config["architecture"] = arch.name
-        config = self.add("config.v1+json", json.dumps(config).encode())
-        self.files["latest"] = json.dumps(
-            {"schemaVersion": 2, "config": config, "layers": [layer]}
-        ).encode()
-        return self.add("manifest.v1+json", self.files["latest"])
-
-    def publish_for_each_architecture(self, suffix=b""):
-        manifests = [
-            self.publish(a.name.encode() + suffix, a)
-            | {"platform": {"os": "linux", "architecture": a.name}}
-            for a in ALL
-        ]
-        self.files["latest"] = json.dumps({"schemaVersion": 2, "manifests": manifests}).encode()
-        self.add("index.v1+json", self.files["latest"])
-
-    def add(self, kind, content):
-        self.files[digest := f"sha256:{hashlib.sha256(content).hexdigest()}"] = content
-        return {"mediaType": f"{OCI}.{kind}", "digest": digest, "size": len(content)}
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        name, status = self.path.rpartition("/")[2], 200
-        if "/manifests/" in self.path:
-            self.server.asked.append(name.partition(":")[0])
-            status = 429 if len(self.server.asked) > self.server.limit else 200
-        body = self.server.files.get(name, b"") if status == 200 else b""
-        self.send_response(status)
-        kind = "index" if b'"manifests"' in body else "manifest"
-        self.send_header("Content-Type", f"{OCI}.{kind}.v1+json")
-        self.send_header("Content-Length", str(len(body)))
-        if status == 429:
-            self.send_header("Retry-After", "60")
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *args):
-        pass
+from tests.fakes import steps
+from tests.images import FOREIGN, entry, one_file, tool
+from tests.registry import Handler, Registry
+from tests.support import keelvm, noise
 
 
 @pytest.fixture
@@ -95,11 +42,11 @@ def registry(tmp_path, monkeypatch):
 def version(registry, **options):
     """Of the image that a start with these options would boot."""
     config = resolve({"image": registry.reference, **options}, None)
-    return tool("unsquashfs", "-cat", store.path(config.image), "version")
+    return tool("unsquashfs", "-cat", one_file(config.image), "version")
 
 
 def let_an_hour_pass():
-    for note in (cache.folder() / "tags").iterdir():
+    for note in subfolder("tags").iterdir():
         os.utime(note, (time.time() - 3601,) * 2)
 
 
@@ -158,10 +105,10 @@ def test_build_image_takes_pull(registry, tmp_path):
     assert build() == b"1"
     registry.publish(b"2")
     assert build() == build("--pull=never") == b"1"
-    assert b"has to download" in build("--pull=never", "-e", "A=1")
+    assert build("--pull=never", "-e", "A=1") == b"1"
     assert build("--pull=always") == b"2"
     registry.limit = 0
-    assert b"rate limit" in build("-e", "A=1")
+    assert b"rate limit" in build("--pull=always", "-e", "A=1")
 
 
 def test_a_layer_is_downloaded_once_for_all_images_and_each_tag_is_listed(registry):
@@ -180,11 +127,62 @@ def test_a_layer_is_downloaded_once_for_all_images_and_each_tag_is_listed(regist
     }
 
 
+def test_pulls_at_once_download_and_store_their_common_layer_once(registry):
+    below = [[entry("base", noise(4 << 20))]]
+    digests = [registry.publish(b"%d" % n, below=below)["digest"] for n in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        references = [f"{registry.reference}@{digest}" for digest in digests]
+        pulls = pool.map(partial(keelvm, "images", "pull"), references)
+        assert [done.returncode for done in pulls] == [0] * 4
+    base = json.loads(registry.files["latest"])["layers"][0]["digest"]
+    assert registry.downloads.count(base) == 1
+    assert 4 << 20 < sum(row.size for row in usage.by_kind() if row.kind != "parts") < 5 << 20
+    assert [version(registry, image=one) for one in references] == [b"0", b"1", b"2", b"3"]
+
+
+def test_a_layer_whose_digest_is_wrong_is_refused_and_not_kept(registry):
+    [layer] = json.loads(registry.files["latest"])["layers"]
+    right = registry.files[layer["digest"]]
+    registry.files[layer["digest"]] = right.replace(b"1\0\0\0", b"2\0\0\0")
+    with pytest.raises(BuildError, match=r"(?i)digest did not match"):
+        version(registry)
+    assert store.every() == []
+    registry.files[layer["digest"]] = right
+    assert version(registry) == b"1"
+
+
+@pytest.mark.slow
+def test_a_kill_at_any_step_of_a_pull_or_a_prune_loses_and_leaves_nothing(registry, tmp_path):
+    def left():
+        prune.remove_unused()
+        tops = tmp_path / "home", tmp_path / "cache"
+        return {path for top in tops for path in top.rglob("*") if "tags" not in path.parts[-2:]}
+
+    below = [[entry("base", b"shared")]]
+    registry.publish(b"kept", below=below)
+    images.add("kept", resolve({"image": registry.reference}, None).image)
+    registry.publish(b"2", below=below)
+    registry.limit = 10_000
+    keelvm("images", "pull", registry.reference)
+    clean = left()
+    for command in (["images", "pull", registry.reference], ["prune"]):
+        for step in itertools.count():
+            was_killed = steps.killed_at(step, *command)
+            assert all(store.has(digest) for digest in store.every())
+            assert (version(registry), version(registry, image="kept")) == (b"2", b"kept")
+            if not was_killed:
+                break
+            if command != ["prune"]:
+                assert left() == clean
+        assert (step > 5, left()) == (True, clean)
+        version(registry)
+
+
 def test_each_architecture_gets_its_own_image_of_a_tag(registry):
     registry.publish_for_each_architecture()
     for arch in (*ALL, *ALL):
         config = resolve({"image": registry.reference, "arch": arch.name}, None)
-        assert tool("unsquashfs", "-cat", store.path(config.image), "version") == arch.name.encode()
+        assert tool("unsquashfs", "-cat", one_file(config.image), "version") == arch.name.encode()
     listed = json.loads(keelvm("images", "ls", "--json").stdout)
     assert [(row["name"], row["arch"]) for row in listed] == [
         (registry.reference, a.name) for a in ALL
@@ -243,7 +241,7 @@ class Guarded(Handler):
 
 
 def base(reference, registries=()):
-    return store.path(building._base(reference, None, HOST, registries))
+    return one_file(building._base(reference, None, HOST, registries))
 
 
 def test_a_dockerfiles_base_is_pulled_as_anyone_would(stranger):
@@ -279,6 +277,14 @@ def test_a_private_base_needs_its_registry_named_even_if_it_is_in_the_cache(regi
         with pytest.raises(BuildError, match=f"private address.*--registry {address}"):
             base(reference, [f"{address}/ap", address[:-1]])
         assert len(registry.asked) == asked
+
+
+def test_a_stranger_gets_no_private_layer_by_knowing_its_digest(registry, stranger):
+    version(registry)
+    stranger.publish(b"1")
+    del stranger.files[json.loads(stranger.files["latest"])["layers"][0]["digest"]]
+    with pytest.raises(BuildError, match="does not fit its digest"):
+        base(stranger.reference)
 
 
 def test_a_login_in_dockers_credential_store_is_used(registry, tmp_path, monkeypatch, caplog):

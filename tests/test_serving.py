@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from keelvm import SandboxError
 from keelvm.config import rules, rulesets
-from keelvm.home import store
 from keelvm.home.images import find as find_image
 from keelvm.hosts.local import LocalHost
 from keelvm.server import admission, listening
@@ -22,7 +21,7 @@ from keelvm.server.e2b.templates.builds import INTERPRETER, Builds
 from keelvm.server.e2b.templates.recipe import Dockerfile, Recipe, Step
 from keelvm.server.errors import ApiError
 from keelvm.server.ports import headers
-from keelvm_build import interpreter
+from keelvm_build import interpreter, store
 from keelvm_build.host.tools import BuildError
 from tests import images
 from vsock_rpc.internal import matches

@@ -8,11 +8,11 @@ import shlex
 import pytest
 
 from keelvm import Sandbox, SandboxError
-from keelvm.home import prune, snapshots, store
+from keelvm.home import prune, snapshots
 from keelvm.home.folders import Folder
 from keelvm.start.resolve import resolve
 from keelvm.vmm import qemu
-from keelvm_build import cache
+from keelvm_build import cache, store
 from tests.support import keelvm
 
 CONFIG = {
@@ -125,7 +125,7 @@ def test_a_newer_format_is_refused_and_stops_a_prune(tmp_path):
     folder = sandbox("future", format=4, image={"of": "a new shape"})
     snapshot("future", format=4)
     (tmp_path / "file").write_text("it may be in use")
-    store.add(tmp_path / "file")
+    digest = store.add(tmp_path / "file")
     for attempt in (
         lambda: Sandbox.start("future"),
         lambda: Sandbox.start(snapshot="future"),
@@ -134,7 +134,7 @@ def test_a_newer_format_is_refused_and_stops_a_prune(tmp_path):
         with pytest.raises(SandboxError, match="format 4, from a newer keelvm"):
             attempt()
     assert folder.config_file.exists()
-    assert store.has(tmp_path / "file")
+    assert store.has(digest)
 
 
 def test_prune_removes_only_what_nothing_uses(tmp_path):
@@ -142,7 +142,9 @@ def test_prune_removes_only_what_nothing_uses(tmp_path):
         folder = cache.entry(name, [version], lambda into: (into / "f").write_text(name + version))
         return folder / "f"
 
-    files = {name: part("pulled_image", name) for name in ("image", "harness", "saved", "unused")}
+    files = {
+        name: part("copy_of_your_kernel", name) for name in ("image", "harness", "saved", "unused")
+    }
     files |= {"linked": part("kernel", "new"), "old": part("kernel", "old")}
     digests = {name: store.add(path) for name, path in files.items()}
     os.utime(files["old"].parent, (1, 1))
@@ -156,7 +158,7 @@ def test_prune_removes_only_what_nothing_uses(tmp_path):
         assert (held.exists(), draft.exists()) == (True, False)
     assert re.fullmatch(rb"keelvm: freed \d+ KiB\n", done.stderr)
     kept = {"image", "harness", "saved", "linked"}
-    assert {name for name, path in files.items() if path.exists()} == kept
+    assert {name for name, path in files.items() if path.exists()} == {"linked"}
     assert {path.name for path in (tmp_path / "home/store").glob("[!.]*")} == {
         digests[name] for name in kept
     }

@@ -10,12 +10,10 @@ import msgspec
 
 from harness_loader import image, manifest
 
-from . import cache, programs
-from .host import sparse, tools
+from . import cache, layered, programs
+from .host import tools
 from .host.files import atomic_write
 from .host.tools import BuildError
-
-BASE_DISK = "base_disk"  # The name of their entries in the cache.
 
 _SQUASHFS = ["-noappend", "-quiet", "-no-progress", "-exit-on-error", "-comp", "lz4"]
 _SQUASHFS += ["-mkfs-time", "0", "-root-mode", "755", "-root-uid", "0", "-root-gid", "0"]
@@ -60,6 +58,8 @@ def check_squashfs(path: Path, what: str) -> None:
 
 
 def check_image(path: Path) -> None:
+    if layered.header(path):
+        return
     check_squashfs(path, "an image")
     marks = [manifest.FILENAME, image.PATH]
     found = tools.run(
@@ -70,6 +70,8 @@ def check_image(path: Path) -> None:
 
 
 def read_manifest(disk: Path) -> manifest.Manifest:
+    if (header := layered.header(disk)) and manifest.FILENAME in header.files:
+        return manifest.parse(header.files[manifest.FILENAME], f"{manifest.FILENAME} in {disk}")
     check_squashfs(disk, "a harness disk")
     try:
         data = tools.run(
@@ -87,7 +89,9 @@ def read_manifest(disk: Path) -> manifest.Manifest:
 
 
 def read_file(disk: Path, path: str) -> bytes:
-    """Empty if there is no such file."""
+    """Empty if there is no such file. Of a layered image, only those in its header can be read."""
+    if header := layered.header(disk):
+        return header.files.get(path, b"")
     return tools.run(
         [programs.find("unsquashfs"), "-no-wildcards", "-cat", disk.absolute(), path], fine=(0, 2)
     )
@@ -95,27 +99,22 @@ def read_file(disk: Path, path: str) -> bytes:
 
 def read_head(disk: Path, path: str, size: int) -> bytes:
     """As `read_file`, but only that many bytes are unpacked, however large the file is."""
+    if layered.header(disk):
+        return read_file(disk, path)[:size]
     options = ["-no-wildcards", "-processors", "1", "-da", "1", "-fr", "1"]
     return tools.head([programs.find("unsquashfs"), *options, "-cat", disk.absolute(), path], size)
 
 
-def made_up_harness(fields: Mapping[str, object], *, holding: Path | None = None) -> Path:
-    """A harness disk from the cache, with that manifest.
+def manifest_text(fields: Mapping[str, object]) -> str:
+    return "".join(f"{key} = {msgspec.json.encode(v).decode()}\n" for key, v in fields.items())
 
-    `holding` is an image that is named by its content. It becomes the disk's `root/`.
-    """
-    lines = [f"{key} = {msgspec.json.encode(value).decode()}\n" for key, value in fields.items()]
+
+def made_up_harness(fields: Mapping[str, object]) -> Path:
+    """A harness disk from the cache, with nothing but that manifest."""
 
     def build(into: Path) -> None:
         with cache.scratch() as top:
-            (top / manifest.FILENAME).write_text("".join(lines))
-            if not holding:
-                harness(top, into / "disk")
-                return
-            top.chmod(0o755)
-            sparse.copy(holding, into / "disk")
-            append = ["-root-becomes", "root", "-no-recovery", "-no-progress", "-mem", "128M"]
-            tools.run([programs.find("mksquashfs"), top, into / "disk", *append])
+            (top / manifest.FILENAME).write_text(manifest_text(fields))
+            harness(top, into / "disk")
 
-    name, content = (BASE_DISK, holding.name) if holding else ("service_disk", "")
-    return cache.entry(name, [*lines, content], build, quiet=True) / "disk"
+    return cache.entry("service_disk", [manifest_text(fields)], build, quiet=True) / "disk"

@@ -13,7 +13,7 @@ from .architectures import HOST, Arch
 from .host import sparse, tools
 from .host.files import atomic_write
 from .host.tools import BuildError, Program
-from .images import archives, making, tree
+from .images import archives, making, roots, tree
 from .images.making import Recipe
 
 INIT = "/sbin/keelvm-init"
@@ -46,14 +46,15 @@ def build(recipe: Recipe, target: Path, size: int | None = None) -> None:
 
 
 def check_architecture(disk: Path, arch: Arch) -> None:
-    making.check_architecture(str(disk), lambda path: ext4.query(disk, f"cat /{path}"), arch)
+    roots.check_architecture(str(disk), lambda path: ext4.query(disk, f"cat /{path}"), arch)
 
 
 def _from_tree(root: tree.Tree, scratch: Path, draft: Path, size: int | None, arch: Arch) -> None:
-    if (old := root.root.children.pop(runtime.NAME, None)) and runtime.MARK not in old.children:
+    old = root.top.pop(runtime.NAME.encode(), None)
+    if old and runtime.MARK.encode() not in (old.children or ()):
         raise BuildError(_NOT_OURS)
     archives.add_folder(root, runtime.folder(arch), runtime.NAME)
-    root.add(INIT, tree.file(runtime.LAUNCHER, 0o755))
+    root.add_file(INIT, runtime.LAUNCHER, 0o755)
     for name in _MOUNT_POINTS:
         root.make_folder(name)
     entries = sum(1 for _ in root.walk())

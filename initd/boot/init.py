@@ -95,7 +95,7 @@ def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
         seal.before_switch(layout, hidden)
     mounts.switch_to(layout.path)
     jobs_memory = memory_for_jobs(memory()[1])
-    mounts.mount_late(jobs_memory, systemd=bool(options.guest_init))
+    mounts.mount_late(jobs_memory, systemd=bool(options.guest_init), has_image=layout.has_image)
     shared_memory.limit_sysv_ipc(jobs_memory)
     for number, path in enumerate(filter(None, options.mounts.split(","))):
         target = harness_disks.make_mount_point(os.fsdecode(bytes.fromhex(path)))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from keelvm_build import accel, architectures
-from keelvm_build.images import bases, containers
+from keelvm_build.images import bases, references
 
 from ..config import rulefiles
 from ..config.generated import VmOptions
@@ -66,7 +66,7 @@ class Task(NamedTuple):
         is_bare = isinstance(image, str) and not (
             bases.named(image) or image.startswith(("/", "."))
         )
-        if is_bare and os.path.isfile(str(image)) and not containers.LIKE_A_FILE.search(str(image)):
+        if is_bare and os.path.isfile(str(image)) and not references.LIKE_A_FILE.search(str(image)):
             raise SandboxError(
                 f"{image} is also a file here. Write ./{image} for that, or docker://{image}"
             )

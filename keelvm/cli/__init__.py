@@ -29,9 +29,10 @@ _MODULES = {
     "listing": "ls stats inspect",
     "mcp": "mcp",
     "repo": "repo",
-    "sandboxes": "run start stop restart rm extend update console export prune",
+    "sandboxes": "run start stop restart rm extend update console export",
     "serve": "serve",
     "snapshots": "snapshot fork pause resume",
+    "space": "df prune",
     "ssh": "ssh-config ssh-proxy",
     "transfers": "cp forward",
 }

@@ -23,6 +23,7 @@ from ..errors import AlreadyRunning, HostLost, NoSuchSandbox, NoSuchSnapshot, Sa
 from ..home import check_name
 from ..home.listing import SandboxInfo, SnapshotInfo
 from ..home.records import Lease
+from ..home.snapshots import LeftOut
 from ..hosts.base import Handle, Host, Start
 from ..hosts.remote import options, protocol
 from ..hosts.remote.calls import in_own_thread
@@ -105,9 +106,9 @@ class ClusterHost(Host):
         if not any(was_there for _, was_there in await self._on_all(remove)):
             raise NoSuchSnapshot(f"no snapshot is named {name!r}")
 
-    async def export_snapshot(self, name: str, path: Path) -> None:
+    async def export_snapshot(self, name: str, path: Path, without: LeftOut | None = None) -> None:
         holders = _newest(name, await self._holdings(Wanted(snapshot=check_name(name))))
-        await (await self._host(holders[0])).export_snapshot(name, path)
+        await (await self._host(holders[0])).export_snapshot(name, path, without)
 
     async def import_snapshot(self, path: Path, name: str | None, *, trust: bool) -> str:
         if not (nodes := await in_own_thread(self._members.alive)):

@@ -1,7 +1,6 @@
 """The actor on each node. It keeps all its state in KEELVM_HOME, so it can be restarted."""
 
 import fcntl
-import hashlib
 import logging
 import os
 import subprocess
@@ -15,12 +14,12 @@ from typing import NamedTuple
 
 import ray
 
-from keelvm_build import architectures
+from keelvm_build import architectures, store
 from keelvm_build.host import locks
 from vsock_rpc.internal import Server
 
 from ..errors import SandboxError
-from ..home import archives, folders, images, snapshots, store, subfolder
+from ..home import archives, folders, images, snapshots, subfolder
 from ..home.folders import Folder
 from ..hosts.remote.calls import Caller
 from ..hosts.remote.protocol import THROWAWAY
@@ -101,7 +100,7 @@ class Node:
             (config.cpus, config.memory) if config else None,
             snapshot,
             image,
-            frozenset(digest for digest in wanted.digests if store.path(digest).exists()),
+            frozenset(digest for digest in wanted.digests if store.has(digest)),
             self._home,
         )
 
@@ -144,18 +143,30 @@ class Node:
             path = snapshots.path_of(name)
             if path.exists() and snapshots.read(path).created >= created:
                 return
-            Caller(peer).call("GET", f"/snapshots/{name}/archive", into=scratch / "archive")
-            archives.add(scratch / "archive", name, trust=True, replace=True)
+            Caller(peer).call(
+                "GET", f"/snapshots/{name}/archive?without=stored", into=scratch / "archive"
+            )
+            with store.using():
+                for digest in archives.contents_of(scratch / "archive").left_out.values():
+                    self.fetch_file(digest, peer)
+                archives.add(scratch / "archive", name, trust=True, replace=True)
 
     def fetch_file(self, digest: str, peer: Server) -> None:
-        with self._fetching[digest], locks.held_folder(self._folder, _SCRATCH) as scratch:
-            if store.path(digest).exists():
+        """With the layers that it names, and that this node lacks."""
+        with store.using():
+            self._fetch_one(digest, peer)
+            for layer in store.layers(digest):
+                self._fetch_one(layer, peer)
+            store.use(digest, ahead=_MAX_PREPARING)
+
+    def _fetch_one(self, digest: str, peer: Server) -> None:
+        with self._fetching[digest], store.draft() as file:
+            if store.use(digest) or store.path(digest).exists():
                 return
-            Caller(peer).call("GET", f"/files/{digest}", into=scratch / "file")
-            with open(scratch / "file", "rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != digest:
-                    raise SandboxError(f"the file {digest} from {peer} is damaged")
-            store.adopt(scratch / "file", digest)
+            Caller(peer).call("GET", f"/files/{digest}", into=file)
+            if store.digest_of(file) != digest:
+                raise SandboxError(f"the file {digest} from {peer} is damaged")
+            store.adopt(file, digest)
 
     def _keep_up(self) -> None:
         process, strays, has_claimed = None, set[str](), False

@@ -117,18 +117,18 @@ def _check_nic(name: str, value: object) -> object:
 
 def _locate_image(image: str, locate: Locate) -> File:
     # Here, to keep the builder out of a mere join.
-    from keelvm_build.images import bases, containers
+    from keelvm_build.images import bases, references
 
     if bases.named(image):
         return image
     try:
         found = locate(image)
     except ValueError:
-        if containers.is_reference(str(image)):
+        if references.is_reference(str(image)):
             return image
         raise
     # A folder is no image, and may well be the context that an image of its name was built from.
-    return image if found.is_dir() and containers.is_reference(f"docker://{image}") else found
+    return image if found.is_dir() and references.is_reference(f"docker://{image}") else found
 
 
 def _locate_kernel(choice: str, locate: Locate) -> File:

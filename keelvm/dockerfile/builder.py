@@ -10,15 +10,14 @@ from typing import IO
 
 import msgspec
 
-from keelvm_build import disks
+from keelvm_build import store
 from keelvm_build.architectures import Arch
 from keelvm_build.docker.disk import TRUST
-from keelvm_build.images import containers
+from keelvm_build.images import settings, stacking
 from vsock_rpc import Result
 
 from ..blocking import Sandbox
 from ..errors import SandboxError
-from ..home import store
 
 MAX_SIZE = 64 << 30
 
@@ -36,8 +35,10 @@ _SHOWN_LINES = 20
 def harnesses(bases: Mapping[str, str]) -> list[Path]:
     """The disks for these images, which are given by their digests in the store."""
     return [
-        disks.made_up_harness(
-            {"name": f"base-{n}", "mount": f"/bases/{n}"}, holding=store.path(digest)
+        store.path(
+            stacking.make_harness(
+                stacking.layers_of(digest), {"name": f"base-{n}", "mount": f"/bases/{n}"}
+            )
         )
         for n, digest in enumerate(bases.values())
     ]
@@ -105,9 +106,9 @@ def export(box: Sandbox, out: IO[bytes]) -> None:
     _check(box.run(["sh", "-ec", _EXPORT], env=_ENV, on_stdout=write, max_output=4096))
 
 
-def stand_ins(bases: Mapping[str, str]) -> dict[str, Path]:
+def stand_ins(bases: Mapping[str, str]) -> dict[str, str]:
     """Each base's file by its placeholder's layer. So a base's files never come from the guest."""
-    return {_layer(digest)[1]: store.path(digest) for digest in bases.values()}
+    return {_layer(digest)[1]: digest for digest in bases.values()}
 
 
 def _check(done: Result[bytes]) -> None:
@@ -128,7 +129,7 @@ def _placeholder(digest: str, tag: str, arch: Arch) -> tuple[bytes, str]:
     config = {
         "architecture": arch.name,
         "os": "linux",
-        "config": containers.read_settings(store.path(digest)),
+        "config": settings.read(store.path(digest)),
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{layer_id}"]},
         "history": [{"created": "1970-01-01T00:00:00Z", "created_by": digest}],
     }

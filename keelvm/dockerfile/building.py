@@ -1,6 +1,5 @@
 """`build_image`: from a Dockerfile to a named image or a file."""
 
-import fcntl
 import hashlib
 import logging
 import os
@@ -13,13 +12,22 @@ from typing import Literal
 
 import msgspec
 
-from keelvm_build import accel, architectures
+from keelvm_build import accel, architectures, results, store
 from keelvm_build import cache as parts
 from keelvm_build.architectures import Arch
-from keelvm_build.host import locks, sparse
-from keelvm_build.host.files import atomic_write, stamp
+from keelvm_build.host.files import stamp
 from keelvm_build.host.tools import BuildError
-from keelvm_build.images import bases, containers, making, public
+from keelvm_build.images import (
+    archives,
+    bases,
+    layers,
+    making,
+    manifests,
+    pulling,
+    skopeo,
+    stacking,
+)
+from keelvm_build.images import references as names
 from vsock_rpc import GuestError
 from vsock_rpc.internal import run_blocking
 
@@ -28,7 +36,7 @@ from ..config.generated import VmOptions
 from ..config.kinds import File
 from ..config.options import to_stored
 from ..errors import SandboxError
-from ..home import builds, images, snapshots, store
+from ..home import builds, images, prune, snapshots
 from ..home.folders import Folder
 from ..hosts.base import Start
 from ..hosts.local import LocalHost
@@ -93,31 +101,25 @@ def build_image(
 
     if output is not None and not Path(output).absolute().parent.is_dir():
         raise SandboxError(f"cannot write {output}: there is no such folder")
-    no_prune = partial(locks.locked, store.users_lock(), mode=fcntl.LOCK_SH)
-    with _explained(), parts.scratch() as work, snapshots.draft() as links, ExitStack() as held:
-        held.enter_context(no_prune())
-        used = {reference: _base(reference, pull, guest, registries) for reference in named}
+    with _explained(), parts.scratch() as work, store.user():
+        with store.using():
+            used = {reference: _base(reference, pull, guest, registries) for reference in named}
         with open(work / "context.tar", "w+b") as packed:
             key = _key(
                 text, pack(folder, file, packed), used, _flags(arguments, target), guest.name
             )
-            if not (digest := builds.result(key) if cache else None):
+            if not (digest := results.find("build", [key]) if cache else None):
                 packed.seek(0)
                 machine["harnesses"] = builder.harnesses(used)
                 with _builder(folder, file, machine) as box, open(work / "saved", "wb") as saved:
-                    for base in set(used.values()):  # A prune leaves a file that has another link.
-                        store.link(base, links / base)
-                    held.close()
                     builder.build(box, text, packed, used, guest, options, on_output or len)
                     builder.export(box, saved)
-                image = _flatten(Path(saved.name), used, guest)
-                held.enter_context(no_prune())  # Until the result has its name.
-                builds.keep_result(key, digest := store.add(image))
+                results.keep("build", [key], digest := _stack(Path(saved.name), used, guest))
         if output is not None:
-            with atomic_write(Path(output)) as draft:
-                sparse.copy(store.path(digest), draft)
+            making.flatten(digest, Path(output), guest)
         if name is not None:
             images.add(name, digest)
+        prune.keep_limit()
     return name or os.path.abspath(output or "")
 
 
@@ -140,13 +142,13 @@ def _base(
     """Its digest in the store. The name is a stranger's, so it is never taken for a file's."""
     if base := bases.BY_NAME.get(reference):
         return store.add(making.base_image(base, arch))
-    if not containers.is_reference(f"docker://{reference}"):
+    if not names.is_reference(f"docker://{reference}"):
         raise SandboxError(
             f"the Dockerfile takes from {reference[:200]!r}, which is no image's name"
         )
-    is_public = not public.is_among(reference, registries)
-    pulled = partial(making.pulled_image, f"docker://{reference}", pull, arch, is_public=is_public)
-    return named_image(reference, arch) or store.add(pulled())
+    is_public = not names.is_among(reference, registries)
+    pulled = partial(pulling.image, f"docker://{reference}", pull, arch, is_public=is_public)
+    return named_image(reference, arch) or pulled()
 
 
 @contextmanager
@@ -189,11 +191,19 @@ def _keep(box: Sandbox, key: str) -> None:
         log.warning("this build's layers are not cached: %s", error)
 
 
-def _flatten(saved: Path, used: Mapping[str, str], arch: Arch) -> Path:
-    """Make an image of what the builder has written."""
-    (image := saved.with_name("out") / "image").parent.mkdir()  # A draft locks its folder.
-    making.build(making.Recipe(str(saved), stand_ins=builder.stand_ins(used), arch=arch), image)
-    return image
+def _stack(saved: Path, used: Mapping[str, str], arch: Arch) -> str:
+    blobs = skopeo.unpack("docker-archive", saved, arch, saved.parent)
+    manifest = manifests.decode((blobs / "manifest.json").read_bytes(), manifests.Manifest)
+    given = manifests.settings((blobs / manifest.config.file_name).read_bytes(), arch)
+    found = []
+    for layer in manifest.layers:
+        if base := builder.stand_ins(used).get(layer.file_name):
+            found += stacking.layers_of(base)
+            continue
+        with ExitStack() as resources:
+            tar = archives.open_tar(blobs / layer.file_name, "a layer", resources, verified=True)
+            found.append(layers.add(archives.Archive(tar), "a layer"))
+    return stacking.make_image(found, given, arch, "the image")
 
 
 def _key(*inputs: object) -> str:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from keelvm_build.host.files import home_folder
+from keelvm_build.host.files import home_folder, home_subfolder
 
 from ..errors import SandboxError
 
@@ -16,10 +16,7 @@ def root() -> Path:
 
 
 def subfolder(name: str) -> Path:
-    """A folder of KEELVM_HOME. It is private: whoever reaches a VM's socket is root in that VM."""
-    root().mkdir(parents=True, exist_ok=True)
-    (root() / name).mkdir(mode=0o700, exist_ok=True)
-    return root() / name
+    return home_subfolder(name)
 
 
 def check_name(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -19,12 +20,12 @@ _MAX_LENGTH = 200  # As a file's name.
 def check_name(name: str) -> str:
     """Returns it without `:latest`, which is the same as no tag."""
     # Here, to keep the builder out of a mere join.
-    from keelvm_build.images import bases, containers
+    from keelvm_build.images import bases, references
 
     name = name.removesuffix(":latest")
     if name in bases.BY_NAME:
         raise SandboxError(f"{name} is the name of a built-in image")
-    if not _is_name(name) or containers.LIKE_A_FILE.search(name):
+    if not _is_name(name) or references.LIKE_A_FILE.search(name):
         raise SandboxError(
             f"an image's name is NAME[:TAG] in lower case, and does not end as a file's: {name!r}"
         )
@@ -32,7 +33,7 @@ def check_name(name: str) -> str:
 
 
 def add(name: str, digest: str) -> None:
-    """An image that has the name loses it. The caller shares the store's `users_lock`."""
+    """An image that has the name loses it. The caller is within `store.using`."""
     draft = subfolder("images") / f".draft-{os.urandom(8).hex()}"
     draft.symlink_to(f"../store/{digest}")
     draft.replace(_link(check_name(name)))
@@ -51,8 +52,16 @@ def every() -> dict[str, Path]:
     return {unquote(link.name): link for link in sorted(subfolder("images").glob("[!.]*"))}
 
 
+def digests() -> set[str]:
+    """Of all that have a name."""
+    found = set()
+    for link in every().values():
+        with suppress(FileNotFoundError):
+            found.add(link.readlink().name)
+    return found
+
+
 def remove(name: str) -> None:
-    """Its file stays for the sandboxes that use it, and otherwise until a prune."""
     _link(name).unlink()
 
 

@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 from msgspec import structs
 
+from keelvm_build import layered
+from keelvm_build.host.tools import BuildError
 from vsock_rpc import InvalidArgument
 from vsock_rpc.internal import printable
 
 from ..config import nic, options, rules
 from ..config.options import OPTIONS
 from ..errors import SandboxError
-from ..vmm.machine import KERNEL, MEMORY, STATE
+from ..vmm.machine import IMAGE, KERNEL, MEMORY, STATE, Machine, layer_file
 from .records import SavedMachine
 
 _DISK = re.compile(r"[A-Za-z0-9][\w.-]{0,90}\.sqfs", re.ASCII)
@@ -23,7 +26,7 @@ def check_names(saved: SavedMachine) -> None:
     """Raise unless each word that becomes a file's name or a VMM's option is one of ours."""
     machine = saved.machine
     disks = [*machine.read_only_disks, *(f"{name}.sqfs" for name in saved.config.harnesses)]
-    if not all(map(_DISK.fullmatch, disks)):
+    if not all(map(_DISK.fullmatch, disks)) or not all(map(str.isalnum, machine.image_layers)):
         raise SandboxError("the exported snapshot names a file outside of itself")
     if not (_MACHINE_TYPE.fullmatch(machine.machine_type) and _VERSION.fullmatch(machine.version)):
         raise SandboxError("the exported snapshot is for no machine that keelvm makes")
@@ -41,7 +44,7 @@ def check_options(saved: SavedMachine, digests: Mapping[str, str]) -> None:
         raise SandboxError(f"the exported snapshot has a bad option: {error}") from None
     card = nic.parse(config.net)
     if not (
-        config.image == digests.get("image.sqfs")
+        config.image == digests.get(IMAGE)
         and config.kernel in ("debian", "tuned", digests[KERNEL])
         and all(digests.get(f"harness-{n}.sqfs") == d for n, d in config.harnesses.items())
         and all(rules.is_well_formed(rule) for rule in config.allow)
@@ -49,6 +52,16 @@ def check_options(saved: SavedMachine, digests: Mapping[str, str]) -> None:
         and (machine.cpus, machine.memory) == (config.cpus, config.memory)
     ):
         raise SandboxError("the options of the exported snapshot do not fit its files")
+
+
+def check_layers(folder: Path, machine: Machine, digests: Mapping[str, str]) -> None:
+    """Raise unless it has each layer that its disks name. A boot would take this host's own."""
+    try:
+        named = {one for disk in machine.read_only_disks for one in layered.layers(folder / disk)}
+    except BuildError as error:
+        raise SandboxError(f"the exported snapshot has a bad image: {error}") from None
+    if any(digests.get(layer_file(digest)) != digest for digest in named):
+        raise SandboxError("the exported snapshot lacks a layer of its image")
 
 
 def without_the_hosts(saved: SavedMachine) -> SavedMachine:

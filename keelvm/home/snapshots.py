@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Literal
 
 from msgspec import structs
 
@@ -19,6 +20,9 @@ from ..vmm.machine import MEMORY, STATE, Machine
 from . import check_name, records, subfolder
 from .folders import CA, SAVED, Folder
 from .records import SavedMachine
+
+# What an export leaves out: the image, or each read-only file that its host can hand out.
+LeftOut = Literal["image", "stored"]
 
 _DRAFT = ".draft-"
 

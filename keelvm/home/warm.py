@@ -14,10 +14,25 @@ from . import snapshots, subfolder
 MAX_TOTAL = 4 << 30
 
 _STAMPS = "stamps"
+_WANTED = ".wanted-"
 
 
 def path_for(*parts: object) -> Path:
     return subfolder("warm") / hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]
+
+
+def was_wanted(path: Path) -> bool:
+    """Whether this was asked before, about that guest."""
+    try:
+        path.with_name(_WANTED + path.name).touch(exist_ok=False)
+    except FileExistsError:
+        return True
+    return path.exists()
+
+
+def forget_wanted() -> None:
+    for note in subfolder("warm").glob(f"{_WANTED}*"):
+        note.unlink(missing_ok=True)
 
 
 def is_intact(path: Path) -> bool:

@@ -21,6 +21,7 @@ from ..egress.log import EgressRecord
 from ..errors import NoSuchSandbox, SandboxError
 from ..home.listing import SandboxInfo, SnapshotInfo
 from ..home.records import Lease
+from ..home.snapshots import LeftOut
 from .verbs import Names, Rules, Seconds, Text, Values, verb
 
 
@@ -175,7 +176,9 @@ class Host(ABC):
     async def remove_snapshot(self, name: str) -> None: ...
 
     @abstractmethod
-    async def export_snapshot(self, name: str, path: Path) -> None: ...
+    async def export_snapshot(
+        self, name: str, path: Path, without: LeftOut | None = None
+    ) -> None: ...
 
     @abstractmethod
     async def import_snapshot(self, path: Path, name: str | None, *, trust: bool) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import anyio
 
-from keelvm_build.images import bases, containers, public
+from keelvm_build.images import bases, references
 from vsock_rpc.internal import in_thread
 
 from ..config import secrets
@@ -76,8 +76,8 @@ class Service:
             return self.offer.images[name]
         if name in bases.BY_NAME or not self.policy:
             return name
-        pulled = f"docker://{public.full_name(name)}"
-        if containers.is_reference(pulled) and public.is_among(pulled, self.offer.registries):
+        pulled = f"docker://{references.full_name(name)}"
+        if references.is_reference(pulled) and references.is_among(pulled, self.offer.registries):
             return pulled
         offered = ", ".join([*bases.BY_NAME, *self.offer.images])
         raise NotOffered(

@@ -1,11 +1,10 @@
 """Running an image's ENTRYPOINT and CMD as a service, by a harness that is made up for it."""
 
-from keelvm_build import disks
-from keelvm_build.images import containers
-from keelvm_build.images.containers import Settings
+from keelvm_build import disks, store
+from keelvm_build.images import settings as image_settings
+from keelvm_build.images.settings import Settings
 
 from ..errors import SandboxError
-from ..home import store
 from ..home.records import Config
 
 NAME = "entrypoint"
@@ -20,7 +19,7 @@ def adjusted(config: Config) -> dict[str, str]:
         return {name: digest for name, digest in config.harnesses.items() if name != NAME}
     if NAME in config.harnesses:
         raise SandboxError(f"the image's command runs as {NAME!r}, and a harness has that name")
-    settings = containers.read_settings(store.path(config.image)) if config.image else Settings()
+    settings = image_settings.read(store.path(config.image)) if config.image else Settings()
     return config.harnesses | {NAME: store.add(disks.made_up_harness(manifest(settings)))}
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import anyio
 from msgspec import structs
 
+from keelvm_build import store
 from keelvm_build.host.files import sync
 from vsock_rpc.internal import in_thread, uninterrupted
 
@@ -20,7 +21,7 @@ from ..config import options, secrets
 from ..config.generated import VmOptions
 from ..config.policy import Policy
 from ..errors import SandboxError
-from ..home import records, store
+from ..home import records
 from ..home.folders import Folder
 from ..supervisor import client
 from ..supervisor.protocol import Assign

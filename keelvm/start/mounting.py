@@ -1,10 +1,10 @@
 """What a boot needs for its mounted folders."""
 
-from keelvm_build.images import containers
+from keelvm_build import store
+from keelvm_build.images import settings
 
 from ..config import mounts
 from ..config.generated import VmOptions
-from ..home import store
 from ..home.records import Config
 from ..vmm import virtiofs
 
@@ -31,7 +31,7 @@ def kernel_argument(config: Config) -> str:
 def servers(config: Config) -> list[list[str]]:
     """The command of each one's virtiofsd."""
     image = store.path(config.image) if config.image else None
-    default = containers.read_user(image) if image and image.exists() else (0, 0)
+    default = settings.read_user(image) if image and image.exists() else (0, 0)
     commands = []
     for mount in map(mounts.parse, config.mounts):
         uid, gid = default if mount.uid is None else (mount.uid, mount.uid)

@@ -18,8 +18,8 @@ from msgspec import structs
 
 from harness_loader.image import is_variable
 from harness_loader.manifest import HarnessError
-from keelvm_build import accel, disks, initramfs
-from keelvm_build.images import bases, making
+from keelvm_build import accel, disks, initramfs, layered, store
+from keelvm_build.images import bases, making, stacking
 from keelvm_build.kernels import drivers, kernel
 from keelvm_build.qemu import series
 
@@ -27,11 +27,11 @@ from .. import home
 from ..config import nic, options, ports, proxy, secrets
 from ..config.generated import VmOptions
 from ..errors import NotRunning, SandboxError, cannot_restore
-from ..home import snapshots, store
+from ..home import snapshots
 from ..home.folders import Folder
 from ..home.records import Config, SavedMachine
 from ..vmm import choice
-from ..vmm.machine import INITRAMFS, KERNEL, Machine
+from ..vmm.machine import IMAGE, INITRAMFS, KERNEL, Machine, layer_file
 from . import mounting, privileged
 from .request import Request
 from .resolve import UNBUILT, resolve
@@ -93,7 +93,7 @@ def _new(request: Request) -> Plan:
         _check_arch(current.arch, config, title)
         config = structs.replace(config, **options.settings_of(current))
     if request.options.get("cold") or not source.saved.has_memory:
-        plan = _cold(request, config)
+        plan = _cold(request, config, source.path)
     else:
         saved = structs.replace(source.saved, config=config)
         plan = _restore(request, source.path, saved, title)
@@ -113,7 +113,7 @@ def _existing(folder: Folder, request: Request) -> Plan:
     if request.purpose == "bare" and is_paused:  # It would be shut down afterwards.
         raise folder.not_running()
     if not is_paused or request.options.get("cold"):
-        return _cold(request, config)
+        return _cold(request, config, folder.path)
     # With the sandbox's own record, since its rules may have changed during the pause.
     saved = structs.replace(snapshots.read(folder.paused), config=config)
     snapshots.check_disks(folder.path, saved, title)
@@ -135,7 +135,8 @@ def _restore(request: Request, path: Path, saved: SavedMachine, title: str) -> P
     return Plan(config, machine, restores=title)
 
 
-def _cold(request: Request, stored: Config | None) -> Plan:
+def _cold(request: Request, stored: Config | None, holder: Path | None = None) -> Plan:
+    """`holder` is the folder of the sandbox or the snapshot that is `stored`."""
     given, is_bare = request.options, request.purpose == "bare"
     config = resolve(given, stored, request.policy)  # First: a mistake need not wait for a build.
     arch, network = config.architecture, nic.parse(config.net)
@@ -152,11 +153,14 @@ def _cold(request: Request, stored: Config | None) -> Plan:
     building = _in_background(lambda: _boot_files(config))  # Both may take minutes at first.
     if config.image == UNBUILT:
         config.image = store.add(making.base_image(bases.BY_NAME[config.source or ""], arch))
-    disks = {"image.sqfs": config.image} if config.image else {}
+    if config.image and chosen.vmm != "qemu":  # The bytes are the same, so its disk still fits.
+        config.image = stacking.joined(config.image)
+    disks = {IMAGE: config.image} if config.image else {}
     disks |= {_harness_file(name): digest for name, digest in config.harnesses.items()}
     reporting = f"page_reporting.page_reporting_order={chosen.reporting_order(config.memory)}"
     more_disks, more_arguments = privileged.extras(config) if config.is_privileged else ({}, [])
     disks |= more_disks
+    image_layers = _image_layers(disks, holder)
     arguments = [*ARGUMENTS, reporting, f"keelvm.disks={len(disks)}", *more_arguments]
     if network:
         arguments += network.arguments
@@ -178,12 +182,22 @@ def _cold(request: Request, stored: Config | None) -> Plan:
         cpus=config.cpus,
         memory=config.memory,
         read_only_disks=list(disks),
+        image_layers=image_layers,
         arguments=arguments,
         nic=network.device if network else None,
         balloon=chosen.takes_free_pages_back,
     )
     servers = mounting.servers(config) if has_mounts else []
-    return Plan(config, machine, building.result() | disks, folder_servers=servers)
+    files = building.result() | disks | {layer_file(digest): digest for digest in image_layers}
+    return Plan(config, machine, files, folder_servers=servers)
+
+
+def _image_layers(disks: dict[str, str], holder: Path | None) -> list[str]:
+    found: list[str] = []
+    for name, digest in disks.items():
+        is_lost = not store.use(digest)  # The store was emptied, but each user has its own link.
+        found += layered.layers(holder / name if holder and is_lost else store.path(digest))
+    return list(dict.fromkeys(found))
 
 
 def _note_emulation() -> None:

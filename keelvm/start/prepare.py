@@ -2,15 +2,15 @@
 
 import os
 
-from keelvm_build import ext4
+from keelvm_build import ext4, store
 from keelvm_build.host import sparse
 
 from ..errors import NoSuchSnapshot
-from ..home import records, snapshots, store
+from ..home import records, snapshots
 from ..home.folders import SAVED, Folder
 from ..home.records import SavedMachine
 from ..vmm import layers
-from ..vmm.machine import ROOT_DISK
+from ..vmm.machine import ROOT_DISK, layer_file
 from .plan import Plan, Source
 
 
@@ -61,6 +61,9 @@ def _prepare_cold_boot(folder: Folder, plan: Plan, *, is_new: bool) -> None:
         snapshots.remove(folder.paused)
     for name, digest in plan.files.items():
         store.link(digest, folder.path / name)
+    for layer in folder.path.glob(layer_file("*")):  # Its image may have been joined into one file.
+        if layer.name not in plan.files:
+            layer.unlink()
     if layers.top(folder.path) != disk:
         return
     if is_new and not disk.exists():

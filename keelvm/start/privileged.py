@@ -7,13 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness_loader import manifest
-from keelvm_build import disks
+from keelvm_build import disks, store
 from keelvm_build.docker import disk as docker
 from keelvm_build.kernels import kernel, modules
 
 from ..config.generated import VmOptions
 from ..errors import SandboxError
-from ..home import store
 from ..home.records import Config
 
 MAX_HARNESSES = 12  # Firecracker has 17 devices in all.

@@ -7,9 +7,9 @@ from pathlib import Path
 from msgspec import structs
 
 from harness_loader import manifest
-from keelvm_build import architectures, disks, ext4, rootfs
+from keelvm_build import architectures, disks, ext4, layered, rootfs, store
 from keelvm_build.architectures import Arch
-from keelvm_build.images import bases, containers, making, tags
+from keelvm_build.images import bases, making, pulling, references, roots, stacking, tags
 from keelvm_build.kernels import kernel
 from vsock_rpc.internal import format_size
 
@@ -19,7 +19,7 @@ from ..config.kinds import MIB, File
 from ..config.options import to_stored
 from ..config.policy import Policy
 from ..errors import SandboxError
-from ..home import images, store
+from ..home import images
 from ..home.records import Config
 from . import entrypoint, privileged
 from .privileged import MAX_HARNESSES
@@ -57,13 +57,14 @@ def stored_image(reference: str, pull: tags.Pull | None, arch: Arch) -> str:
     """The digest of a named image or, as in Docker, if there is none, of the registry's."""
     if pull != "always" and (digest := named_image(reference, arch)):
         return digest
-    return store.add(making.pulled_image(reference, pull, arch))
+    return pulling.image(reference, pull, arch)
 
 
 def named_image(name: str, arch: Arch) -> str | None:
     """The digest of the image of that name. Raises if it is for another architecture."""
     if digest := images.find(name):
-        making.check_image_architecture(name, store.path(digest), arch)
+        store.use(digest)
+        roots.check_image_architecture(name, store.path(digest), arch)
     return digest
 
 
@@ -98,14 +99,15 @@ def _is_saved_image(image: File, options: VmOptions, saved: Config) -> bool:
     if base := bases.named(image):  # No two builds are alike, so a new one is not worth the wait.
         built = making.built_base_image(base, saved.architecture)
         return built is not None and store.add(built) == saved.image
-    return _image(image, options, saved.architecture) == saved.image
+    digest = _image(image, options, saved.architecture)
+    return digest == saved.image or stacking.joined_before(digest) == saved.image
 
 
 def _name(image: File) -> str | None:
     """None for a file."""
     if not isinstance(image, str) or (os.path.isfile(image) and not bases.named(image)):
         return None
-    is_known = bases.named(image) or images.find(image) or containers.is_reference(image)
+    is_known = bases.named(image) or images.find(image) or references.is_reference(image)
     return image if is_known else None
 
 
@@ -113,7 +115,9 @@ def _image(image: File, options: VmOptions, arch: Arch) -> str:
     if reference := _name(image):
         return stored_image(reference, options.get("pull"), arch)
     disks.check_image(Path(image))
-    making.check_image_architecture(os.fspath(image), Path(image), arch)
+    if not all(map(store.use, layered.layers(Path(image)))):
+        raise SandboxError(f"{image} is only a part of a layered image: its layers are not here")
+    roots.check_image_architecture(os.fspath(image), Path(image), arch)
     return store.add(Path(image))
 
 

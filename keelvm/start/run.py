@@ -12,12 +12,14 @@ from pathlib import Path
 
 import anyio
 
+from keelvm_build import store
 from keelvm_build.host.files import stamp
+from keelvm_build.images import bases
 from keelvm_build.kernels import kernel
 from vsock_rpc.internal import in_thread, uninterrupted
 
 from ..errors import AlreadyRunning, BootError, NoSuchSnapshot, SandboxError, cannot_restore
-from ..home import folders, logfiles, records, snapshots, store, warm
+from ..home import folders, logfiles, prune, records, snapshots, warm
 from ..home.folders import Folder, Lock
 from ..supervisor import client
 from ..tasks import polled_lock, threaded
@@ -70,13 +72,14 @@ class _Attempt:
             if not self._is_new:
                 async with polled_lock(self._folder.disk_lock):
                     pass  # A later prune finds the sandbox in use.
-            async with polled_lock(store.users_lock(), fcntl.LOCK_SH):
+            async with polled_lock(store.users_lock(), fcntl.LOCK_SH), threaded(store.user()):
                 self._plan = self._plan or await self._make_plan()
                 await in_thread(partial(prepare, self._folder, self._plan))
             if old := self._request.replaces:
                 await in_thread(partial(logfiles.link, old.egress_log, self._folder.egress_log))
             await in_thread(self._launch)
             assert self._supervisor
+            await in_thread(prune.keep_limit)  # While the guest boots.
             await self._supervisor.wait_until_ready()
             if self._plan.restores and self._request.purpose == "use":
                 await client.warn_of_unusable_rules(self._folder, self._plan.config.allow)
@@ -119,13 +122,19 @@ class _Attempt:
             is_wanted = _is_safe_to_warm(plan) and not given.get("cold")
         if not (self._is_new and is_wanted and not plan.source):
             return plan
+        path = _warm_path(plan)
         try:
-            self.warm_guest = path = await _warm_guest(plan)
+            # Most images of an evaluation are started once, and a warm guest is large.
+            is_sure = given.get("warm") or plan.config.source in bases.BY_NAME
+            if not (is_sure or await in_thread(partial(warm.was_wanted, path))):
+                return plan
+            await _keep_warm(plan, path)
         except (SandboxError, OSError) as error:
             if given.get("warm") or isinstance(error, BootError):  # That would only fail again.
                 raise
             log.warning("booting afresh, since no guest can be kept warm: %s", error)
             return plan
+        self.warm_guest = path
         source = Source(path, snapshots.read(path), is_shared=False)
         return plan._replace(machine=source.saved.machine, source=source, restores="a warm guest")
 
@@ -161,18 +170,20 @@ def _is_safe_to_warm(plan: Plan) -> bool:
     )
 
 
-async def _warm_guest(plan: Plan) -> Path:
-    """The snapshot of a guest that has booted by this plan, which is made if there is none."""
+def _warm_path(plan: Plan) -> Path:
     config = plan.config
     root_disk = None if config.has_image else stamp(Path(config.source or ""))
-    path = warm.path_for(records.FORMAT, plan.machine, plan.files, config.disk_size, root_disk)
+    return warm.path_for(records.FORMAT, plan.machine, plan.files, config.disk_size, root_disk)
+
+
+async def _keep_warm(plan: Plan, path: Path) -> None:
+    """See to it that `path` is the snapshot of a guest that has booted by this plan."""
     if not await in_thread(partial(warm.is_intact, path)):
         # So that many first starts at once boot one guest.
         async with polled_lock(path.with_name(f".{path.name[:2]}.lock")):
             if not await in_thread(partial(warm.is_intact, path)):
                 log.info("booting a guest to keep warm")
                 await _make_warm_guest(plan, path)
-    return path
 
 
 async def _make_warm_guest(plan: Plan, path: Path) -> None:

@@ -17,6 +17,7 @@ from ..errors import SandboxError
 # Snapshots record these names.
 KERNEL = "vmlinux"
 INITRAMFS = "initramfs"
+IMAGE = "image.sqfs"
 ROOT_DISK = "vda.ext4"
 SOCKET = "vmm.sock"
 MEMORY = "memory"
@@ -50,13 +51,19 @@ class Machine(Struct, kw_only=True, frozen=True):
     cpus: int
     memory: int
     read_only_disks: list[str]
+    image_layers: list[str] = []  # The digests of the layers that those disks name.
     arguments: list[str]  # For the kernel. The driver adds those that its VMM needs.
     nic: str | None = None  # "nat", or "tap:NAME".
     balloon: bool = False  # Whether it has the device by which a guest reports its free pages.
 
     @property
     def read_only_files(self) -> list[str]:
-        return [KERNEL, INITRAMFS, *self.read_only_disks]
+        return [KERNEL, INITRAMFS, *self.read_only_disks, *map(layer_file, self.image_layers)]
+
+
+def layer_file(digest: str) -> str:
+    """The name of an image's layer in a sandbox's folder."""
+    return f"layer-{digest}"
 
 
 class Vmm(ABC):

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import anyio
 
+from keelvm_build import layered
 from keelvm_build.architectures import BY_NAME
 from keelvm_build.host import sparse, tools
 from keelvm_build.qemu import SECCOMP, VSOCK_DRIVER, find, series
@@ -20,6 +21,7 @@ from vsock_rpc.internal import Background, in_thread
 
 from .. import linux
 from . import layers
+from .joining import JoinedDisk
 from .machine import (
     INITRAMFS,
     KERNEL,
@@ -59,6 +61,11 @@ class Qemu(Vmm):
         self._saved = saved
         self._replugging: Background | None = None
         self._plugged = saved is None
+        self._joined = {
+            name: JoinedDisk(f"disk{number}", name, parts)
+            for number, name in enumerate(machine.read_only_disks, 1)
+            if (parts := layered.parts(Path(name)))
+        }
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(SOCKET)
         listener.listen(socket.SOMAXCONN)
@@ -73,7 +80,7 @@ class Qemu(Vmm):
             fds = ram, their_vhost.fileno(), their_qmp.fileno()
             disk = layers.top(Path())
             words = tools.words([find(BY_NAME[machine.arch], machine.version)])
-            words += arguments(machine, *fds, restoring=bool(saved), disk=disk)
+            words += arguments(machine, *fds, restoring=bool(saved), disk=disk, joined=self._joined)
             self.process = spawn(
                 [*words, *_folder_arguments(folders)], (*fds, *folders, *keep_open)
             )
@@ -104,6 +111,8 @@ class Qemu(Vmm):
         await self._monitor.call("stop")
 
     async def save(self, into: Path) -> None:
+        for disk in self._joined.values():
+            await disk.close(self._monitor)
         await self._migrate("migrate", into / STATE, "wb")
         await in_thread(partial(sparse.copy, self._ram, into / MEMORY, dig=True))
 
@@ -112,6 +121,8 @@ class Qemu(Vmm):
             await self._monitor.call("cont")
             return
         await self._wait_migrated()
+        for disk in self._joined.values():
+            await disk.open(self._monitor)
         await self._monitor.call("cont")
         if await self._is_unplugged():
             await self._plug()
@@ -213,6 +224,7 @@ def arguments(
     *,
     restoring: bool,
     disk: Path = Path(ROOT_DISK),
+    joined: Mapping[str, JoinedDisk] = {},
 ) -> list[str]:
     """The hardware that these describe is part of the stored format."""
     board = BY_NAME[machine.arch].board
@@ -245,7 +257,8 @@ def arguments(
         access = "readonly=on" if number else "discard=unmap,werror=report"
         slot = _FIRST_DISK_SLOT + number
         kind = "raw" if number else layers.format_of(disk)
-        options.append(("-drive", f"if=none,id=disk{number},format={kind},{access},file={name}"))
+        drive = "-drive", f"if=none,id=disk{number},format={kind},{access},file={name}"
+        options += joined[name].options() if name in joined else [drive]
         options.append(("-device", f"virtio-blk-pci,drive=disk{number},addr={slot:#x}"))
     if machine.balloon:
         options.append(("-device", "virtio-balloon-pci,free-page-reporting=on,addr=0x1"))
@@ -277,7 +290,7 @@ def _accelerator(machine: Machine) -> str:
 def files_needed(machine: Machine) -> int:
     """QEMU opens two files for each queue only once the guest runs, and goes on if it cannot."""
     queues = machine.cpus * (1 + len(machine.read_only_disks))
-    return _BASE_FILES + layers.MAX_DEPTH + 2 * queues
+    return _BASE_FILES + layers.MAX_DEPTH + len(machine.image_layers) + 2 * queues
 
 
 def _file_of(node: Mapping[str, str]) -> str:

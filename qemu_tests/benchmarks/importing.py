@@ -44,7 +44,7 @@ def importing(report, scratch):
 
     def run(name, *command):
         (work := scratch / "work").mkdir()
-        env = os.environ | {"KEELVM_CACHE": str(work)}
+        env = os.environ | {"KEELVM_HOME": str(work)}
         began = time.perf_counter()
         peak = subprocess.check_output([sys.executable, "-c", PEAK, *command], cwd=work, env=env)
         seconds = time.perf_counter() - began

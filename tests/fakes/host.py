@@ -13,10 +13,10 @@ from pathlib import Path
 from unittest import mock
 
 from keelvm import Sandbox
-from keelvm.home import store
 from keelvm.start import launch, plan
 from keelvm.vmm import choice
 from keelvm.vmm.machine import INITRAMFS, KERNEL
+from keelvm_build import store
 from keelvm_build.images import making
 from tests.fakes import steps
 

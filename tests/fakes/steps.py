@@ -5,6 +5,7 @@ A step is a call on the fake driver or its guest, a program that is run, or a ch
 
 import os
 import socket
+import subprocess
 import sys
 
 ADDRESS = "FAKE_STEPS"  # The variable with the path of the test's socket.
@@ -39,6 +40,18 @@ def report_changes(event, args):
         is_there = os.path.lexists(path)
         if (event, is_there) not in (("os.mkdir", True), ("os.remove", False)):
             report(f"{event.removeprefix('os.')} {os.path.basename(path)}")
+
+
+def killed_at(step, *words):
+    """Run keelvm's command, which ends at once at that change to a file. Returns whether it did."""
+    script = (
+        "import itertools, os, sys; from keelvm.cli import main; from tests.fakes import steps;"
+        f"count = itertools.count(); steps.report = lambda _: next(count) < {step} or os._exit(9);"
+        "steps.Audit.listener = steps.report_changes; main()"
+    )
+    done = subprocess.run([sys.executable, "-Bc", script, *words], capture_output=True)
+    assert done.returncode in (0, 9), done.stderr
+    return bool(done.returncode)
 
 
 def _fsync(fd, real=os.fsync):

@@ -7,8 +7,8 @@ import struct
 import pytest
 
 from keelvm import Sandbox, SandboxError, build_image
-from keelvm.home import images, store
-from keelvm_build import ext4
+from keelvm.home import images
+from keelvm_build import ext4, store
 from keelvm_build.architectures import AMD64, ARM64, HOST
 from keelvm_build.host import tools
 from keelvm_build.host.tools import BuildError

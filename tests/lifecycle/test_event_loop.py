@@ -9,8 +9,8 @@ import anyio
 import pytest
 
 from keelvm import AsyncPool, AsyncSandbox, Sandbox, SandboxError
-from keelvm.home import store
 from keelvm.home.folders import Folder
+from keelvm_build import store
 from keelvm_build.host import locks
 from tests.fakes import steps
 from tests.lifecycle.support import SMALL, leftovers, start, states

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from keelvm import Sandbox, SandboxError
 from keelvm.cli.commands import building
 from keelvm.config import file
-from keelvm.home import store
+from keelvm_build import store
 from keelvm_build.images import bases, making
 from tests.lifecycle.support import start
 

@@ -14,6 +14,14 @@ def home_folder() -> Path:
     return _xdg_folder("KEELVM_HOME", "XDG_DATA_HOME", "~/.local/share")
 
 
+def home_subfolder(name: str) -> Path:
+    """A folder of KEELVM_HOME. It is private: whoever reaches a VM's socket is root in that VM."""
+    if not (path := home_folder() / name).is_dir():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.mkdir(mode=0o700, exist_ok=True)
+    return path
+
+
 def cache_folder() -> Path:
     return _xdg_folder("KEELVM_CACHE", "XDG_CACHE_HOME", "~/.cache")
 

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,6 +21,18 @@ def locked(path: Path, *, create: bool = True, mode: int = fcntl.LOCK_EX) -> Ite
         yield
     finally:
         fcntl.flock(fd, fcntl.LOCK_UN)  # A fork of this process may hold a copy of `fd`.
+        os.close(fd)
+
+
+@contextmanager
+def locked_byte(path: Path, offset: int) -> Iterator[None]:
+    """One of the many locks that a single empty file can stand for."""
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLKW, struct.pack("hhqqi", fcntl.F_WRLCK, 0, offset, 1, 0))
+        yield
+    finally:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi", fcntl.F_UNLCK, 0, 0, 0, 0))
         os.close(fd)
 
 

@@ -1,12 +1,11 @@
-"""Filling a tree from tars, container layers and folders."""
+"""Reading tars and folders, as entries for a tree."""
 
 import os
 import shutil
 import stat
 import tarfile
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from tarfile import TarFile, TarInfo
 from typing import IO, cast
@@ -15,11 +14,13 @@ from .. import cache, compression, programs
 from ..host import sparse, tools
 from ..host.progress import Progress
 from ..host.tools import BuildError
-from .tree import MAX_ENTRIES, XATTR, Node, Tree, check_path, components
+from .tree import BLOCK, MAX_ENTRIES, TAR_TYPES, XATTR, Entry, Tree, clean
 
-_WHITEOUT = ".wh."
-_OPAQUE = ".wh..wh..opq"
-_PIECE = 1 << 20
+_KINDS = {tar_type: kind for kind, tar_type in TAR_TYPES.items()}
+# Not `trusted.`, by which an image could steer the overlay, nor another machine's labels.
+_KEPT_XATTRS = (XATTR + "user.", XATTR + "security.capability")
+_MAX_NUMBER = 2**32 - 1
+_LEAST_SPARSE = 1 << 20
 _NOT_TARS = (
     (1080, b"\x53\xef\x01\x00", "an ext4, which is for --root-disk or `keelvm build rootfs`"),
     (0, b"hsqs", "a squashfs, which --image takes as it is"),
@@ -56,42 +57,39 @@ def open_tar(path: Path, title: str, resources: ExitStack, *, verified: bool = F
     return tar
 
 
+class Archive:
+    """The entries of an open tar, and their source."""
+
+    def __init__(self, tar: TarFile) -> None:
+        self._tar = tar
+        self._members = [m for m in tar if m.type in tarfile.SUPPORTED_TYPES]  # No volume label.
+        self.entries = [_entry(info, number) for number, info in enumerate(self._members)]
+
+    def blocks(self, entry: Entry) -> Iterator[bytes]:
+        info = self._members[entry.start]
+        if info.sparse is not None:
+            return _blocks(cast(IO[bytes], self._tar.extractfile(info)), entry.size)
+        self._tar.fileobj.seek(info.offset_data)
+        return _blocks(cast(IO[bytes], self._tar.fileobj), entry.size)
+
+
+class _File:
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def blocks(self, entry: Entry) -> Iterator[bytes]:
+        with open(self._path, "rb") as file:
+            yield from _blocks(file, entry.size)
+
+
 def add_tar(tree: Tree, tar: TarFile) -> None:
-    for info in tar:
-        _add_member(tree, tar, info)
+    tree.add((archive := Archive(tar)).entries, archive)
 
 
-def add_squashfs(tree: Tree, disk: Path, resources: ExitStack) -> None:
+def open_squashfs(disk: Path, resources: ExitStack) -> TarFile:
     with open(resources.enter_context(cache.scratch()) / "tar", "wb") as file:
         tools.run([programs.find("sqfs2tar"), disk.absolute()], stdout=file.fileno())
-    add_tar(tree, open_tar(Path(file.name), str(disk), resources))
-
-
-def add_layer(tree: Tree, tar: TarFile) -> None:
-    """Add a container layer. Whiteouts are applied first, as they hide only lower layers' files."""
-    entries = []
-    own = {"/".join(components(info.name)) for info in tar if info.isdir()}
-    for info in tar:
-        *parents, name = components(info.name) or [""]
-        if not any(component.startswith(_WHITEOUT) for component in (*parents, name)):
-            entries.append(info)
-            continue
-        check_path(info.name)  # The next step's time grows with the square of its length.
-        # A symlink on the way is followed, unless this layer puts a folder in its place.
-        replaced = (
-            tree.find_link(path) for path in own.intersection(accumulate(parents, "{}/{}".format))
-        )
-        if not any(node and node.info.issym() for node in replaced):
-            _white_out(tree.find("/".join(parents)), name)
-    for info in entries:
-        _add_member(tree, tar, info)
-
-
-def _white_out(folder: Node | None, name: str) -> None:
-    if folder and name == _OPAQUE:
-        folder.children.clear()
-    elif folder:
-        folder.children.pop(name.removeprefix(_WHITEOUT), None)
+    return open_tar(Path(file.name), str(disk), resources)
 
 
 def add_folder(tree: Tree, top: Path, at: str = "") -> None:
@@ -106,25 +104,57 @@ def add_folder(tree: Tree, top: Path, at: str = "") -> None:
                 path, there = f"{source}/{name}", f"{place}/{name}"
                 if stat.S_ISSOCK((status := os.lstat(path)).st_mode):
                     continue
-                info = _owned_by_root(describer.gettarinfo(path, there), path)
-                holes = max(0, info.size - status.st_blocks * 512) if _is_sparse(path, info) else 0
-                _add(tree, info, Node(info, partial(_open, path), holes))
+                entry = _entry(info := _owned_by_root(describer.gettarinfo(path, there), path))
+                if _is_sparse(path, info):
+                    entry.holes = max(0, info.size - status.st_blocks * 512)
+                tree.add([entry], _File(path))
                 if info.isdir() and status.st_dev == device:
                     pending.append((path, there))
                 elif info.isdir():
                     cache.log.warning("%s is another filesystem, and is left empty", path)
 
 
+def _entry(info: TarInfo, start: int = 0) -> Entry:
+    kind = stat.S_IFREG if info.isreg() else _KINDS.get(info.type, 0)
+    mtime = int(max(0, min(_MAX_NUMBER, info.mtime)))
+    mode = 0o777 if info.issym() else info.mode & 0o7777
+    entry = Entry(clean(info.name), kind | mode, info.uid, info.gid, mtime)
+    is_sound = 0 <= info.uid <= _MAX_NUMBER and 0 <= info.gid <= _MAX_NUMBER
+    if kind == stat.S_IFREG:
+        entry.size, entry.start = info.size, start
+        if (extents := cast(list[tuple[int, int]] | None, info.sparse)) is not None:
+            entry.holes = info.size - sum(length for _, length in extents)
+    elif kind in (stat.S_IFCHR, stat.S_IFBLK):
+        is_sound &= 0 <= info.devmajor < 1 << 12 and 0 <= info.devminor < 1 << 20
+        entry.size = os.makedev(info.devmajor, info.devminor) if is_sound else 0
+    elif kind in (stat.S_IFLNK, 0):
+        entry.link = os.fsencode(info.linkname)
+    if info.pax_headers:
+        entry.xattrs = tuple(
+            (os.fsencode(name.removeprefix(XATTR)), os.fsencode(value))
+            for name, value in sorted(info.pax_headers.items())
+            if name.startswith(_KEPT_XATTRS)
+        )
+        is_sound &= all(len(name) < 256 and len(value) <= 1 << 16 for name, value in entry.xattrs)
+    if not is_sound or len(entry.link) > 4095:
+        raise BuildError(
+            f"the entry {info.name[:80]!r} has an owner, a device number, a target or an attribute "
+            "that no file can have"
+        )
+    return entry
+
+
+def _blocks(file: IO[bytes], size: int) -> Iterator[bytes]:
+    for at in range(0, size, BLOCK):
+        yield file.read(min(BLOCK, size - at))
+
+
 def _is_sparse(path: str, info: TarInfo) -> bool:
     """Look for a real hole: a low block count may only mean that the filesystem compresses."""
-    if info.size < _PIECE:
+    if info.size < _LEAST_SPARSE:
         return False
     with open(path, "rb", buffering=0) as file:
         return file.seek(0, os.SEEK_HOLE) < info.size
-
-
-def _open(path: str) -> IO[bytes]:
-    return open(path, "rb")
 
 
 def _owned_by_root(info: TarInfo, path: str) -> TarInfo:
@@ -136,22 +166,6 @@ def _owned_by_root(info: TarInfo, path: str) -> TarInfo:
             for name in os.listxattr(path, follow_symlinks=False)
         }
     return info
-
-
-def _add_member(tree: Tree, tar: TarFile, info: TarInfo) -> None:
-    if info.type in tarfile.SUPPORTED_TYPES:  # Skip others, such as a volume label.
-        extents = cast(list[tuple[int, int]] | None, info.sparse)
-        holes = 0 if extents is None else info.size - sum(length for _, length in extents)
-        _add(tree, info, Node(info, lambda: cast(IO[bytes], tar.extractfile(info)), holes))
-
-
-def _add(tree: Tree, info: TarInfo, node: Node) -> None:
-    if info.islnk():
-        target = tree.find_link(info.linkname)
-        if not target or target.info.isdir():
-            raise BuildError(f"{info.name!r} is a hard link to {info.linkname!r}, which is no file")
-        node = target
-    tree.add(info.name, node)
 
 
 def _uncompressed(path: Path, title: str, resources: ExitStack) -> Path:

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from .. import cache
-from . import public
+from . import references
 
 _HUB = {"docker.io": "https://index.docker.io/v1/"}  # The name under which Docker keeps that login.
 _TIMEOUT = 60  # It may ask the user to unlock a keyring.
@@ -31,7 +31,7 @@ class _Login(msgspec.Struct):
 @contextmanager
 def options(reference: str, prefix: str) -> Iterator[list[str]]:
     """For skopeo. The login is in a file that has no name, and on no command line."""
-    registry = public.full_name(reference).partition("/")[0]
+    registry = references.full_name(reference).partition("/")[0]
     if not (login := _stored(registry)):
         yield []
         return

@@ -9,9 +9,8 @@ import http.client
 import re
 import socket
 import urllib.request
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode, urljoin, urlsplit
@@ -19,58 +18,22 @@ from urllib.parse import urlencode, urljoin, urlsplit
 import msgspec
 from msgspec import Struct
 
-from ..architectures import Arch
-from ..host import locks
 from ..host.addresses import is_public
-from ..host.files import sync
 from ..host.tools import BuildError
+from .manifests import MAX_SIZE, Blob, Manifest
+from .references import full_name
 
 _KINDS = "oci.image.index.v1 oci.image.manifest.v1 docker.distribution.manifest.list.v2"
 _ACCEPT = ", ".join(
     f"application/vnd.{kind}+json" for kind in (*_KINDS.split(), "docker.distribution.manifest.v2")
 )
-_DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
-_MAX_MANIFEST = 4 << 20
 _MAX_REDIRECTS = 10
 _TIMEOUT = 30
-
-
-class _Platform(Struct):
-    architecture: str = ""
-    os: str = ""
-
-
-class _Part(Struct):
-    digest: str
-    size: int
-    platform: _Platform | None = None
-
-
-class _Manifest(Struct):
-    manifests: list[_Part] = []  # If it is an index.
-    config: _Part | None = None
-    layers: list[_Part] = []
 
 
 class _Token(Struct):
     token: str = ""
     access_token: str = ""
-
-
-def full_name(reference: str) -> str:
-    """With its registry, as Docker reads it."""
-    first, slash, rest = reference.removeprefix("docker://").partition("/")
-    if not (slash and (first == "localhost" or set(first) & set(".:"))):
-        first, rest = "docker.io", first + slash + rest
-    return f"{first}/{'library/' * (first == 'docker.io' and '/' not in rest)}{rest}"
-
-
-def is_among(reference: str, registries: Iterable[str]) -> bool:
-    """Whether one of these, each a registry or a path in one, has that image."""
-    name = full_name(reference)
-    starts = (start.strip().removeprefix("https://").rstrip("/") for start in registries)
-    untagged = re.sub(r"(:[^/:@]*)?(@.*)?$", "", name, count=1)
-    return ".." not in name and any(s == name or f"{untagged}/".startswith(f"{s}/") for s in starts)
 
 
 class Repository:
@@ -83,37 +46,24 @@ class Repository:
         for handler in (urllib.request.ProxyHandler(), _PublicOnly()):
             self._opener.add_handler(handler)
 
-    def digest_of(self, tag: str) -> str:
-        return f"sha256:{hashlib.sha256(self._manifest(tag)).hexdigest()}"
-
-    def pull(self, digest: str, arch: Arch, blobs: Path) -> str:
-        """Put the image's files into `blobs`, by their digests. Returns its manifest's."""
-        blobs.mkdir(parents=True, exist_ok=True)
-        manifest = self._decoded(data := self._manifest(digest))
-        if manifest.manifests:
-            wanted = _Platform(arch.name, "linux")
-            if not (own := next((m for m in manifest.manifests if m.platform == wanted), None)):
-                raise BuildError(f"the image has no version for linux/{arch.name}")
-            manifest = self._decoded(data := self._manifest(f"sha256:{_hex(own.digest)}"))
-        for part in filter(None, (manifest.config, *manifest.layers)):
-            if not (path := blobs / _hex(part.digest)).exists():
-                with self._get(f"blobs/{part.digest}") as answer:
-                    _store(path, iter(partial(answer.read, 1 << 20), b""), part.size)
-        _store(blobs / (name := hashlib.sha256(data).hexdigest()), [data], len(data))
-        return name
-
-    def _manifest(self, version: str) -> bytes:
+    def manifest(self, version: str) -> bytes:
         with self._get(f"manifests/{version}") as answer:
-            data = answer.read(_MAX_MANIFEST)
-        if ":" in version and hashlib.sha256(data).hexdigest() != _hex(version):
-            raise BuildError(f"{self._registry} has sent a manifest that does not fit its digest")
-        return data
+            return answer.read(MAX_SIZE)
 
-    def _decoded(self, data: bytes) -> _Manifest:
-        try:
-            return msgspec.json.decode(data, type=_Manifest)
-        except (ValueError, RecursionError) as error:
-            raise BuildError(f"the image's manifest cannot be read: {error}") from None
+    def download(self, digest: str, manifest: Manifest, known: Collection[str], into: Path) -> Path:
+        for blob in (manifest.config, *manifest.layers):
+            if blob.file_name not in known and not (into / blob.file_name).exists():
+                self._download(blob, into / blob.file_name)
+        return into
+
+    def _download(self, blob: Blob, path: Path) -> None:
+        digest = hashlib.sha256()
+        with open(path, "wb") as file, self._get(f"blobs/{blob.digest}") as answer:
+            while file.tell() <= blob.size and (piece := answer.read(1 << 20)):
+                digest.update(piece)
+                file.write(piece)
+        if digest.hexdigest() != blob.file_name:
+            raise BuildError(f"a layer does not fit its digest, {blob.digest}")
 
     @contextmanager
     def _get(self, path: str) -> Iterator[http.client.HTTPResponse]:
@@ -140,7 +90,7 @@ class Repository:
             return ""
         query = {"service": fields.get("service", ""), "scope": f"repository:{self._path}:pull"}
         with self._follow(f"{fields['realm']}?{urlencode(query)}", "") as answer:
-            data = answer.read(_MAX_MANIFEST) if answer.status == 200 else b"{}"
+            data = answer.read(MAX_SIZE) if answer.status == 200 else b"{}"
         given = msgspec.json.decode(data, type=_Token)
         return given.token or given.access_token
 
@@ -183,24 +133,3 @@ class _PublicOnly(urllib.request.HTTPSHandler):
             return made
 
         return self.do_open(connection, request)
-
-
-def _hex(digest: str) -> str:
-    if not (found := _DIGEST.fullmatch(digest)):
-        raise BuildError(f"the image's manifest has the digest {digest[:100]!r}")
-    return found[1]
-
-
-def _store(path: Path, pieces: Iterable[bytes], size: int) -> None:
-    """`path` is named by the SHA-256 that its content must have."""
-    digest = hashlib.sha256()
-    with locks.held_folder(path.parent.parent, ".draft-") as work:
-        with open(draft := work / "blob", "wb") as file:
-            for piece in pieces:
-                digest.update(piece)
-                if file.tell() + file.write(piece) > size:
-                    break
-        if digest.hexdigest() != path.name:
-            raise BuildError(f"a layer does not fit its digest, sha256:{path.name}")
-        sync(draft)
-        draft.replace(path)

@@ -1,85 +1,100 @@
 """Which image a registry's tag stands for, and when to ask the registry again.
 
-A tag's note holds NAME@DIGEST of the image last built for it. The note's time is that of the last
-question to the registry, whether or not it was answered. The tag itself is in a file beside it.
+A tag's note has the digest of the manifest that was last pulled for it. The note's time is that of
+the last question to the registry, whether or not it was answered.
 """
 
 import hashlib
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from .. import cache
+import msgspec
+from msgspec import Struct
+
+from .. import cache, results
 from ..architectures import Arch
-from ..host import locks
-from ..host.files import atomic_write
+from ..host.files import atomic_write, home_subfolder
 from ..host.tools import BuildError
-from . import containers
 
 Pull = Literal["always", "missing", "never"]
 
 _FRESH = 3600.0
 
 
-def image(
+class Tag(Struct):
+    reference: str
+    is_public: bool
+    digest: str = ""
+
+
+def follow(
     reference: str,
     arch: Arch,
     pull: Pull | None,
-    find: Callable[[str], Path | None],
-    fetch: Callable[[str], Path],
+    find: Callable[[str], str | None],
+    fetch: Callable[[], tuple[str, str]],
     *,
     is_public: bool,
-) -> Path:
-    """The reference's image. Given NAME@DIGEST, `find` looks in the cache and `fetch` fills it.
+) -> str:
+    """The digest in the store of the tag's image.
 
-    With `is_public`, only what the registry has shown to a client without credentials counts.
+    `find` looks for that by the manifest's digest. `fetch` asks the registry, and returns both.
     """
-    reference = reference.removeprefix("docker://")
-    note = _notes(arch) / hashlib.sha256(b"public " * is_public + reference.encode()).hexdigest()
-    has_digest = "@" in reference
+    note = _note(tag := Tag(reference.removeprefix("docker://"), is_public), arch)
 
-    def last() -> Path | None:
-        if has_digest and not is_public:
-            return find(reference)
-        return find(note.read_text()) if note.exists() else None
+    def last() -> str | None:
+        return find(noted.digest) if (noted := _read(note)) else None
 
     def is_current() -> bool:
-        if has_digest or pull:
-            return has_digest or pull != "always"
-        return 0 <= time.time() - note.stat().st_mtime < _FRESH
+        return pull != "always" if pull else 0 <= time.time() - note.stat().st_mtime < _FRESH
 
     if (known := last()) and is_current():
         return known
     if pull == "never":
-        raise BuildError(f"{reference} is not in the cache, and pull is set to never")
-    if has_digest and not is_public:
-        return fetch(containers.pin(reference))
-    note.parent.mkdir(parents=True, exist_ok=True)
-    with locks.locked(note.with_suffix(".lock")):  # Of many starts at once, one asks.
+        raise never_pulled(reference)
+    with results.making("tag", [note.name]):  # Of many starts at once, one asks.
         if (known := last()) and is_current():
             return known
         try:
-            fetched = fetch(pinned := containers.pin(reference, is_public=is_public))
+            tag.digest, fetched = fetch()
         except BuildError as error:
             if not known or pull == "always":
                 raise
-            cache.log.warning("taking %s as last seen, for another hour: %s", reference, error)
+            cache.log.warning("taking %s as last seen, for another hour: %s", tag.reference, error)
             note.touch()
             return known
         with atomic_write(note) as draft:
-            draft.write_text(pinned)
-        with atomic_write(note.with_suffix(".tag")) as draft:
-            draft.write_text(reference)
+            draft.write_bytes(msgspec.json.encode(tag))
         return fetched
 
 
-def known(arch: Arch) -> dict[str, str]:
-    """NAME@DIGEST of each tag that has been pulled."""
-    files = _notes(arch).glob("*.tag")
-    return {file.read_text(): file.with_suffix("").read_text() for file in files}
+def never_pulled(reference: str) -> BuildError:
+    shown = reference.removeprefix("docker://")
+    return BuildError(f"{shown} is not in the cache, and pull is set to never")
+
+
+def known(arch: Arch) -> list[Tag]:
+    return [tag for tag in map(_read, _notes(arch).glob("[!.]*")) if tag]
+
+
+def forget(tag: Tag, arch: Arch) -> None:
+    _note(tag, arch).unlink(missing_ok=True)
+
+
+def _read(note: Path) -> Tag | None:
+    with suppress(FileNotFoundError, ValueError):
+        return msgspec.json.decode(note.read_bytes(), type=Tag)
+    return None
+
+
+def _note(tag: Tag, arch: Arch) -> Path:
+    key = b"public " * tag.is_public + tag.reference.encode()
+    return _notes(arch) / hashlib.sha256(key).hexdigest()
 
 
 def _notes(arch: Arch) -> Path:
     """Each architecture has its own, since a tag may move between their pulls."""
-    return cache.folder() / arch.entry("tags")
+    return home_subfolder(arch.entry("tags"))

@@ -33,7 +33,7 @@ def image(arch: Arch = HOST) -> Path:
     def build(into: Path) -> None:
         with ExitStack() as resources:
             _add_files(top := resources.enter_context(cache.scratch()), arch)
-            archives.add_squashfs(tree := Tree(), base, resources)
+            archives.add_tar(tree := Tree(), archives.open_squashfs(base, resources))
             for folder in (_PACKAGES, Path(START).parent.relative_to("/")):
                 tree.make_folder(str(folder))
                 archives.add_folder(tree, top / folder, f"/{folder}")

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from ...linux import syscalls
 from ...linux.syscalls import MS_BIND, MS_MOVE, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_REMOUNT
-from . import shared_memory
+from . import run_folder, shared_memory
 
 NO_SUID_DEV_EXEC = MS_NOSUID | MS_NODEV | MS_NOEXEC
 
@@ -47,11 +47,16 @@ def mount_early() -> None:
             _mount(*row)
 
 
-def mount_late(jobs_memory: int, *, systemd: bool) -> None:
+def mount_late(jobs_memory: int, *, systemd: bool, has_image: bool) -> None:
     _mount(*_PTS)
+    os.makedirs("/run", exist_ok=True)
+    covered = os.open("/run", os.O_RDONLY)
     for target, flags, mode in _IN_MEMORY:
         limits = shared_memory.tmpfs_options(target, jobs_memory, systemd=systemd)
         _mount(target, "tmpfs", flags, f"mode={mode},{limits}")
+    if has_image:  # On a root of the user's own, it is what an earlier system has left.
+        run_folder.copy(f"/proc/self/fd/{covered}")
+    os.close(covered)
     for link, target in _LINKS.items():
         os.symlink(target, link)
     with suppress(OSError):  # It is there already, or the disk is full.

@@ -35,6 +35,7 @@ _REPAIRED = (0, 1, 2, 3)  # e2fsck's exit codes that leave a sound filesystem.
 class Layout(NamedTuple):
     path: str  # What will become `/`.
     baked: bool
+    has_image: bool
     defaults: image.Defaults
     harnesses: list[Harness]
     folders: dict[str, str]  # Where each read-only disk is mounted.
@@ -76,7 +77,7 @@ class Root:
         _grow(self._fd, persistent)
         defaults = _read_defaults(folders[images[0]] if images else path)
         path = _overlay(folders[images[0]], path, hidden) if images else path
-        return Layout(path, baked, defaults, harnesses, folders, reserve)
+        return Layout(path, baked, bool(images), defaults, harnesses, folders, reserve)
 
     def freeze(self) -> None:
         """Leave ext4 clean. Unlike an unmount, a freeze cannot be refused for being busy."""

@@ -1,21 +1,19 @@
 """`keelvm images`."""
 
-import fcntl
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import click
 
-from keelvm_build import architectures, cache
+from keelvm_build import architectures, store
 from keelvm_build.architectures import Arch
-from keelvm_build.host import locks
-from keelvm_build.images import bases, containers, making
+from keelvm_build.images import bases, making, pulling, references, roots, tags
 from vsock_rpc.internal import format_size
 
 from ...errors import SandboxError
 from ...home import images as named
-from ...home import store
+from ...home import prune
 from .. import params
 from ..output import moment, say, show_json, show_table
 
@@ -44,14 +42,15 @@ def ls(as_json: bool) -> None:
     kinds = [("named", None, named.every())]
     for each in architectures.ALL:
         ours = {name: making.built_base_image(base, each) for name, base in bases.BY_NAME.items()}
-        kinds += [("pulled", each, making.pulled_images(each)), ("built-in", each, ours)]
+        pulled = {tag.reference: store.path(digest) for tag, digest in pulling.every(each)}
+        kinds += [("pulled", each, pulled), ("built-in", each, ours)]
     found = [
         _Image(
             name,
             kind,
             path.lstat().st_mtime,
-            path.stat().st_size,
-            arch.name if arch else making.image_architecture(path),
+            store.size(path),
+            arch.name if arch else roots.image_architecture(path),
         )
         for kind, arch, paths in kinds
         for name, path in sorted(paths.items())
@@ -70,28 +69,34 @@ def ls(as_json: bool) -> None:
 @params.arch_option
 def pull(reference: str, name: str | None, arch: Arch) -> None:
     """Download an image from its registry."""
-    if not containers.is_reference(f"docker://{reference.removeprefix('docker://')}"):
+    if not references.is_reference(f"docker://{reference.removeprefix('docker://')}"):
         raise SandboxError(f"a reference is NAME[:TAG][@DIGEST], and not {reference!r}")
     name = name and named.check_name(name)
-    with locks.locked(store.users_lock(), mode=fcntl.LOCK_SH):
-        path = making.pulled_image(reference, "always", arch)
+    with store.using():
+        digest = pulling.image(reference, "always", arch)
         if name:
-            named.add(name, store.add(path))
-    say(f"pulled {reference} ({format_size(path.stat().st_size)})")
+            named.add(name, digest)
+        prune.keep_limit()
+        say(f"pulled {reference} ({format_size(store.size(store.path(digest)))})")
 
 
 @images.command()
 @click.argument("names", nargs=-1, required=True, metavar="NAME...")
 def rm(names: Sequence[str]) -> None:
-    """Remove named or pulled images. Sandboxes keep their own links to them."""
-    pulled = [pair for arch in architectures.ALL for pair in making.pulled_images(arch).items()]
-    if unknown := [name for name in names if not named.find(name) and name not in dict(pulled)]:
+    """Remove named or pulled images, and free what no other image or sandbox has."""
+    pulled = [(arch, *pair) for arch in architectures.ALL for pair in pulling.every(arch)]
+    known = {tag.reference for _, tag, _ in pulled}
+    if unknown := [name for name in names if not named.find(name) and name not in known]:
         raise SandboxError(f"there is no named or pulled image {unknown[0]!r}")
-    for name in dict.fromkeys(names):
-        if named.find(name):
+    own = {name: digest for name in names if (digest := named.find(name))}
+    going, kept = set(own.values()), set()
+    for name in own:
+        if named.find(name):  # It may be given twice, with and without `:latest`.
             named.remove(name)
-            continue
-        for tag, path in pulled:
-            if tag == name and path.exists():
-                cache.discard(path.parent)
-    say("removed; `keelvm prune` frees what no sandbox uses")
+    for arch, tag, digest in pulled:
+        if tag.reference in names and tag.reference not in own:
+            tags.forget(tag, arch)
+            going.add(digest)
+        else:
+            kept.add(digest)
+    say(f"freed {format_size(prune.remove_images(going, kept))}")

@@ -12,7 +12,6 @@ from vsock_rpc.internal import format_size, printable_lines, run_blocking
 from ...blocking import Sandbox
 from ...config import secrets
 from ...errors import SandboxError, SandboxRemoved
-from ...home.prune import refresh_cache, remove_unused
 from ...hosts.base import Handle
 from ...hosts.local import LocalHandle
 from ...sandbox import AsyncSandbox, handle_of
@@ -133,12 +132,3 @@ def export(name: str, output: Path) -> None:
     with Sandbox.connect(name, stopped_ok=True) as box:
         box.export(output)
     say(f"wrote {output} ({format_size(output.stat().st_size)})")
-
-
-@click.command()
-@click.option("--refresh", is_flag=True, help="First download Debian's packages again.")
-def prune(refresh: bool) -> None:
-    """Remove images, disks and built parts that no sandbox or snapshot uses."""
-    if refresh:
-        refresh_cache()
-    say(f"freed {format_size(remove_unused())}")

@@ -75,9 +75,12 @@ def rm(names: Sequence[str]) -> None:
 @snapshot.command()
 @click.argument("name", metavar="SNAPSHOT", shell_complete=params.snapshot_names)
 @params.output_option
-def export(name: str, output: Path) -> None:
+@click.option("--without-image", is_flag=True, help="For a host that has the same image.")
+def export(name: str, output: Path, without_image: bool) -> None:
     """Write a snapshot to a file, with all that it needs and any secret that its guest had."""
-    run_blocking(lambda: hosts.find(None).export_snapshot(name, output))
+    run_blocking(
+        lambda: hosts.find(None).export_snapshot(name, output, "image" if without_image else None)
+    )
     say(f"wrote {output} ({format_size(output.stat().st_size)})")
 
 

@@ -12,6 +12,7 @@ from ...errors import AlreadyRunning, NoSuchSandbox, SandboxError
 from ...home import folders, listing, snapshots
 from ...home.folders import Folder
 from ...home.listing import SandboxInfo, SnapshotInfo
+from ...home.snapshots import LeftOut
 from ...start.request import Request
 from ...supervisor import client
 from ..base import Host, Start, explained
@@ -49,11 +50,11 @@ class LocalHost(Host):
     async def remove_snapshot(self, name: str) -> None:
         await in_thread(partial(snapshots.remove, snapshots.existing(name)))
 
-    async def export_snapshot(self, name: str, path: Path) -> None:
+    async def export_snapshot(self, name: str, path: Path, without: LeftOut | None = None) -> None:
         from ...home import archives  # Here, to keep `tarfile` out of a mere join.
 
         with explained():
-            await in_thread(partial(archives.export, name, path))
+            await in_thread(partial(archives.export, name, path, without))
 
     async def import_snapshot(self, path: Path, name: str | None, *, trust: bool) -> str:
         from ...home import archives

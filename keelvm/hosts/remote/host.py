@@ -12,6 +12,7 @@ from urllib.parse import quote, urlencode
 
 import anyio
 
+from keelvm_build import cache, store
 from keelvm_build.host.files import atomic_write
 from vsock_rpc import AsyncGuest, internal
 from vsock_rpc.internal import Address, Server, uninterrupted
@@ -22,6 +23,7 @@ from ...errors import HostLost, SandboxError, SandboxRemoved
 from ...home import check_name
 from ...home.listing import SandboxInfo, SnapshotInfo
 from ...home.records import Lease
+from ...home.snapshots import LeftOut
 from ...tasks import threaded
 from ..base import Handle, Host, Start, explained
 from ..verbs import Verb
@@ -69,8 +71,7 @@ class RemoteHost(Host):
         name = (throwaway or throwaway_name()) if request.name is None else check_name(request.name)
         encoded = encoded or await options.for_start(self, request)
         for digest, path in encoded.sources.items():
-            if not await self.call("GET", f"/files/{digest}/exists"):
-                await self.call("PUT", f"/files/{digest}", path)
+            await self._upload(digest, path)
         secrets = options.secret_values(request.options, request.secrets)
         call = Call(
             options=encoded.options,
@@ -114,15 +115,23 @@ class RemoteHost(Host):
     async def remove_snapshot(self, name: str) -> None:
         await self.call("DELETE", f"/snapshots/{check_name(name)}")
 
-    async def export_snapshot(self, name: str, path: Path) -> None:
-        await self.download(f"/snapshots/{check_name(name)}/archive", path)
+    async def export_snapshot(self, name: str, path: Path, without: LeftOut | None = None) -> None:
+        await self.download(f"/snapshots/{check_name(name)}/archive?without={without or ''}", path)
 
     async def import_snapshot(self, path: Path, name: str | None, *, trust: bool) -> str:
         query = urlencode({"name": name or "", "trust": "1" * trust})
         await self.call(
             "GET", f"/snapshots/import?{query}"
         )  # A refusal need not wait for the upload.
-        return str(await self.call("POST", f"/snapshots/import?{query}", path, str))
+        from ...home import archives  # Here, to keep `tarfile` out of a mere join.
+
+        contents = await in_own_thread(partial(archives.contents_of, path))
+        there = {digest for digest in contents.digests.values() if await self._has(digest)}
+        async with threaded(cache.scratch()) as scratch:
+            if there - set(contents.left_out.values()):
+                await in_own_thread(partial(archives.copy_without, path, scratch / "rest", there))
+                path = scratch / "rest"
+            return str(await self.call("POST", f"/snapshots/import?{query}", path, str))
 
     async def renew(self, names: Sequence[str]) -> builtins.list[str]:
         gone = await self.call("POST", "/leases", protocol.Leases([*names]), protocol.Leases)
@@ -133,6 +142,16 @@ class RemoteHost(Host):
             async with threaded(atomic_write(path)) as draft:
                 draft.touch(0o600)
                 await self.call("GET", source, into=draft)
+
+    async def _upload(self, digest: str, path: Path) -> None:
+        """Unless the server has it. Of a layered image, it gets the layers that it lacks."""
+        if not await self._has(digest):
+            for layer in await in_own_thread(partial(store.layers, digest)):
+                await self._upload(layer, store.path(layer))
+            await self.call("PUT", f"/files/{digest}", path)
+
+    async def _has(self, digest: str) -> bool:
+        return bool(await self.call("GET", f"/files/{digest}/exists"))
 
 
 class RemoteHandle(Handle):

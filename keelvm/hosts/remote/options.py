@@ -7,14 +7,14 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from keelvm_build import architectures
+from keelvm_build import architectures, store
 from keelvm_build.images import bases
 
 from ...config import rulefiles, rulesets, secrets
 from ...config.generated import VmOptions
 from ...config.options import check
 from ...errors import NoSuchSandbox
-from ...home import check_name, images, store
+from ...home import check_name, images
 from ..base import Host, Start
 from .calls import in_own_thread
 from .protocol import Options

@@ -14,13 +14,15 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from keelvm_build import store
 from keelvm_build.host import locks
 from keelvm_build.host.tools import BuildError
 from vsock_rpc import __version__
 from vsock_rpc.internal import helper_tasks, in_thread
 
-from ...home import archives, check_name, store
+from ...home import archives, check_name
 from ...home.keys import Key
+from ...home.snapshots import LeftOut
 from ...hosts.base import Host
 from ...hosts.remote import protocol
 from ...hosts.remote.protocol import Digest, Failure, Leases
@@ -142,9 +144,9 @@ class Api:
         return await self._file_from(handle.export)
 
     async def _export_snapshot(self, request: Request, key: Key) -> Response:
-        return await self._file_from(
-            partial(self._host.export_snapshot, key.stored(request.path_params["name"]))
-        )
+        name = key.stored(request.path_params["name"])
+        without = msgspec.convert(request.query_params.get("without") or None, LeftOut | None)
+        return await self._file_from(partial(self._host.export_snapshot, name, without=without))
 
     async def _import_snapshot(self, request: Request, key: Key) -> Response | None:
         """A GET only says whether a POST is allowed."""
@@ -160,11 +162,14 @@ class Api:
         async def work(is_repeat: bool) -> str:
             async with threaded(locks.held_folder(self._folder, _SCRATCH)) as scratch:
                 await bodies.save(request, file := scratch / "archive")
-                name = request.query_params.get("name") or await in_thread(
-                    partial(archives.name_in, file)
-                )
-                stored = check_name(key.stored(name)) if name or key.name else None
-                return key.shown(await self._host.import_snapshot(file, stored, trust=trust))
+                contents = await in_thread(partial(archives.contents_of, file))
+                for left_out, digest in contents.left_out.items():
+                    if not uploads.has(key, digest):
+                        raise ApiError(400, f"The file leaves out {left_out}, which is not here")
+                name = check_name(key.stored(request.query_params.get("name") or contents.name))
+                await self._host.import_snapshot(file, name, trust=trust)
+                uploads.credit(key, contents.digests.values())
+                return key.shown(name)
 
         return await self._once(request, key, work) if request.method == "POST" else None
 

@@ -1,18 +1,30 @@
 """Which of the store's files each key has uploaded. It may use no other, nor learn of one."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
-from ...home import store, subfolder
+from keelvm_build import store
+
+from ...home import subfolder
 from ...home.keys import Key
+
+_KEPT = 600  # Seconds.
 
 
 def has(key: Key, digest: str) -> bool:
-    return store.path(digest).exists() and (not key.name or _note(key, digest).exists())
+    """With the layers that it names. They then stay until the key has had time for its start."""
+    is_own = not key.name or all(_note(key, d).exists() for d in (digest, *store.layers(digest)))
+    return is_own and store.use(digest, ahead=_KEPT)
 
 
 def add(key: Key, file: Path, digest: str) -> None:
-    store.adopt(file, digest)
-    if key.name:
+    store.use(store.adopt(file, digest), ahead=_KEPT)
+    credit(key, [digest])
+
+
+def credit(key: Key, digests: Iterable[str]) -> None:
+    """The key has shown that it has these files."""
+    for digest in digests if key.name else ():
         _note(key, digest).touch()
 
 

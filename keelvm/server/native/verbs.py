@@ -7,13 +7,14 @@ from typing import Any, cast
 import msgspec
 from msgspec import structs
 
+from keelvm_build import store
 from keelvm_build.kernels import kernel
 
 from ...config import rules
 from ...config.generated import VmOptions
 from ...config.options import BY_NAME, check
 from ...errors import NoSuchSandbox, NotOffered, SandboxError, SandboxRemoved
-from ...home import check_name, store
+from ...home import check_name
 from ...home.keys import Key
 from ...home.listing import SandboxInfo, SnapshotInfo
 from ...hosts.base import Handle, Start

@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 
 from keelvm_build import architectures, interpreter
 from keelvm_build.host.tools import BuildError
-from keelvm_build.images import bases, public
+from keelvm_build.images import bases, references
 from vsock_rpc import GuestError
 
 from ....errors import NotOffered, SandboxError
@@ -201,7 +201,10 @@ class Builds:
                 return None
             async with self._turns[template.id], self._at_once:
                 options, registries = self._starter.options, self._starter.service.offer.registries
-                registries = [*registries, *map(public.full_name, self._starter.images.values())]
+                registries = [
+                    *registries,
+                    *map(references.full_name, self._starter.images.values()),
+                ]
                 await imaging.run_builder(
                     template, build, recipe, dockerfile, options, registries, progress
                 )

@@ -1,7 +1,6 @@
 """Making a build's image, by running `keelvm build dockerfile`."""
 
 import base64
-import fcntl
 import os
 import re
 import shutil
@@ -15,15 +14,15 @@ from pathlib import Path
 import anyio
 import msgspec
 
+from keelvm_build import store
 from keelvm_build.architectures import Arch
-from keelvm_build.host import locks
 from keelvm_build.images import bases, making
 from vsock_rpc.internal import in_thread
 
 from ....config import nic
 from ....config.generated import VmOptions
 from ....errors import SandboxError
-from ....home import images, owner_of, store
+from ....home import images, owner_of
 from ..http.errors import unsupported
 from . import logs, uploads
 from .catalog import Build, Template
@@ -76,7 +75,7 @@ def check_credentials(recipe: Recipe) -> None:
 
 
 def name_image(name: str, make: Callable[[], Path]) -> None:
-    with locks.locked(store.users_lock(), mode=fcntl.LOCK_SH):
+    with store.using():
         images.add(name, store.add(make()))
 
 
@@ -84,7 +83,7 @@ def name_same_image(name: str, base: str, arch: Arch) -> None:
     if ours := bases.BY_NAME.get(base):
         name_image(name, partial(making.base_image, ours, arch))
     elif digest := images.find(base):
-        images.add(name, digest)
+        name_image(name, partial(store.path, digest))
     else:
         raise SandboxError(f"the image {base} has been removed")
 

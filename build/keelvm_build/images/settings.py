@@ -1,0 +1,72 @@
+"""What a container image says besides its files, and where one of our images keeps that."""
+
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct, structs
+
+from harness_loader import image
+from harness_loader.image import Defaults
+
+from .. import disks
+from ..host.tools import BuildError
+from .tree import Tree
+
+COMMANDS = ".keelvm/commands.json"
+USERS = "etc/passwd"
+
+
+class Check(Struct, omit_defaults=True):
+    Test: list[str] | None = None
+    Interval: int = 0  # Nanoseconds, as the next two. 0 is Docker's default.
+    Timeout: int = 0
+    StartPeriod: int = 0
+    Retries: int = 0
+
+
+class Settings(Struct, omit_defaults=True):
+    """A container image's. The last three become its `Defaults`, and the rest is at COMMANDS."""
+
+    Entrypoint: list[str] | None = None
+    Cmd: list[str] | None = None
+    Healthcheck: Check | None = None
+    Shell: list[str] | None = None
+    OnBuild: list[str] | None = None
+    Env: list[str] | None = None
+    User: str | None = None
+    WorkingDir: str | None = None
+
+
+def apply(tree: Tree, settings: Settings) -> Defaults:
+    """Store an image's commands in its tree, and return its defaults for jobs."""
+    commands = msgspec.json.encode(structs.replace(settings, Env=None, User=None, WorkingDir=None))
+    if commands != b"{}" or tree.find(COMMANDS):
+        tree.add_file(COMMANDS, commands)
+    env = dict(pair.split("=", 1) for pair in settings.Env or () if "=" in pair)
+    workdir = settings.WorkingDir and "/" + settings.WorkingDir.lstrip("/")
+    try:
+        return Defaults(env, settings.User or None, workdir or None)
+    except ValueError as error:
+        raise BuildError(f"the image's settings cannot be used: {error}") from None
+
+
+def read(disk: Path) -> Settings:
+    """Those of one of our images, as a container image would have them."""
+    try:
+        defaults = msgspec.json.decode(disks.read_file(disk, image.PATH) or b"{}", type=Defaults)
+        settings = msgspec.json.decode(disks.read_file(disk, COMMANDS) or b"{}", type=Settings)
+    except (ValueError, RecursionError) as error:
+        raise BuildError(f"the image's settings in /.keelvm are damaged: {error}") from None
+    env = [f"{name}={value}" for name, value in defaults.env.items()]
+    return structs.replace(settings, Env=env, User=defaults.user, WorkingDir=defaults.workdir)
+
+
+def read_user(disk: Path) -> tuple[int, int]:
+    """The uid and the gid that an image's jobs have by default. Root's if it does not say."""
+    if not (user := (read(disk).User or "").partition(":")[0]):
+        return 0, 0
+    for line in disks.read_file(disk, USERS).decode(errors="replace").splitlines():
+        name, _, uid, gid, *_ = [*line.split(":"), "", "", ""]
+        if user in (name, uid) and uid.isdecimal() and gid.isdecimal():
+            return int(uid), int(gid)
+    return int(user) if user.isdecimal() else 0, 0
