@@ -12,14 +12,17 @@ APT_TESTS := bc bison chromium curl e2fsprogs flex gcc git gpg gpg-agent iproute
 # Debian's npm would replace a Node from elsewhere.
 APT_TESTS += $(if $(shell command -v npm),,npm)
 # Each has an environment of its own, since they are heavy and may conflict.
-FRAMEWORKS := mcp inspect pydantic-ai deepagents ray
+FRAMEWORKS := harbor mcp inspect pydantic-ai deepagents ray
+TESTED_WITH_harbor := mini-swe-agent
+# Harbor needs a later Python than keelvm does.
+VERSION_harbor := 3.12
 TESTED_WITH_deepagents := langchain-tests
 TESTED_WITH_ray := e2b==2.68.0
 ON_ARM64 := services test_core.py test_disk.py test_network.py test_seal.py test_snapshots.py
 ON_ARM64 += test_mounts.py test_systemd.py mirrors/test_docker.py mirrors/test_dockerfile.py
 LOCKS := qemu_tests/integrations
 # For CI, one job in real VMs through each adapter.
-ADAPTER_JOBS := session_with_a_rollback or example_scores or manuals_agent or serves_both_apis
+ADAPTER_JOBS := session_with_a_rollback or example_scores or manuals_agent or serves_both_apis or oracle_solves or swe_bench
 
 .PHONY: demo test test-slow test-huge test-arm64 bench soak picture lint generate setup lock
 .PHONY: test-packages huge-packages test-integrations test-adapters test-agents
@@ -101,7 +104,7 @@ test-packages huge-packages:
 .PRECIOUS: .venv/%/ready
 .venv/%/ready: $(LOCKS)/%.lock pyproject.toml | setup
 	@echo "Installing Python packages into .venv/$*" >&2
-	@$(PYTHON) -m venv --clear .venv/$*
+	@$(if $(VERSION_$*),$$(qemu_tests/integrations/python.sh $(VERSION_$*)),$(PYTHON)) -m venv --clear .venv/$*
 	@.venv/$*/bin/pip install --quiet --no-deps --no-compile --requirement $<
 	@.venv/$*/bin/pip install --quiet --no-deps --no-build-isolation --editable .
 	@touch $@
@@ -114,5 +117,5 @@ lock:
 
 lock-%:
 	echo editables hatchling pytest pytest-timeout $(TESTED_WITH_$*) | tr ' ' '\n' | \
-	    uv pip compile --quiet --upgrade --extra $* --extra gateway --python-version 3.11 --no-header \
-	    --no-annotate pyproject.toml - --output-file $(LOCKS)/$*.lock
+	    uv pip compile --quiet --upgrade --extra $* --extra gateway --no-header \
+	    --python-version $(or $(VERSION_$*),3.11) --no-annotate pyproject.toml - --output-file $(LOCKS)/$*.lock

@@ -1,25 +1,29 @@
 """The host's part of a Dockerfile's build, and named images. No VM is booted."""
 
 import contextlib
-import io
 import json
 import os
+import shutil
 import tarfile
+from pathlib import Path
 
 import pytest
 
 from keelvm import SandboxError, build_image
-from keelvm.dockerfile import context, references
+from keelvm.cli.commands import building
+from keelvm.dockerfile import planning, secrets, texts
+from keelvm.dockerfile.bases import Bases
 from keelvm.home import images, prune
 from keelvm.start import entrypoint
 from keelvm.start.resolve import resolve
-from keelvm_build import disks, store
-from keelvm_build.architectures import ARM64
+from keelvm_build import buildkit, disks, store
+from keelvm_build.architectures import ARM64, HOST
 from keelvm_build.images import making
 from keelvm_build.images.settings import Check, Settings
+from tests.images import entry, make_layered
 from tests.support import keelvm
 
-MANY = """# syntax=example/frontend
+MANY = """# syntax=docker/dockerfile:1
 ARG VERSION="3.13" REGISTRY
 ARG BASE=python:${VERSION}-slim
 from --platform=$BUILDPLATFORM ${REGISTRY:+$REGISTRY/}$BASE as Build
@@ -36,15 +40,22 @@ FROM unused AS other
 FROM node AS node
 FROM build
 COPY --from=node / /
-COPY --chown=1 --from=example.com/uv@sha256:abc /uv /
+COPY --chown=1 --from=example.com/uv:1 /uv /
 COPY --from=0 / /
 """
 
 
+@pytest.fixture(scope="module", autouse=True)
+def compiled():
+    """Here, since no test's timeout applies."""
+    return buildkit.harness(HOST).parent
+
+
 @pytest.fixture(autouse=True)
-def empty_folders(tmp_path, monkeypatch):
+def empty_folders(tmp_path, monkeypatch, compiled):
     monkeypatch.setenv("KEELVM_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("KEELVM_CACHE", str(tmp_path / "cache"))
+    shutil.copytree(compiled, tmp_path / "cache" / compiled.name, copy_function=os.symlink)
 
 
 @pytest.fixture
@@ -54,10 +65,26 @@ def folder(tmp_path):
     return tmp_path / "context"
 
 
-def packed(folder):
-    digest = context.pack(folder, folder / "Dockerfile", out := io.BytesIO())
-    with tarfile.open(fileobj=io.BytesIO(out.getvalue())) as tar:
-        return digest, {info.name: info for info in tar if not info.isdir()}
+def plan(folder, text=None, *, arch=HOST, secrets=(), on_build=None, **fields):
+    """With one and the same image for each base. Only one named `triggers` has `on_build`."""
+
+    class Anything(Bases):
+        def get(self, name):
+            triggers = on_build if name == "triggers" else None
+            return make_layered(folder.parent, [[entry("a")]], OnBuild=triggers)
+
+    text = text or texts.read_text(folder / "Dockerfile")
+    ignored = texts.read_ignored(folder, folder / "Dockerfile")
+    (scratch := folder.parent / "scratch").mkdir(exist_ok=True)
+    file = planning.Dockerfile(Path("Dockerfile"), text, folder, ignored, **fields)
+    return planning.make(file, Anything(arch), secrets, scratch)
+
+
+def packed(folder, source="."):
+    """The digest and the entries of what a COPY gets of the context."""
+    [given] = plan(folder, f"FROM scratch\nCOPY {source} /to/").steps[0].inputs
+    with tarfile.open(folder.parent / "scratch" / given.context) as tar:
+        return given.context, {info.name: info for info in tar}
 
 
 def make_image(tmp_path, version):
@@ -70,38 +97,110 @@ def make_image(tmp_path, version):
 @pytest.mark.parametrize(
     ("given", "target", "expected"),
     [
-        ({}, None, {"python:3.13-slim", "tools:1", "node", "example.com/uv@sha256:abc"}),
+        ({}, None, {"python:3.13-slim", "tools:1", "node", "example.com/uv:1"}),
         ({"VERSION": "3", "REGISTRY": "r.test"}, "build", {"r.test/python:3-slim", "tools:1"}),
         ({}, "other", {"unused"}),
     ],
 )
-def test_only_the_images_that_the_target_needs_are_found(given, target, expected):
-    assert set(references.find(MANY, given, target).values()) == expected
+def test_only_the_images_that_the_target_needs_are_found(folder, given, target, expected):
+    assert set(plan(folder, MANY, arguments=given, target=target).images) == expected
 
 
-def test_the_last_global_argument_wins_and_a_stages_own_reach_no_base():
-    text = "ARG B=a\nARG B=${B}:1\nFROM $B\nARG V=3\nFROM b:${V:-2}\nCOPY --from=0 / /"
-    assert set(references.find(text, {}, None).values()) == {"a:1", "b:2"}
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("ARG B=a\nARG B=${B}:1\nFROM $B\nARG V=3\nFROM b:${V:-2}\nCOPY --from=0 / /", "a:1 b:2"),
+        ("FROM a\nRUN cat >/a.py << 'EOF'\nfrom pathlib import Path\nEOF", "a"),
+        ("FROM a\nRUN cat >/a.py <<\\EOF\nfrom pathlib import Path\nEOF", "a"),
+        ("FROM a AS Builder\nFROM b\nCOPY --from=builder / /", "a b"),
+        ("FROM python:\\\n3", "python:3"),
+        ("ARG V=3.13.1\nFROM python:${V%.*}", "python:3.13"),
+        ("ARG A=3 B\nFROM ${B:-py:${A}}", "py:3"),
+        ("FROM triggers", "tools:1 triggers"),
+        ("# escape=`\nFROM `\n a", "a"),
+    ],
+)
+def test_the_bases_are_those_that_docker_would_pull(folder, text, expected):
+    found = plan(folder, text, on_build=["COPY --from=tools:1 /a /a"]).images
+    assert sorted(found) == expected.split()
+
+
+def test_a_step_is_the_same_in_another_file_and_has_only_the_files_that_it_reads(folder):
+    def last(text):
+        step = plan(folder, text).steps[-1]
+        return step.ops, step.inputs
+
+    for name in ("wanted", "other"):
+        (folder / name).write_text(name)
+    first = last("FROM a\nCOPY wanted /")
+    (folder / "other").write_text("changed")
+    assert last("# A comment\nFROM a AS named\nCOPY wanted /\nCMD b") == first
+    assert list(packed(folder, "want*")[1]) == ["wanted"]
+
+
+def test_a_stages_steps_come_in_a_row(folder):
+    text = "FROM a AS b\nRUN b1\nFROM a\nRUN c1\nCOPY --link --from=b /b /b\nRUN c3"
+    steps = plan(folder, text).steps
+    assert [(step.line, [i.step for i in step.inputs]) for step in steps] == [
+        *((2, [None]), (4, [None]), (5, [0, 1]), (6, [2]))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("FROM a\n\nRUNN x", "line 3: .*unknown instruction: RUNN"),
+        ("FROM a\nCOPY a", "line 2: .*COPY requires at least two"),
+        ("FROM a\nRUN <<END\nx", "line 2: unterminated heredoc"),
+        ("RUN x", "line 1: .*no build stage"),
+        ("# syntax=example/frontend\nFROM a", "line 1: .*not example/frontend"),
+        ("FROM a\nRUN --mount=type=ssh x", "line 2: .*no ssh agent"),
+        ("FROM a\nADD git@example.com:a/b.git /b", "line 2: .*no ssh agent"),
+        ("FROM a\nRUN --device=example.com/gpu x", "line 2: .*no devices"),
+        ("FROM a\nRUN --mount=type=secret,id=key,required x", "line 2: .*the secret 'key'"),
+        ("ARG A0=x\n" + "".join(f"ARG A{n + 1}=$A{n}$A{n}\n" for n in range(99)) + "FROM a", "."),
+    ],
+    ids=range(10),
+)
+def test_what_cannot_be_built_is_refused_with_its_line(folder, text, reason):
+    with pytest.raises(SandboxError, match=f"Dockerfile[,:] {reason}"):
+        plan(folder, text)
+
+
+@pytest.mark.parametrize("size", [1, 3, 1000])
+def test_a_secret_is_masked_however_the_output_is_cut(size):
+    said, text = [], b"a s3cret, first line\nand second line s3c"
+    masker = secrets.Masker([b"s3cret\n", b"first line\nsecond line"], said.append)
+    for at in range(0, len(text), size):
+        masker.write(text[at : at + size])
+    masker.finish()
+    assert b"".join(said) == b"a ****, ****\nand **** s3c"
+
+
+def test_the_secret_flag_is_read_as_docker_reads_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKEN", "variable")
+    (tmp_path / "a,b").write_text("file")
+    specs = ["id=TOKEN", "id=a,env=TOKEN", "type=env,id=a,src=TOKEN", f'id=a,"src={tmp_path}/a,b"']
+    assert [building._secret(spec)[1] for spec in specs] == [b"variable"] * 3 + [b"file"]
+    said = keelvm("build", "dockerfile", "-t", "a", "--secret", "TOKEN=the-value").stderr
+    assert (b"id=ID" in said, b"the-value" in said) == (True, False)
 
 
 @pytest.mark.parametrize("platform", ["linux/arm64", "linux/arm64/v8", '"Linux/aarch64"', "arm64"])
 def test_a_base_is_refused_if_its_platform_is_another(folder, platform):
     text = f"ARG P={platform}\nFROM --platform=linux/s390x unused\nFROM --platform=$P base\n"
-    assert references.find(text, {}, None, ARM64) == {"base": "base"}
+    assert list(plan(folder, text, arch=ARM64).images) == ["base"]
     (folder / "Dockerfile").write_text(text)
-    refused = "base` is for arm64, and the guest is amd64: give --arch arm64"
+    refused = (
+        "the base base in .*Dockerfile is for arm64, and the guest is amd64: give --arch arm64"
+    )
     with pytest.raises(SandboxError, match=refused):
         build_image(folder, name="app", arch="amd64")
 
 
-def test_arguments_that_double_each_other_stay_small():
-    text = "ARG A0=x\n" + "".join(f"ARG A{n + 1}=$A{n}$A{n}\n" for n in range(100)) + "FROM $A100"
-    assert len(references.find(text, {}, None)["$A100"]) == 4096
-
-
 def test_a_file_saved_on_windows_reads_the_same(folder):
     (folder / "Dockerfile").write_text(MANY, "utf-8-sig", newline="\r\n")
-    assert context.read_text(folder / "Dockerfile") == MANY
+    assert texts.read_text(folder / "Dockerfile") == MANY
 
 
 def test_the_context_leaves_out_what_dockerignore_lists(folder):
@@ -113,7 +212,16 @@ def test_the_context_leaves_out_what_dockerignore_lists(folder):
     lines = "#note\n /.env \n*.log\n!keep.log\n**/*.pyc\ndocs/*.md\n!docs/README*\n*/*/tmp?/\n"
     lines += "vendor\n!**/wanted.txt\nDockerfile\n.docker[^x]gnore"
     (folder / ".dockerignore").write_text(lines, "utf-8-sig", newline="\r\n")
-    assert sorted(packed(folder)[1]) == kept
+    assert sorted(name for name, info in packed(folder)[1].items() if info.isreg()) == kept
+
+
+def test_dockerignores_rarer_patterns_are_as_in_docker(folder, monkeypatch):
+    monkeypatch.setenv("LC_ALL", "POSIX")
+    for name in ("logs/a", "src/deep/a.pyc", "données/a"):
+        (folder / name).parent.mkdir(parents=True)
+        (folder / name).touch()
+    (folder / ".dockerignore").write_text("logs/**\nsrc/**a.pyc\ndonnées\n.*\nDocker*", "utf-8")
+    assert sorted(packed(folder)[1]) == ["logs", "src", "src/deep"]
 
 
 def test_the_digest_follows_content_and_modes_and_no_link_is_followed(folder, tmp_path):
@@ -146,7 +254,7 @@ def test_the_digest_follows_content_and_modes_and_no_link_is_followed(folder, tm
         (b"FROM scratch", {"build_args": {"A=B": ""}}, "plain name"),
         (b"FROM scratch", {"allow": ["not a rule"]}, "not a rule"),
         ("FROM scratch".encode("utf-16"), {}, "save it as UTF-8"),
-        (b"FROM /etc/passwd", {}, "no image's name"),
+        (b"FROM /etc/passwd", {}, "line 1: .*invalid reference"),
         (b"FROM 127.0.0.1:9/app", {"pull": "never"}, "not in the cache"),
     ],
 )

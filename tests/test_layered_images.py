@@ -58,7 +58,7 @@ def test_each_kind_of_entry_is_as_mksquashfs_has_it(tmp_path):
     digest = make_layered(tmp_path, [ODD[::2], [], ODD[1::2], []])
     assert contents(one_file(digest)) == contents(flat)
     making.flatten(digest, tmp_path / "again", HOST)
-    assert (tmp_path / "again").read_bytes() == flat.read_bytes()
+    assert contents(tmp_path / "again") == contents(flat)
     converted = stacking.make_image(stacking.layers_of(store.add(flat)), Settings(), HOST, "")
     assert contents(one_file(converted)) == contents(flat)
 
@@ -97,8 +97,8 @@ def test_the_host_reads_settings_and_manifests_from_the_header(tmp_path):
     users = [entry("etc/passwd", b"app:x:7:8::/:/bin/sh")]
     image = store.path(make_layered(tmp_path, [users], User="app"))
     assert read_user(image) == (7, 8)
-    harness = stacking.make_harness(layered.layers(image), {"name": "base", "mount": "/base"})
-    assert disks.read_manifest(store.path(harness)).name == "base"
+    harness, root = stacking.make_harness(layered.layers(image))
+    assert f"{disks.read_manifest(store.path(harness)).mount}/root" == root
     assert disks.read_file(one_file(harness), "root/etc/passwd").startswith(b"app:")
 
 

@@ -14,7 +14,7 @@ from functools import partial
 import pytest
 
 from keelvm.cli import vm
-from keelvm.dockerfile import building
+from keelvm.dockerfile.bases import Bases
 from keelvm.home import images, prune, subfolder, usage
 from keelvm.start.resolve import resolve
 from keelvm_build import store
@@ -241,7 +241,7 @@ class Guarded(Handler):
 
 
 def base(reference, registries=()):
-    return one_file(building._base(reference, None, HOST, registries))
+    return one_file(Bases(HOST, None, registries).get(reference))
 
 
 def test_a_dockerfiles_base_is_pulled_as_anyone_would(stranger):

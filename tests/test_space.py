@@ -63,7 +63,7 @@ def test_df_adds_up_to_du_and_says_what_a_prune_frees(family, tmp_path):
     rounded = {
         k: [round(r[f] / MIB) for f in ("size", "shared", "freeable")] for k, r in rows.items()
     }
-    assert rounded == {kind: [0, 0, 0] for kind in ("snapshots", "sandboxes", "builds")} | {
+    assert rounded == {kind: [0, 0, 0] for kind in ("snapshots", "sandboxes")} | {
         "images": [8, 4, 3],
         "warm": [1, 0, 1],
         "parts": [2, 0, 1],
@@ -78,7 +78,7 @@ def test_df_adds_up_to_du_and_says_what_a_prune_frees(family, tmp_path):
 
 def test_a_prune_takes_only_the_kinds_that_it_is_given(family):
     guest = warm_guest("guest", family[0])
-    assert keelvm("prune", "images", "builds").returncode == 0
+    assert keelvm("prune", "images", "parts").returncode == 0
     assert (present(family), guest.exists()) == ([True, False, False, False], True)
     assert keelvm("prune", "warm").returncode == 0
     assert (store.has(family[0]), guest.exists()) == (True, False)

@@ -1,12 +1,11 @@
-"""Which file of the store was made from which inputs, so that it need not be made again.
+"""Which files of the store were made from which inputs, so that they need not be made again.
 
-Each note is a symlink into the store. It does not keep its file there.
+A note does not keep its files in the store.
 """
 
 import hashlib
-import os
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import msgspec
@@ -22,22 +21,24 @@ def made(kind: str, inputs: Sequence[object], make: Callable[[], str]) -> str:
         return digest
     with making(kind, inputs):
         if not (digest := find(kind, inputs)):
-            keep(kind, inputs, digest := make())
+            keep(kind, inputs, [digest := make()])
     return digest
 
 
 def find(kind: str, inputs: Sequence[object], *, is_use: bool = True) -> str | None:
-    try:
-        digest = _note(kind, inputs).readlink().name
-    except FileNotFoundError:
-        return None
-    return digest if (store.use if is_use else store.has)(digest) else None
+    """For a result that is one file."""
+    found = _read(_note(kind, inputs), store.use if is_use else store.has)
+    return found[0] if found else None
 
 
-def keep(kind: str, inputs: Sequence[object], digest: str) -> None:
-    draft = _folder() / f".draft-{os.urandom(8).hex()}"
-    draft.symlink_to(f"../store/{digest}")
-    draft.replace(_note(kind, inputs))
+def find_all(kind: str, inputs: Sequence[object]) -> list[str] | None:
+    return _read(_note(kind, inputs), store.use)
+
+
+def keep(kind: str, inputs: Sequence[object], digests: Sequence[str]) -> None:
+    with store.draft() as draft:
+        draft.write_bytes(msgspec.json.encode(digests))
+        draft.replace(_note(kind, inputs))
 
 
 def making(kind: str, inputs: Sequence[object]) -> AbstractContextManager[None]:
@@ -46,9 +47,17 @@ def making(kind: str, inputs: Sequence[object]) -> AbstractContextManager[None]:
 
 
 def drop_dangling() -> None:
-    for note in _folder().iterdir():
-        if not note.exists():
+    for note in _folder().glob("[!.]*"):
+        if not _read(note, lambda digest: store.path(digest).exists()):
             note.unlink(missing_ok=True)
+
+
+def _read(note: Path, is_there: Callable[[str], bool]) -> list[str] | None:
+    with suppress(FileNotFoundError, ValueError):  # A crash may have left it empty.
+        digests = msgspec.json.decode(note.read_bytes(), type=list[str])
+        if all(map(is_there, digests)):
+            return digests
+    return None
 
 
 def _note(kind: str, inputs: Sequence[object]) -> Path:

@@ -1,152 +1,171 @@
-"""Driving buildah in a guest, whose answers are trusted no more than any other guest's."""
+"""Driving BuildKit in a guest, whose answers are trusted no more than any other guest's."""
 
-import hashlib
-import io
 import re
-import tarfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import NamedTuple
 
 import msgspec
 
-from keelvm_build import store
-from keelvm_build.architectures import Arch
+from keelvm_build import architectures, buildkit, layered, store
 from keelvm_build.docker.disk import TRUST
-from keelvm_build.images import settings, stacking
+from keelvm_build.images import archives, bases, layers, making, stacking
 from vsock_rpc import Result
+from vsock_rpc.internal import run_blocking
 
 from ..blocking import Sandbox
+from ..config.generated import VmOptions
 from ..errors import SandboxError
+from ..hosts.base import Start
+from ..hosts.local import LocalHost
+from ..sandbox import AsyncSandbox
+from ..start.privileged import MAX_HARNESSES
+from .planning import Step
+from .secrets import Masker, check_absent
 
 MAX_SIZE = 64 << 30
+MAX_DISKS = MAX_HARNESSES - 2  # The others are BuildKit's, and the kernel's modules.
 
-_RUNTIME = "/run/crun-with-trust"
-_ENV = {"TMPDIR": "/disk/tmp", "BUILDAH_RUNTIME": _RUNTIME}
-_BUILD = ["buildah", "build", "--layers", "--format=docker", "--pull=never", "--network=host"]
-_BUILD += ["--cgroup-manager=cgroupfs", "--ignorefile=/dev/null", "--iidfile=/disk/result.id"]
-_BUILD += ["--force-rm", "--file=/run/Dockerfile"]
-_EXPORT = 'buildah push --quiet "$(cat /disk/result.id)" docker-archive:/dev/stdout'
-_STEP = re.compile(r"^(?:\[\d+/\d+\] )?STEP \d+(?:/\d+)?: .*", re.MULTILINE)
+_RUNTIME = "/run/runc-with-trust"
+_BLOBS = "/disk/buildkit/runc-overlayfs/content/blobs/sha256"
+_UNPACK = 'mkdir "$0" && tar --extract --directory "$0" --warning=no-timestamp'
 _KEPT_OUTPUT = 64 << 10
 _SHOWN_LINES = 20
 
 
-def harnesses(bases: Mapping[str, str]) -> list[Path]:
-    """The disks for these images, which are given by their digests in the store."""
-    return [
-        store.path(
-            stacking.make_harness(
-                stacking.layers_of(digest), {"name": f"base-{n}", "mount": f"/bases/{n}"}
-            )
-        )
-        for n, digest in enumerate(bases.values())
-    ]
+class Filesystem(NamedTuple):
+    name: str  # A digest of where it has come from.
+    layers: list[str]  # Digests in the store, from the bottom up.
+    is_context: bool = False  # Then it has no layers, and is a tar of that name.
 
 
-def redirections(written: Mapping[str, str]) -> list[str]:
-    """The options for bases that are named by a digest, which no placeholder can have."""
-    return [
-        f"--build-context={name}=container-image://{_tag(reference)}"
-        for word, reference in written.items()
-        if "@" in reference
-        for name in {word, reference}
-    ]
+@contextmanager
+def start(machine: VmOptions, disks: Collection[Filesystem], scratch: Path) -> Iterator["Builder"]:
+    """A throwaway VM on this machine, in which those filesystems can be inputs."""
+    arch = architectures.choose(machine["arch"])
+    harnesses = {one.name: stacking.make_harness(one.layers) for one in disks}
+    paths = [buildkit.harness(arch), *{store.path(digest) for digest, _ in harnesses.values()}]
+    image = making.base_image(bases.BUILDER, arch)
+    options = machine | VmOptions(image=image, harnesses=paths, privileged=True, warm=False)
+
+    async def boot() -> AsyncSandbox:
+        return AsyncSandbox(await LocalHost().start(Start(None, options, {})))
+
+    with Sandbox(run_blocking(boot)) as box:
+        box.files.write(_RUNTIME, f"#!/bin/sh\nruntime=runc\n{TRUST.read_text()}", mode=0o755)
+        script = Path(__file__).with_name("prepare.sh").read_text()
+        _check(box.run(["sh", "-ec", script, buildkit.MOUNT, _RUNTIME]))
+        yield Builder(box, {name: folder for name, (_, folder) in harnesses.items()}, scratch)
 
 
-def build(
-    box: Sandbox,
-    text: str,
-    context: IO[bytes],
-    bases: Mapping[str, str],
-    arch: Arch,
-    options: Sequence[str],
-    on_output: Callable[[bytes], object],
-) -> None:
-    """Run the Dockerfile. The error of a step that fails has its name and its last lines."""
-    layers = []
-    for number, (reference, digest) in enumerate(bases.items()):
-        archive, layer = _placeholder(digest, _tag(reference), arch)
-        box.files.write(f"/run/bases/{number}.tar", archive)
-        layers.append(layer)
-    box.files.write("/run/Dockerfile", text)
-    box.files.write(_RUNTIME, f"#!/bin/sh\nruntime=crun\n{TRUST.read_text()}", mode=0o755)
-    prepare = Path(__file__).with_name("prepare.sh").read_text()
-    _check(box.run(["sh", "-c", prepare, "sh", *layers], input=context, env=_ENV))
+class Builder:
+    def __init__(self, box: Sandbox, folders: Mapping[str, str], scratch: Path) -> None:
+        self._box, self._folders, self._scratch = box, folders, scratch
+        self._known: set[str] = set()  # The names of the filesystems that buildkitd has.
+        self._blobs: dict[str, list[str]] = {}  # The store's layers, by what stands for them there.
 
-    recent, step = b"", ""
+    def run(
+        self,
+        step: Step,
+        title: str,
+        name: str,
+        inputs: Sequence[Filesystem],
+        caches: Mapping[str, Filesystem | None],
+        secrets: Mapping[str, bytes],
+        on_output: Callable[[bytes], object],
+    ) -> tuple[Filesystem, dict[str, Filesystem]]:
+        """Returns what it has made, under that `name`, and the cache mounts that it can change.
 
-    def note(data: bytes) -> None:
-        nonlocal recent, step
-        on_output(data)
-        recent += data
-        step = (_STEP.findall(recent.decode(errors="replace")) or [step])[-1]
-        recent = recent[-_KEPT_OUTPUT:]
+        The error of a step that fails has its `title` and its last lines.
+        """
+        new = {one.name: one for one in (*inputs, *caches.values()) if one}
+        new = {key: one for key, one in new.items() if key not in self._known}
+        after = {cache: f"{name}-{number}" for number, cache in enumerate(caches)}
+        request = {
+            "folders": {key: self._folder(one) for key, one in new.items()},
+            "ops": step.ops,
+            "inputs": [one.name for one in inputs],
+            "output": name,
+            "caches": {
+                c: {"before": one and one.name, "after": after[c]} for c, one in caches.items()
+            },
+            "secrets": secrets,
+        }
+        answer = self._ask(request, title, Masker(secrets.values(), on_output))
+        self._blobs |= {
+            blob: one.layers for key, one in new.items() for blob in answer.get(key, ())
+        }
+        self._known.update(answer)
+        fetch = partial(self._fetch, answer, title, secrets)
+        return fetch(name), {cache: fetch(key) for cache, key in after.items() if key in answer}
 
-    # Left to itself, buildah adds the CPU's variant to TARGETPLATFORM, which Docker does not.
-    platform = f"--platform=linux/{arch.name}"
-    command = ["sh", "-c", '"$@" 2>&1', "sh", *_BUILD, platform, *options, "/disk/context"]
-    if box.run(command, env=_ENV, on_stdout=note, max_output=0).exit_code:
-        since = recent.decode(errors="replace").rpartition(step or "\0")[2].strip().splitlines()
-        lines = [line[:500] for line in since[-_SHOWN_LINES:]]
-        if refused := sorted({r.host for r in box.egress_log() if r.host and not r.allowed}):
-            lines.append(f"The build was refused {', '.join(refused[:10])}: see --allow.")
-        raise SandboxError(
-            "\n  ".join([f"the build failed at {step[:300] or 'its start'}", *lines])
-        )
+    def _folder(self, one: Filesystem) -> str:
+        if not one.is_context:
+            return self._folders[one.name]
+        with open(self._scratch / one.name, "rb") as tar:
+            _check(self._box.run(["sh", "-c", _UNPACK, folder := f"/disk/{one.name}"], input=tar))
+        return folder
 
+    def _ask(self, request: object, title: str, output: Masker) -> dict[str, list[str]]:
+        answer, recent = bytearray(), bytearray()
 
-def export(box: Sandbox, out: IO[bytes]) -> None:
-    """Write the result as `docker save` does. Its base is still a placeholder: see `stand_ins`."""
+        def note(data: bytes) -> None:
+            recent.extend(output.write(data))
+            del recent[:-_KEPT_OUTPUT]
 
-    def write(data: bytes) -> None:
-        if out.tell() + out.write(data) > MAX_SIZE:
-            raise SandboxError(f"the image's layers are larger than {MAX_SIZE >> 30} GiB")
+        def collect(data: bytes) -> None:
+            answer.extend(data[: max(0, (1 << 20) - len(answer))])
 
-    _check(box.run(["sh", "-ec", _EXPORT], env=_ENV, on_stdout=write, max_output=4096))
+        command, text = [f"{buildkit.MOUNT}/step"], msgspec.json.encode(request)
+        done = self._box.run(command, input=text, on_stdout=collect, on_stderr=note, max_output=0)
+        recent.extend(output.finish())
+        if done.exit_code:
+            lines = recent.decode(errors="replace").strip().splitlines()[-_SHOWN_LINES:]
+            lines = [line[:500] for line in lines]
+            if refused := sorted(
+                {r.host for r in self._box.egress_log() if r.host and not r.allowed}
+            ):
+                lines.append(f"The build was refused {', '.join(refused[:10])}: see --allow.")
+            raise SandboxError("\n  ".join([f"the build failed at {title}", *lines]))
+        try:
+            return msgspec.json.decode(answer, type=dict[str, list[str]])
+        except (ValueError, RecursionError) as error:
+            raise SandboxError(f"the builder's answer at {title} is damaged: {error}") from None
 
+    def _fetch(
+        self, answer: Mapping[str, list[str]], title: str, secrets: Mapping[str, bytes], name: str
+    ) -> Filesystem:
+        blobs = answer.get(name, [""])
+        if len(blobs) > layered.MAX_LAYERS or not all(
+            re.fullmatch("[0-9a-f]{64}", b) for b in blobs
+        ):
+            raise SandboxError(f"the builder's answer at {title} is damaged")
+        for blob in blobs:
+            if blob not in self._blobs:
+                self._blobs[blob] = self._fetch_layer(blob, title, secrets)
+        return Filesystem(name, [layer for blob in blobs for layer in self._blobs[blob]])
 
-def stand_ins(bases: Mapping[str, str]) -> dict[str, str]:
-    """Each base's file by its placeholder's layer. So a base's files never come from the guest."""
-    return {_layer(digest)[1]: digest for digest in bases.values()}
+    def _fetch_layer(self, blob: str, title: str, secrets: Mapping[str, bytes]) -> list[str]:
+        """Empty if it changes nothing."""
+        with ExitStack() as resources:
+            resources.callback((path := self._scratch / "layer").unlink)
+            with open(path, "wb") as out:
+
+                def write(data: bytes) -> None:
+                    if out.tell() + out.write(data) > MAX_SIZE:
+                        raise SandboxError(f"{title} writes more than {MAX_SIZE >> 30} GiB")
+
+                _check(self._box.run(["cat", f"{_BLOBS}/{blob}"], on_stdout=write, max_output=4096))
+            with open(path, "rb") as file:
+                if file.read(262)[257:] != b"ustar":  # Or it could be unpacked to any size.
+                    return []
+            check_absent(secrets, path, title)
+            archive = archives.Archive(archives.open_tar(path, f"the layer of {title}", resources))
+            return [layers.add(archive, "the step's layer")]
 
 
 def _check(done: Result[bytes]) -> None:
     if done.exit_code:
         raise SandboxError(f"the builder failed: {done.stderr[-2000:].decode(errors='replace')}")
-
-
-def _tag(reference: str) -> str:
-    """The name under which the builder finds a base."""
-    if "@" in reference:
-        return f"localhost/pinned:{hashlib.sha256(reference.encode()).hexdigest()}"
-    return reference if ":" in reference.rpartition("/")[2] else f"{reference}:latest"
-
-
-def _placeholder(digest: str, tag: str, arch: Arch) -> tuple[bytes, str]:
-    """An archive with an image's settings and none of its files, and the id of its one layer."""
-    layer, layer_id = _layer(digest)
-    config = {
-        "architecture": arch.name,
-        "os": "linux",
-        "config": settings.read(store.path(digest)),
-        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{layer_id}"]},
-        "history": [{"created": "1970-01-01T00:00:00Z", "created_by": digest}],
-    }
-    manifest = [{"Config": "config.json", "RepoTags": [tag], "Layers": ["layer.tar"]}]
-    files = {"manifest.json": msgspec.json.encode(manifest), "layer.tar": layer}
-    return _tar(files | {"config.json": msgspec.json.encode(config)}), layer_id
-
-
-def _layer(digest: str) -> tuple[bytes, str]:
-    """A layer that differs for each base, so that the builder's cache tells them apart."""
-    layer = _tar({digest: b""})
-    return layer, hashlib.sha256(layer).hexdigest()
-
-
-def _tar(files: Mapping[str, bytes]) -> bytes:
-    with tarfile.open(fileobj=(out := io.BytesIO()), mode="w") as tar:
-        for name, content in files.items():
-            (info := tarfile.TarInfo(name)).size = len(content)
-            tar.addfile(info, io.BytesIO(content))
-    return out.getvalue()

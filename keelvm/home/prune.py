@@ -16,12 +16,12 @@ from vsock_rpc.internal import parse_size
 from .. import home
 from ..errors import BootError, SandboxError
 from ..vmm import layers
-from . import builds, folders, images, snapshots, spares, warm
+from . import folders, images, snapshots, spares, warm
 from .spares import Spare
 
 log = logging.getLogger("keelvm")
 
-KINDS = ("images", "warm", "builds", "parts", "disks")
+KINDS = ("images", "warm", "parts", "disks")
 LIMIT_VARIABLE = "KEELVM_CACHE_LIMIT"
 
 _SHARE_OF_DISK = 5
@@ -82,7 +82,7 @@ def limit() -> int:
 def keep_limit() -> None:
     """If anything is new, remove the least recently used until the rest is within `limit`."""
     allowed, note = limit(), home.root() / ".within-limit"
-    growing = store.folder() / ".uses", *map(home.subfolder, ("warm", "builds"))
+    growing = store.folder() / ".uses", home.subfolder("warm")
     state = [allowed, *(path.stat().st_mtime_ns for path in growing if path.exists())]
     with suppress(OSError):
         if note.read_text() == str(state):
@@ -115,7 +115,7 @@ def _remove(going: Sequence[Spare], before: float) -> int:
             if path == cache.folder() / cache.DOWNLOADS:
                 cache.drop_downloads()
             elif kind != "images" and path.stat().st_mtime < before:
-                {"warm": warm, "builds": builds, "parts": cache}[kind].discard(path)
+                (warm.discard if kind == "warm" else cache.discard)(path)
     store.drop({path.name for kind, path, *_ in going if kind == "images"}, images.digests, before)
     results.drop_dangling()
     return sum(spare.size for spare in going if not spare.path.exists())

@@ -10,12 +10,12 @@ from typing import Literal, NamedTuple
 
 from keelvm_build import cache, store
 
-from . import builds, images, warm
+from . import images, root, warm
 
-Kind = Literal["images", "warm", "builds", "parts"]
+Kind = Literal["images", "warm", "parts"]
 Inode = tuple[int, int]
 
-# No entry of these replaces another. The first is quick to make, and earlier releases left the rest.
+# No entry of these replaces another. The first is quick to make, and past releases left the rest.
 _ALL_SPARE = ("copy_of_your_kernel", "pulled_image", "base_disk", "blobs")
 
 
@@ -32,7 +32,7 @@ def find(kinds: Container[str], needed: Iterable[str | None] = ()) -> list[Spare
     `needed` are files of the store that must stay though nothing may link to them.
     """
     folders: list[tuple[Kind, Path]] = [("warm", path) for path in warm.every()]
-    folders += [("builds", path) for path in builds.every()]
+    folders += [("warm", path) for path in root().glob("builds")]  # The builders of a past release.
     folders += [("parts", path) for path in _replaced_parts()]
     times = {}
     for kind, path in folders:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from keelvm_build import cache, store
 
 from .. import home
-from . import builds, folders, prune, snapshots, spares, warm
+from . import folders, prune, snapshots, spares, warm
 
 
 class Usage(Struct):
@@ -28,7 +28,6 @@ def by_kind() -> list[Usage]:
         "snapshots": (home.subfolder("snapshots"), len(snapshots.every())),
         "sandboxes": (home.subfolder("sandboxes"), len(folders.every())),
         "warm": (home.subfolder("warm"), len(warm.every())),
-        "builds": (home.subfolder("builds"), len(builds.every())),
         "parts": (cache.folder(), sum(map(len, cache.entries().values()))),
         "other": (home.root(), None),
     }

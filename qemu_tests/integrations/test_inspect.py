@@ -12,7 +12,7 @@ from inspect_ai.log import list_eval_logs, read_eval_log
 from inspect_ai.util._sandbox import self_check
 
 from keelvm import Sandbox, SandboxError
-from keelvm.integrations.inspect_ai import compose
+from keelvm.integrations.inspect_ai import setups
 from keelvm.integrations.inspect_ai.provider import KeelvmSandboxEnvironment as Provider
 from keelvm_build import debian
 from keelvm_build.architectures import ALL, HOST
@@ -157,18 +157,10 @@ def test_a_dockerfile_is_found_and_what_is_left_is_cleaned_up_by_labels(busybox,
         assert [info.name for info in Sandbox.list()] == [other.name]
 
 
-def test_a_compose_files_variables(tmp_path, monkeypatch):
-    monkeypatch.setenv("EMPTY", "")
+@pytest.mark.anyio
+async def test_a_samples_metadata_are_variables(tmp_path):
     (file := tmp_path / "compose.yaml").write_text(
-        "services: {a: {image: '$SAMPLE_METADATA_A_B ${EMPTY:-c}${EMPTY-d} $$e'}}"
+        "services: {a: {image: 'a:${SAMPLE_METADATA_A_B:?}'}}"
     )
-    loaded = compose.load(str(file), {"a b": 1})
-    assert (loaded.services["a"]["image"], loaded.uses_metadata) == ("1 c $e", True)
-    for text, reason in {
-        "services: {a: {image: '${EMPTY:?set it}'}}": "set it",
-        "": "has `services`",
-        "a: [": "compose.yaml",
-    }.items():
-        file.write_text(text)
-        with pytest.raises(SandboxError, match=reason):
-            compose.load(str(file), {})
+    setup = await setups.load(str(file), {"a b": 1})
+    assert (setup.project.services["a"]["image"], setups.uses_metadata(str(file))) == ("a:1", True)

@@ -3,10 +3,13 @@
 import pytest
 
 from keelvm import Sandbox, SandboxError, build_image
-from keelvm_build.images import bases, making
+from keelvm.home import images as named
+from keelvm_build import buildkit
+from keelvm_build.images import bases, making, stacking
 from qemu_tests.mirrors import server
 from qemu_tests.support import ARCH, sandbox_folders
 from tests import images
+from tests.support import sh
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -38,6 +41,7 @@ WORKDIR /home/user
 @pytest.fixture(scope="module", autouse=True)
 def builder():
     making.base_image(bases.BUILDER, ARCH)  # Here, since no test's timeout applies.
+    buildkit.harness(ARCH)
 
 
 @pytest.fixture
@@ -60,9 +64,9 @@ def test_a_small_build_runs_with_its_defaults_and_is_not_repeated(busybox, tmp_p
         build_image(context, **options)
     options["registries"] = [busybox.partition("/")[0]]
     assert build_image(context, allow=[], **options) == "small"
-    assert (b"STEP 4/8: RUN" in b"".join(said), sandbox_folders()) == (True, before)
+    assert (b"STEP 2/3, line 5: RUN" in b"".join(said), sandbox_folders()) == (True, before)
     said.clear()
-    build_image(context, output=tmp_path / "again.sqfs", **options)
+    build_image(context, allow=[], output=tmp_path / "again.sqfs", **options)
     assert (said, (tmp_path / "again.sqfs").exists()) == ([], True)
 
     service = {"run_entrypoint": True, "harness_env": {"entrypoint": {"WORD": "up"}}, "wait": True}
@@ -72,6 +76,76 @@ def test_a_small_build_runs_with_its_defaults_and_is_not_repeated(busybox, tmp_p
             *("7", ".:", "Dockerfile", "kept", "/bin:", "busybox", "sh", "sleep"),
             *("hello", f"linux/{ARCH.name}", "up"),
         ]
+
+
+CASES = r"""ARG BASE
+FROM $BASE AS Builder
+RUN ["/bin/busybox", "--install", "-s", "/bin"]
+RUN mkdir -p /etc; echo user:x:7:8::/home/user:/bin/sh > /etc/passwd
+FROM builder
+RUN cat >/a.py << 'EOF'
+from pathlib import Path
+EOF
+ARG V=1.2
+COPY <<EOF /f
+s='$V' e=\$V
+EOF
+COPY --link --chmod=+x script /linked/
+COPY --parents deep/*/file /parents/
+RUN --mount=type=secret,id=key --mount=type=secret,id=key,env=KEY --mount=type=cache,target=/c \
+    --mount=source=script,target=/bound cat /run/secrets/key; echo; echo $KEY | wc -c > /length; \
+    echo once >> /c/count; cp /bound /from-mount
+RUN --mount=type=cache,target=/c cp /c/count /count
+USER user
+WORKDIR /home/user/last
+"""
+
+
+@pytest.mark.slow
+def test_a_dockerfile_builds_as_under_docker_and_its_secret_is_in_no_log(busybox, tmp_path):
+    (context := tmp_path / "context").mkdir()
+    (context / "deep/a").mkdir(parents=True)
+    for name, text in {"Dockerfile": CASES, "script": "text", "deep/a/file": "deep"}.items():
+        (context / name).write_text(text)
+    said = []
+
+    def build(key):
+        options = {"build_args": {"BASE": busybox}, "registries": [busybox.partition("/")[0]]}
+        options |= {"secrets": {"key": key}, "allow": [], "on_output": said.append}
+        return build_image(context, name="cases", **options)
+
+    build("the-first-value")
+    (context / "Dockerfile").write_text(
+        CASES + "USER 0\nRUN --mount=type=secret,id=key cp /run/secrets/key /\n"
+    )
+    with pytest.raises(SandboxError, match=r"(?s)line 22: RUN.*left the secret 'key' in a file"):
+        build("the-second-value")
+    (context / "Dockerfile").write_text(CASES)
+    build("the-second-value")
+    assert (b"-value" in b"".join(said), b"".join(said).count(b"****\n")) == (False, 2), b"".join(said).decode()
+    with Sandbox.start(image="cases") as box:
+        script = "cat /a.py /f /length /count /parents/deep/a/file /from-mount; echo"
+        assert sh(box, f"{script}; stat -c '%u %a' . /linked/script").splitlines() == [
+            *("from pathlib import Path", "s='1.2' e=$V", "17", "once", "once", "deeptext"),
+            *("7 755", "0 755"),
+        ]
+
+
+@pytest.mark.slow
+def test_folders_share_the_steps_that_are_the_same_and_no_other(busybox, tmp_path):
+    def build(folder, last, **options):
+        (context := tmp_path / folder).mkdir()
+        (context / "common").write_text("same")
+        (context / "own").write_text(folder)
+        random = "RUN busybox head -c 1000000 /dev/urandom > /random"
+        (context / "Dockerfile").write_text(f"FROM {busybox}\nCOPY common /\n{random}\n{last}")
+        options = {"allow": [], "registries": [busybox.partition("/")[0]], **options}
+        return stacking.layers_of(named.find(build_image(context, name=folder, **options)))
+
+    first, second = build("first", "COPY own /"), build("second", "RUN echo > /b")
+    assert (len(first), first[:3], first[3] == second[3]) == (4, second[:3], False)
+    assert build("third", "") == first[:3]
+    assert build("routed", "", allow=["example.test=127.0.0.1:9"])[2] != first[2]
 
 
 @pytest.mark.huge
@@ -89,11 +163,11 @@ def test_installs_go_through_the_gateway_and_a_changed_last_line_reuses_the_rest
         return build_image(context, name="app", allow=[f"*{mirror.route}"], on_output=said.append)
 
     with server.serve(tmp_path) as mirror:
-        reason = r"(?s)failed at .*STEP 9/9: RUN echo last.*last words.*refused example.test"
+        reason = r"(?s)failed at .*line 11: RUN echo last.*last words.*refused example.test"
         with pytest.raises(SandboxError, match=reason):
             build("RUN echo last 'words'; curl https://example.test:8443")
         build("RUN curl --fail --silent https://example.test/simple/requests/ > index")
-    assert b"".join(said).count(b"Using cache") == 8
+    assert b"".join(said).count(b"CACHED") == 6
     with Sandbox.start(image="app") as box:
         script = "whoami; pwd; tree --version; python3 -c 'import requests'; grep requests index"
         done = box.run(["sh", "-ec", script], text=True, check=True)

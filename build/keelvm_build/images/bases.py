@@ -93,7 +93,7 @@ BUILDER = Base(
     "builder",
     [
         "--variant=essential",
-        "--include=buildah,ca-certificates,crun,jq,mount",
+        "--include=ca-certificates,git,jq,mount,runc,xz-utils",
         "--dpkgopt=path-exclude=/usr/share/man/*",
         "--dpkgopt=path-exclude=/usr/share/locale/*",
         "--dpkgopt=force-unsafe-io",

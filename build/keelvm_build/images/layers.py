@@ -122,6 +122,16 @@ def add(archive: Archive, title: str) -> str:
         return store.adopt(path)
 
 
+def are_alike(first: str, second: str) -> bool:
+    """Whether two layers differ in nothing but times."""
+    one, other = Layer(first), Layer(second)
+    return len(one.entries) == len(other.entries) and all(
+        structs.replace(a, mtime=b.mtime) == b
+        and all(map(bytes.__eq__, one.blocks(a), other.blocks(b)))
+        for a, b in zip(one.entries, other.entries, strict=True)
+    )
+
+
 @lru_cache(maxsize=16)  # The files of one fragment are mostly read in a row.
 def _block(path: Path, start: int, size: int) -> bytes:
     data = _read(path, start, size & ~_AS_IT_IS)

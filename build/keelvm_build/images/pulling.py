@@ -92,7 +92,7 @@ def _pull(repository: Repository, data: bytes, arch: Arch, title: str, *, is_pub
         with ExitStack() as resources:
             tar = archives.open_tar(blobs / name, layer_title, resources, verified=True)
             digest = layers.add(archives.Archive(tar), layer_title)
-        results.keep(_LAYER, [name, is_public], digest)
+        results.keep(_LAYER, [name, is_public], [digest])
         return digest
 
     with ExitStack() as held, cache.scratch() as scratch:

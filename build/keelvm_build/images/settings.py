@@ -1,6 +1,7 @@
 """What a container image says besides its files, and where one of our images keeps that."""
 
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct, structs
@@ -22,6 +23,7 @@ class Check(Struct, omit_defaults=True):
     Timeout: int = 0
     StartPeriod: int = 0
     Retries: int = 0
+    StartInterval: int = 0
 
 
 class Settings(Struct, omit_defaults=True):
@@ -32,6 +34,9 @@ class Settings(Struct, omit_defaults=True):
     Healthcheck: Check | None = None
     Shell: list[str] | None = None
     OnBuild: list[str] | None = None
+    Volumes: dict[str, Any] | None = None
+    ExposedPorts: dict[str, Any] | None = None
+    StopSignal: str | None = None
     Env: list[str] | None = None
     User: str | None = None
     WorkingDir: str | None = None

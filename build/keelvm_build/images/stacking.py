@@ -1,7 +1,8 @@
 """Making layered images of the layers in the store. All are given by their digests there."""
 
+import hashlib
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from harness_loader import image, manifest
@@ -27,8 +28,10 @@ def make_image(digests: Sequence[str], given: Settings, arch: Arch, title: str) 
     return _write(tree, stack)
 
 
-def make_harness(digests: Sequence[str], fields: Mapping[str, object]) -> str:
-    """A harness disk with that manifest, which has those layers as its `root/`."""
+def make_harness(digests: Sequence[str]) -> tuple[str, str]:
+    """A harness disk that has those layers as a folder. Returns it, and that folder in a guest."""
+    name = "layers-" + hashlib.sha256(" ".join(digests).encode()).hexdigest()[:16]
+    fields = {"name": name, "mount": f"/opt/{name}"}
 
     def make() -> str:
         stack = fill(inner := Tree(), digests)
@@ -36,7 +39,7 @@ def make_harness(digests: Sequence[str], fields: Mapping[str, object]) -> str:
         tree.add_file(manifest.FILENAME, disks.manifest_text(fields).encode())
         return _write(tree, stack)
 
-    return results.made("harness", [digests, fields], make)
+    return results.made("harness", [digests], make), f"/opt/{name}/root"
 
 
 def layers_of(digest: str) -> list[str]:

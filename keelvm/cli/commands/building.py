@@ -1,5 +1,7 @@
 """`keelvm build`. What goes into a boot prints its kernel arguments on standard output."""
 
+import csv
+import os
 import shutil
 from collections.abc import Sequence
 from functools import partial
@@ -67,6 +69,13 @@ def image(source: str | None, output: Path, **options: Any) -> None:
 @click.option("-o", "--output", type=click.Path(path_type=Path), metavar="FILE", help="Write it.")
 @click.option("--target", metavar="STAGE", help="The stage to build.  [default: the last]")
 @click.option("--build-arg", "arguments", multiple=True, metavar="NAME[=VALUE]", help="Set an ARG.")
+@click.option(
+    "--secret",
+    "secrets",
+    multiple=True,
+    metavar="id=ID[,src=FILE|,env=NAME]",
+    help="For RUN --mount=type=secret.",
+)
 @click.option("--allow", multiple=True, metavar="RULE|@FILE|none", help="[default: *]")
 @click.option(
     "--registry",
@@ -81,7 +90,13 @@ def image(source: str | None, output: Path, **options: Any) -> None:
 @click.option("--cpus", type=int, help="Of the VM.  [default: up to 4, or 1 if emulated]")
 @click.option("--memory", default="2G", metavar="SIZE", show_default=True, help="Of the VM.")
 @params.arch_option
-def dockerfile_(arguments: Sequence[str], allow: Sequence[str], arch: Arch, **options: Any) -> None:
+def dockerfile_(
+    arguments: Sequence[str],
+    secrets: Sequence[str],
+    allow: Sequence[str],
+    arch: Arch,
+    **options: Any,
+) -> None:
     """Build a Dockerfile inside a VM, with no Docker and no root."""
     from ...dockerfile.building import build_image
 
@@ -89,6 +104,7 @@ def dockerfile_(arguments: Sequence[str], allow: Sequence[str], arch: Arch, **op
         raise click.UsageError("give -t NAME or -o FILE")
     image = build_image(
         build_args=params.environment((), arguments),
+        secrets=dict(map(_secret, secrets)),
         allow=[] if allow == ("none",) else allow or ["*"],
         arch=arch.name,
         on_output=partial(write, 2),
@@ -171,6 +187,24 @@ def harness(folder: Path, output: Path) -> None:
         raise BuildError(str(error)) from None
     size = format_size(output.stat().st_size)
     say(f"wrote {output} ({size}): harness {spec.name!r}, which mounts at {spec.mount_point}")
+
+
+def _secret(spec: str) -> tuple[str, bytes]:
+    """As in Docker, an id alone means the variable of that name, or else the file."""
+    fields = dict(field.partition("=")[::2] for field in next(csv.reader([spec]), []))
+    name, kind = fields.pop("id", ""), fields.pop("type", None)
+    source, variable = (
+        fields.pop("src", None) or fields.pop("source", None),
+        fields.pop("env", None),
+    )
+    if fields or not name or kind not in (None, "file", "env"):
+        raise click.UsageError("a build's --secret is id=ID, id=ID,src=FILE or id=ID,env=NAME")
+    if variable or kind == "env" or (not (source or kind) and name in os.environ):
+        if (variable := variable or source or name) not in os.environ:
+            raise click.UsageError(f"the secret {name!r} is ${variable}, which is not set")
+        return name, os.fsencode(os.environ[variable])
+    with open(os.path.expanduser(source or name), "rb") as file:
+        return name, file.read(1 << 20)
 
 
 def _recipe(

@@ -36,9 +36,9 @@ def df(as_json: bool) -> None:
 def prune(kinds: Sequence[str], dry_run: bool, refresh: bool) -> None:
     """Remove what no sandbox or snapshot uses. Named images stay.
 
-    KIND is `images` (with their layers), `warm` (guests kept for warm starts), `builds` (the steps
-    of Dockerfiles), `parts` (older kernels, runtimes and downloads) or `disks` (what removed
-    snapshots have left in sandboxes' disks). By default it is all of them.
+    KIND is `images` (with their layers and Dockerfiles' steps), `warm` (guests kept for warm
+    starts), `parts` (older kernels, runtimes and downloads) or `disks` (what removed snapshots have
+    left in sandboxes' disks). By default it is all of them.
     """
     if dry_run and refresh:
         raise click.UsageError("--refresh changes the cache, so it does not go with --dry-run")

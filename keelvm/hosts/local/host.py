@@ -20,10 +20,9 @@ from .handle import LocalHandle, can_wake, start_in
 
 
 class LocalHost(Host):
-    async def start(self, request: Start, saved: Path | None = None) -> LocalHandle:
-        """`saved` is a saved machine to copy that is no snapshot by name."""
+    async def start(self, request: Start) -> LocalHandle:
         with explained():
-            handle = await _start_or_join(request, saved)
+            handle = await _start_or_join(request)
         handle.secrets, handle.policy = request.secrets, request.policy
         handle.has_docker = bool((config := handle.folder.config()) and config.docker)
         return handle
@@ -65,9 +64,9 @@ class LocalHost(Host):
         return await in_thread(lambda: [n for n in names if not Folder.named(n).renew_lease()])
 
 
-async def _start_or_join(start: Start, saved: Path | None) -> LocalHandle:
+async def _start_or_join(start: Start) -> LocalHandle:
     snapshot = start.options.get("snapshot")
-    source = saved if snapshot is None else snapshots.existing(snapshot)
+    source = None if snapshot is None else snapshots.existing(snapshot)
     request = Request(
         start.options,
         source,

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import posixpath
 import re
 import shlex
 from typing import Any
@@ -18,25 +17,19 @@ from inspect_ai.util import (
 )
 
 from keelvm import AsyncSandbox
+from keelvm.compose.services import Service
 from vsock_rpc import GuestLost, Result, UnknownUser
 
-_KILLED = 137
-_GRACE = 30  # Seconds for `docker exec` itself.
 _NOT_EXECUTABLE = re.compile(rb"(OCI runtime|timeout:).*ermission denied")
 _ERRNOS = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.EROFS, errno.ENOSPC)
 
 
 class VmEnvironment(SandboxEnvironment):
-    """`workdir` is absolute. `user` is None for the image's own."""
-
-    def __init__(
-        self, box: AsyncSandbox, workdir: str, user: str | None, env: dict[str, str]
-    ) -> None:
+    def __init__(self, box: AsyncSandbox, service: Service) -> None:
         super().__init__()
         self.box = box
-        self._workdir = workdir
-        self._user = user
-        self._env = env
+        self._service = service
+        self._user = service.user
 
     async def exec(
         self,
@@ -49,10 +42,10 @@ class VmEnvironment(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        options = {"workdir": self._path(cwd or ""), "user": user or self._user, "timeout": timeout}
+        options = {"workdir": cwd, "user": user, "env": env, "timeout": timeout}
         limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
         try:
-            done = await self._run(cmd, input, limit, env=self._env | (env or {}), **options)
+            done = await self._run(cmd, input, limit, **options)
         except (FileNotFoundError, NotADirectoryError, UnknownUser) as error:
             return ExecResult(False, 127, "", f"{error}\n")
         except PermissionError as error:
@@ -61,7 +54,7 @@ class VmEnvironment(SandboxEnvironment):
             # The default folder may be one user's home. Docker runs another's command even so.
             return await self.exec(cmd, input, "/", env, user, timeout)
         stdout, stderr = (data.decode(errors="replace") for data in (done.stdout, done.stderr))
-        if self._has_timed_out(done, timeout):
+        if done.outcome == "timed_out":
             problem = f"the command was killed after {timeout} s"
             raise SandboxTimeoutError(problem, stdout + stderr, reason="command")
         if done.truncated:
@@ -97,27 +90,20 @@ class VmEnvironment(SandboxEnvironment):
         self, words: list[str], input: str | bytes | None, limit: int, **options: Any
     ) -> Result[bytes]:
         try:
-            return await self.box.run(words, input=input, max_output=limit, **options)
+            return await self._service.run(
+                self.box, words, input=input, max_output=limit, **options
+            )
         except GuestLost as error:
             raise SandboxUnavailableError(str(error)) from error
 
     async def _read(self, path: str, length: int, user: str | None) -> bytes:
         return await self.box.files.read(path, length=length, user=user)
 
-    def _has_timed_out(self, done: Result[bytes], timeout: int | None) -> bool:
-        return done.outcome == "timed_out"
-
     def _path(self, path: str) -> str:
-        return posixpath.join(self._workdir, path)
+        return self._service.path(path)
 
 
 class ContainerEnvironment(VmEnvironment):
-    """By `docker exec`, so that a command has the container's limits and no more rights."""
-
-    def __init__(self, box: AsyncSandbox, container: str, workdir: str) -> None:
-        super().__init__(box, workdir, None, {})
-        self._container = container
-
     async def write_file(
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
@@ -127,22 +113,13 @@ class ContainerEnvironment(VmEnvironment):
 
     async def connection(self, *, user: str | None = None) -> SandboxConnection:
         words = ["keelvm", "exec", "-it", self.box.name, "--", "docker", "exec", "-it"]
-        words += [*[f"--user={user}"] * bool(user), self._container, "sh"]
+        words += [*[f"--user={user}"] * bool(user), self._service.container or "", "sh"]
         return SandboxConnection(type="keelvm", command=shlex.join(words))
 
     async def _run(
         self, words: list[str], input: str | bytes | None, limit: int, **options: Any
     ) -> Result[bytes]:
-        flags = [f"--{name}={options[name]}" for name in ("workdir", "user") if options.get(name)]
-        flags += [f"--env={name}={value}" for name, value in options.get("env", {}).items()]
-        flags += ["--interactive"] * (input is not None)
-        if timeout := options.get("timeout"):  # The end of `docker exec` would not end the command.
-            script = 'exec "$(PATH=/usr/bin:/bin command -v timeout)" -s KILL "$@"'
-            words = ["/bin/sh", "-c", script, "sh", str(timeout), *words]
-        command = ["docker", "exec", *flags, self._container, *words]
-        done = await super()._run(
-            command, input, limit, user="root", timeout=timeout and timeout + _GRACE
-        )
+        done = await super()._run(words, input, limit, **options)
         if done.exit_code == 126 and _NOT_EXECUTABLE.match(done.stdout + done.stderr):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), words[0])
         return done
@@ -160,7 +137,3 @@ class ContainerEnvironment(VmEnvironment):
         said = (done.stderr or done.stdout).decode(errors="replace").strip()
         number = next((n for n in _ERRNOS if os.strerror(n) in said), errno.EIO)
         raise OSError(number, said, path)
-
-    def _has_timed_out(self, done: Result[bytes], timeout: int | None) -> bool:
-        is_late = timeout is not None and done.wall_time >= timeout
-        return done.outcome == "timed_out" or (is_late and done.exit_code == _KILLED)

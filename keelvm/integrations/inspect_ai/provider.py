@@ -5,12 +5,11 @@ import re
 from contextlib import AsyncExitStack, suppress
 from typing import Any, NamedTuple
 
-import anyio
 from inspect_ai.util import SandboxEnvironment, sandboxenv
 
 from keelvm import AsyncPool, AsyncSandbox, NoSuchSandbox, NoSuchSnapshot, SandboxError
 
-from . import compose, setups
+from . import setups
 from .environments import VmEnvironment
 
 LABEL = "inspect"  # Its value is the task's name.
@@ -20,7 +19,7 @@ _NAME = re.compile(r"inspect-[0-9a-f]{12}")
 
 
 class _Prepared(NamedTuple):
-    setup: setups.OneService | setups.Containers
+    setup: setups.Setup
     pool: AsyncPool
     resources: AsyncExitStack
 
@@ -43,10 +42,11 @@ class KeelvmSandboxEnvironment(VmEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: Any) -> None:
-        file = compose.load(config, {})
-        size = (setup := setups.for_file(file)).pool_size
+        if setups.uses_metadata(config) or config in _prepared:
+            return
+        size = (setup := await setups.load(config, {})).pool_size
         size = int(os.environ.get("KEELVM_INSPECT_POOL") or (POOL_SIZE if size is None else size))
-        if not size or file.uses_metadata or config in _prepared:
+        if not size:
             return
         async with AsyncExitStack() as resources:
             async with await setup.start(None, {}) as box:
@@ -63,14 +63,9 @@ class KeelvmSandboxEnvironment(VmEnvironment):
         if prepared := _prepared.get(config):
             setup, box = prepared.setup, await prepared.pool.take(_new_name(), labels=labels)
         else:
-            setup = setups.for_file(compose.load(config, metadata))
+            setup = await setups.load(config, metadata)
             box = await setup.start(_new_name(), labels)
-        try:
-            return {**await setup.environments(box)}
-        except BaseException:
-            with anyio.CancelScope(shield=True):
-                await box.remove()
-            raise
+        return {**setup.environments(box)}
 
     @classmethod
     async def task_cleanup(cls, task_name: str, config: Any, cleanup: bool) -> None:

@@ -21,6 +21,7 @@ from vsock_rpc.internal import in_thread
 
 from ....config import nic
 from ....config.generated import VmOptions
+from ....dockerfile.steps import NAMESPACE
 from ....errors import SandboxError
 from ....home import images, owner_of
 from ..http.errors import unsupported
@@ -29,8 +30,8 @@ from .catalog import Build, Template
 from .recipe import Dockerfile, Recipe
 
 _COMMAND = [sys.executable, "-P", "-c", "from keelvm.cli import main; main()"]
-_STEP = re.compile(r"STEP (\d{1,6})(?:/\d+)?: .*")
-_NOISE = re.compile(r"--> [0-9a-f]+|[0-9a-f]{64}|COMMIT|.*KEELVM_KEY.*|keelvm: built e2b/.*")
+_STEP = re.compile(r"STEP \d+/\d+, line (\d{1,6}): .*")
+_NOISE = re.compile(r"keelvm: built e2b/.*")
 _FAILURE = "the build failed at "
 _LAST_LINES = 20
 
@@ -52,21 +53,27 @@ class Progress:
         return f"step {self.step}/{len(self._recipe.steps)}, {self._recipe.steps[self.step - 1]}"
 
     def note(self, line: str) -> None:
-        if (found := _STEP.fullmatch(line)) and int(found[1]) == self._line + 1 <= len(self._steps):
-            self._line += 1
-            if (step := self._steps[self._line - 1]) != self.step:
-                self.step = step
-                self.last_lines.clear()
-                self._log(f"[{step}/{len(self._recipe.steps)}] {self._recipe.steps[step - 1]}")
+        if (found := _STEP.fullmatch(line)) and self._line < int(found[1]) <= len(self._steps):
+            self._line = int(found[1])
+            self.reach(self._steps[self._line - 1])
         elif _FAILURE in line or self._has_failed:  # The lines that follow were seen already.
             self._has_failed = True
             if "was refused" in line:
                 self.last_lines.append(line.strip())
         elif line.strip() and not _NOISE.fullmatch(line):
             # The builder's error has the whole of our own line, which says nothing to a client.
-            line = re.sub(r'building at STEP ".*": ', "", line)
+            line = re.sub(r'^process ".*" did not complete successfully: ', "", line)
             self.last_lines.append(line[:500])
-            self._log("CACHED" if line.startswith("--> Using cache") else line)
+            self._log(line)
+
+    def reach(self, step: int) -> None:
+        """The builder says nothing of the steps that change no file."""
+        while self.step < step:
+            self.step += 1
+            self.last_lines.clear()
+            self._log(
+                f"[{self.step}/{len(self._recipe.steps)}] {self._recipe.steps[self.step - 1]}"
+            )
 
 
 def check_credentials(recipe: Recipe) -> None:
@@ -98,15 +105,15 @@ async def run_builder(
     progress: Progress,
 ) -> None:
     """In a process of its own, which a cancel can end. `options` are the operator's."""
-    work = template.folder / "work"  # The same for each build, since the cache goes by it.
+    work = template.folder / "work"
     allow = [*["*"] * (options.get("net") == nic.NAT), *(options.get("allow") or ())] or ["none"]
     flags = [f"--tag={build.image}", *(f"--allow={rule}" for rule in allow)]
     flags += [f"--build-arg={name}={value}" for name, value in dockerfile.arguments.items()]
     flags += [f"--registry={start}" for start in registries]
     flags += ["--host-proxy"] * bool(options.get("host_proxy"))
     flags += [f"--arch={arch}"] if (arch := options.get("arch")) else []
-    # Results are cached by their inputs, and no key may get one that another has built.
-    flags += [f"--build-arg=KEELVM_KEY={owner}"] if (owner := owner_of(template.name)) else []
+    # Steps are cached by their inputs, and no key may learn of one that another has built.
+    flags += [f"--build-arg={NAMESPACE}={owner}"] if (owner := owner_of(template.name)) else []
     flags += ["--no-cache"] * recipe.force
     try:
         env = await in_thread(partial(_prepare, work, template, recipe, dockerfile))
@@ -130,6 +137,7 @@ async def run_builder(
                 raise
         if process.returncode:
             raise SandboxError("\n".join(progress.last_lines))
+        progress.reach(len(recipe.steps))
     finally:
         await in_thread(partial(shutil.rmtree, work, ignore_errors=True))
 

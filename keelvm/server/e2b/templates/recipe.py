@@ -79,7 +79,7 @@ class Dockerfile:
         is_forced = False
         for self._number, step in enumerate(recipe.steps, 1):
             if step.force and not is_forced:  # No later step is found in the cache either.
-                self._add(f"LABEL build={build}")
+                self._add(f"ARG KEELVM_BUILD={build}")
                 is_forced = True
             self._translate(step)
         if recipe.start_cmd or recipe.ready_cmd:

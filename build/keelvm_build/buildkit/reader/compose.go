@@ -1,0 +1,119 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"regexp"
+	"strings"
+
+	"github.com/compose-spec/compose-go/v2/cli"
+	"github.com/compose-spec/compose-go/v2/types"
+	"github.com/landlock-lsm/go-landlock/landlock"
+	"github.com/sirupsen/logrus"
+	"go.yaml.in/yaml/v4"
+)
+
+var (
+	unknownKey   = regexp.MustCompile(`([\w.-]*) additional properties '([^']+)'`)
+	namedService = regexp.MustCompile(`service "([^"]+)"`)
+)
+
+type composeRequest struct {
+	Files  []string // Each overrides those before it.
+	Folder string
+	Env    []string
+	Within []string // If given, it can read no other folders, where the kernel has Landlock.
+}
+
+type composeAnswer struct {
+	Project json.RawMessage `json:"project"`
+	// The `x-` keys of each service, which a project's JSON lacks.
+	Extensions map[string]types.Extensions `json:"extensions"`
+	Absolute   []string                    `json:"absolute"` // Volumes' sources that are written so.
+	Places     places                      `json:"places"`
+}
+
+// places has the file and the line of each key, by a path such as "services.web.image".
+type places map[string]string
+
+func readCompose(request composeRequest) (composeAnswer, error) {
+	logrus.SetOutput(io.Discard)
+	answer := composeAnswer{nil, map[string]types.Extensions{}, []string{}, places{}}
+	if len(request.Within) > 0 {
+		allowed := landlock.RODirs(request.Within...)
+		if err := landlock.V1.BestEffort().RestrictPaths(allowed); err != nil {
+			return answer, err
+		}
+	}
+	for _, file := range request.Files {
+		var top yaml.Node
+		if text, err := os.ReadFile(file); err == nil && yaml.Unmarshal(text, &top) == nil {
+			answer.Places.add(file, "", &top)
+		}
+	}
+	project, err := load(request)
+	if err != nil {
+		return answer, answer.Places.locate(err)
+	}
+	written, err := load(request, cli.WithResolvedPaths(false), cli.WithoutEnvironmentResolution)
+	if err != nil {
+		written = project
+	}
+	for name, service := range project.Services {
+		answer.Extensions[name] = service.Extensions
+		for _, volume := range written.Services[name].Volumes {
+			if strings.HasPrefix(volume.Source, "/") {
+				answer.Absolute = append(answer.Absolute, volume.Source)
+			}
+		}
+	}
+	answer.Project, err = project.WithoutUnnecessaryResources().MarshalJSON()
+	return answer, err
+}
+
+func load(request composeRequest, more ...cli.ProjectOptionsFn) (*types.Project, error) {
+	options, err := cli.NewProjectOptions(request.Files, append([]cli.ProjectOptionsFn{
+		cli.WithWorkingDirectory(request.Folder),
+		cli.WithName("keelvm"),
+		cli.WithEnv(request.Env),
+		cli.WithEnvFiles(),
+		cli.WithDotEnv,
+		cli.WithDefaultProfiles(),
+	}, more...)...)
+	if err != nil {
+		return nil, err
+	}
+	return options.LoadProject(context.Background())
+}
+
+func (p places) add(file, path string, node *yaml.Node) {
+	for number, child := range node.Content {
+		switch {
+		case node.Kind == yaml.DocumentNode:
+			p.add(file, path, child)
+		case node.Kind == yaml.MappingNode && number%2 == 1:
+			key := node.Content[number-1]
+			inner := strings.TrimPrefix(path+"."+key.Value, ".")
+			p[inner] = fmt.Sprintf("%s, line %d", file, key.Line)
+			p.add(file, inner, child)
+		}
+	}
+}
+
+// locate puts before an error the place of the longest path that it names.
+func (p places) locate(err error) error {
+	text := unknownKey.ReplaceAllString(err.Error(), "$1.$2")
+	text, best := namedService.ReplaceAllString(text, "services.$1"), ""
+	for path := range p {
+		if len(path) > len(best) && strings.Contains(text, path) {
+			best = path
+		}
+	}
+	if best == "" {
+		return err
+	}
+	return fmt.Errorf("%s: %w", p[best], err)
+}

@@ -1,0 +1,75 @@
+"""Running a project's only service as the VM itself, with no Docker."""
+
+import json
+import math
+from contextlib import suppress
+from typing import Any
+
+from .. import readiness
+from ..config.generated import VmOptions
+from ..sandbox import AsyncSandbox
+from .reading import Project
+from .services import ROOT, Service
+
+# A VM honours these, or has no need of them. Any other key gets its service a real container.
+_KEYS = {"image", "build", "command", "entrypoint", "working_dir", "user", "healthcheck"}
+_KEYS |= {"environment", "env_file", "network_mode", "privileged", "cpus", "mem_limit", "networks"}
+_KEYS |= {"init", "stop_grace_period", "tty", "stdin_open", "pull_policy", "platform", "expose"}
+_OWN_MEMORY = 192  # MiB for the kernel and PID 1, which a container's limit does not count.
+
+
+def can_run(project: Project) -> bool:
+    first, *others = project.services.values()
+    is_plain = first.get("networks") in (None, {"default": None}) and first.keys() <= _KEYS
+    return is_plain and not others
+
+
+def options(service: dict[str, Any]) -> VmOptions:
+    found: VmOptions = {"privileged": service.get("privileged")}
+    if cpus := service.get("cpus"):
+        found["cpus"] = math.ceil(cpus)
+    if memory := int(service.get("mem_limit", 0)):
+        found["memory"] = math.ceil(memory / 2**20) + _OWN_MEMORY << 20
+    return found
+
+
+async def start(box: AsyncSandbox, given: dict[str, Any]) -> Service:
+    """Run its command, and return once it is healthy."""
+    if workdir := given.get("working_dir"):
+        await box.files.mkdir(workdir, user=ROOT)
+    user = given.get("user")
+    limits = {"max_cpus": given.get("cpus"), "max_memory": int(given.get("mem_limit", 0))}
+    service = Service(
+        workdir or (await box.files.stat(".", user=user)).path,
+        user=user,
+        env={
+            name: value for name, value in given.get("environment", {}).items() if value is not None
+        },
+        limits={name: value for name, value in limits.items() if value},
+    )
+    own: dict[str, Any] = {}
+    with suppress(FileNotFoundError):
+        own = json.loads(await box.files.read("/.keelvm/commands.json", length=1 << 20))
+    if (entrypoint := given.get("entrypoint")) is None:
+        entrypoint = own.get("Entrypoint") or []
+    else:
+        own.pop("Cmd", None)
+    command = entrypoint + (
+        own.get("Cmd") or [] if given.get("command") is None else given["command"]
+    )
+    job = None
+    if command:
+        where: dict[str, Any] = {"workdir": service.workdir, "user": user, "env": service.env}
+        job = await box.spawn(
+            command, detach=True, max_output=readiness.KEPT_OUTPUT, **where, **service.limits
+        )
+    health = given.get("healthcheck", {})
+    test = health.get("test") or (own.get("Healthcheck") or {}).get("Test")
+    if test and test[0] != "NONE" and not health.get("disable"):
+        check = ["/bin/sh", "-c", test[1]] if test[0] == "CMD-SHELL" else test[1:]
+
+        async def passes() -> bool:
+            return not (await service.run(box, check, max_output=0)).exit_code
+
+        await readiness.wait_until_ready(job, passes, " ".join(test[1:]))
+    return service
