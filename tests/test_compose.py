@@ -78,17 +78,27 @@ def test_another_platform_is_refused(read):
         ("volumes: ['~/.ssh:/s']", ""),
         ("build: ..", ""),
         ("build: {dockerfile: ../secret}", ""),
+        ("volumes: [/srv/data:/s]", ""),
+        ("extends: {file: ../other.yaml, service: b}", ""),
+        ("build: {secrets: [s]}", "secrets: {s: {file: ../secret}}"),
         ("secrets: [s]", "secrets: {s: {file: ../secret}}"),
     ],
 )
 def test_a_strangers_file_can_name_nothing_outside_its_folder(read, tmp_path, service, rest):
     (tmp_path / "secret").write_text("KEY=value")
+    (tmp_path / "other.yaml").write_text("services: {b: {image: b}}")
     (tmp_path / "task/link").symlink_to("../secret")
-    read(service, rest)
-    with pytest.raises(SandboxError, match=r"outside the task's folder|permission denied"):
+    with pytest.raises(SandboxError, match=r"outside the task's folder|permission denied|Landlock"):
         read(service, rest, within=[tmp_path / "task"])
 
 
 def test_an_absolute_source_is_the_vms_own_path(read, tmp_path):
     project = read("volumes: [/etc/hosts:/a, ./data:/b]", within=[tmp_path / "task"])
     assert [given[key] for _, given, key in project.copied()] == [f"{tmp_path}/task/data"]
+
+
+def test_even_a_trusted_file_copies_nothing_from_outside_nor_a_builds_secret(read):
+    with pytest.raises(SandboxError, match=r"line 4: services\.a\.volumes names .*outside"):
+        read("volumes: ['~/.ssh:/s']")
+    project = read("build: {context: .., secrets: [s]}", "secrets: {s: {file: ../key}}")
+    assert list(project.copied()) == []

@@ -136,6 +136,10 @@ def test_a_step_is_the_same_in_another_file_and_has_only_the_files_that_it_reads
     (folder / "other").write_text("changed")
     assert last("# A comment\nFROM a AS named\nCOPY wanted /\nCMD b") == first
     assert list(packed(folder, "want*")[1]) == ["wanted"]
+    (folder / "a/b/c").mkdir(parents=True)
+    assert list(packed(folder, "--parents a/**/c wanted")[1]) == ["a", "a/b", "a/b/c", "wanted"]
+    (folder / "!odd").touch()
+    assert "!odd" in packed(folder, "!odd")[1]
 
 
 def test_a_stages_steps_come_in_a_row(folder):
@@ -169,12 +173,14 @@ def test_what_cannot_be_built_is_refused_with_its_line(folder, text, reason):
 
 @pytest.mark.parametrize("size", [1, 3, 1000])
 def test_a_secret_is_masked_however_the_output_is_cut(size):
-    said, text = [], b"a s3cret, first line\nand second line s3c"
-    masker = secrets.Masker([b"s3cret\n", b"first line\nsecond line"], said.append)
+    said, text = [], b"a s3cret, s3cret:longer {first line}\nand second line s3c"
+    masker = secrets.Masker(
+        [b"s3cret\n", b"s3cret:longer", b"{\nfirst line\nsecond line\n}"], said.append
+    )
     for at in range(0, len(text), size):
         masker.write(text[at : at + size])
     masker.finish()
-    assert b"".join(said) == b"a ****, ****\nand **** s3c"
+    assert b"".join(said) == b"a ****, **** {****}\nand **** s3c"
 
 
 def test_the_secret_flag_is_read_as_docker_reads_it(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 from keelvm import SandboxError
 from keelvm.home import images, prune, subfolder, warm
 from keelvm_build import cache, store
+from keelvm_build.images import stacking
 from tests.images import entry, make_layered, tool
 from tests.support import keelvm, noise
 
@@ -89,6 +90,7 @@ def test_removing_an_image_frees_its_own_layer_and_nothing_else(family):
     for name, digest in zip("ab", family[:2], strict=True):
         images.add(name, digest)
     images.add("also-b", family[1])
+    stacking.make_harness(store.layers(family[0]))
     assert keelvm("images", "rm", "a", "b").stderr.startswith(b"keelvm: freed 1.0")
     assert (present(family), len(store.every())) == ([False, True, True, True], 7)
 

@@ -61,7 +61,7 @@ def adopt(file: Path, digest: str | None = None) -> str:
         file.chmod(0o444)
         sync(file)
         with locks.locked(_uses()), suppress(FileExistsError):
-            (_uses() / digest).touch()
+            _note_use(digest)
             path(digest).hardlink_to(file)
         sync(folder())
     return digest
@@ -88,9 +88,7 @@ def use(digest: str, *, ahead: float = 0) -> bool:
     with locks.locked(_uses(), mode=fcntl.LOCK_SH):
         if is_there := has(digest):
             with suppress(OSError):  # The disk may be full.
-                (_uses() / digest).touch()
-                if ahead:
-                    os.utime(_uses() / digest, (0, time.time() + ahead))
+                _note_use(digest, ahead)
     return is_there
 
 
@@ -176,6 +174,13 @@ def drop(digests: Container[str], named: Callable[[], Collection[str]], before: 
 
 def _note(source: Path) -> Path:
     return folder() / f".from-{stamp(source)}"
+
+
+def _note_use(digest: str, ahead: float = 0) -> None:
+    """By the clock that `busy_since` reads. A file's own time lags behind that."""
+    when = max(last_use(digest), time.time() + ahead)
+    (_uses() / digest).touch()
+    os.utime(_uses() / digest, (when, when))
 
 
 def _uses() -> Path:

@@ -33,6 +33,8 @@ _ADOPT = """docker load --quiet > /dev/null
 folder=$(docker image inspect --format '{{.GraphDriver.Data.UpperDir}}' "$0")
 /run/keelvm-docker/sbin/busybox mount -o bind "$1" "$folder"
 """
+# Beside a task are often its owner's keys, and an evaluation's logs with the right answers.
+_PRIVATE = ["/.env", "/.git", "/.venv", "/logs/"]
 _DONE_WITH = ("build", "env_file", "label_file", "platform", "develop", "profiles")
 
 
@@ -75,6 +77,9 @@ async def start(
             if "bind" in volume:  # The guest's Compose is from before this became the default.
                 volume["bind"].setdefault("create_host_path", True)
         service.update(image=images[name].tag, pull_policy="never")
+    if "secrets" in project.project:
+        used = project.at_run_time("secrets")
+        project.project["secrets"] = {name: project.project["secrets"][name] for name in used}
     await box.files.write(_FILE, json.dumps(project.project).replace("$", "$$"), user=ROOT)
     kinds = (project.project.get(kind, {}).values() for kind in ("secrets", "configs"))
     env = {
@@ -104,9 +109,10 @@ async def _copy_files(box: AsyncSandbox, project: Project) -> None:
     )
     for path in paths:
         if paths.isdisjoint(path.parents) and os.path.exists(path):  # noqa: ASYNC240
-            # That file has the host's own keys as often as the task's variables.
             copied = f"{_FOLDER}/{path.relative_to(top)}"
-            await box.files.upload(path, copied, exclude=[".env"], user=ROOT)
+            await box.files.upload(
+                path, copied, exclude=_PRIVATE if path == Path(project.folder) else (), user=ROOT
+            )
     for given, key, path in named:
         given[key] = f"{_FOLDER}/{path.relative_to(top)}"
 

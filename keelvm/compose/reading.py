@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,6 +22,8 @@ _REFUSED |= {"post_start", "pre_start", "pre_stop", "credential_spec", "isolatio
 _BUILD = {"context", "dockerfile", "dockerfile_inline", "args", "target", "secrets", "no_cache"}
 # These change nothing about the files of the image that a service runs on.
 _BUILD |= {"pull", "labels", "tags", "cache_from", "cache_to", "network", "provenance", "sbom"}
+# A volume with such a source means the machine that Docker runs on, which here is the VM.
+_VMS_OWN = re.compile(r"/(dev|etc|lib/modules|logs|proc|run|sys|tmp|var/run)(/|$)")
 
 
 class Project(Struct):
@@ -28,7 +31,7 @@ class Project(Struct):
 
     project: dict[str, Any]
     extensions: dict[str, dict[str, Any] | None]  # The `x-` keys of each service.
-    absolute: list[str]  # Sources of volumes that are written so. They are paths in the VM.
+    absolute: list[str]  # Sources of volumes that are written so.
     places: dict[str, str]  # The file and the line, by a path such as "services.web.image".
     folder: str = ""
     env: dict[str, str] = {}
@@ -41,17 +44,24 @@ class Project(Struct):
         place = self.places.get(path)
         return SandboxError(f"{place}: {path} {problem}" if place else f"{path} {problem}")
 
+    def at_run_time(self, kind: str) -> set[str]:
+        """The names of the secrets or the configs that a service gets, and not only a build."""
+        return {
+            one["source"] for service in self.services.values() for one in service.get(kind, ())
+        }
+
     def copied(self) -> Iterator[tuple[str, dict[str, Any], str]]:
         """What names a file that the VM needs a copy of: its path, its settings, and their key."""
         for name, service in self.services.items():
             for volume in service.get("volumes", ()):
                 source = volume.get("source", "")
-                is_own = source not in self.absolute or Path(source).is_relative_to(self.folder)
+                is_the_vms = source in self.absolute and _VMS_OWN.match(source)
+                is_own = not is_the_vms or Path(source).is_relative_to(self.folder)
                 if volume["type"] == "bind" and is_own:
                     yield f"services.{name}.volumes", volume, "source"
         for kind in ("secrets", "configs"):
             for name, settings in self.project.get(kind, {}).items():
-                if "file" in settings:
+                if "file" in settings and name in self.at_run_time(kind):
                     yield f"{kind}.{name}.file", settings, "file"
 
 
@@ -63,7 +73,7 @@ def read(
 ) -> Project:
     """Each file overrides those before it. A mapping is one's content, and has no variables.
 
-    Relative paths start at `folder`. With `within`, the files are a stranger's, and may name
+    Relative paths start at `folder`, and the VM gets copies only of what is in it. With `within`, the files are a stranger's, and may name
     nothing outside those folders.
     """
     with tempfile.TemporaryDirectory() as scratch, explained():
@@ -79,8 +89,11 @@ def read(
     if not project.services:
         raise SandboxError(f"{paths[-1]}: a compose file has `services`, each with its settings")
     _check_keys(project)
-    for path, named in _host_files(project) if within else ():
-        if not any(Path(named).resolve().is_relative_to(top.resolve()) for top in within):
+    copied = [(path, settings[key]) for path, settings, key in project.copied()]
+    for path, named in [*copied, *(_read_files(project) if within else ())]:
+        if not any(
+            Path(named).resolve().is_relative_to(top.resolve()) for top in within or [folder]
+        ):
             raise project.refusal(path, f"names {named}, which is outside the task's folder")
     return project
 
@@ -119,10 +132,11 @@ def _check_keys(project: Project) -> None:
         raise project.refusal(refused[0], "is not something that keelvm can honour")
 
 
-def _host_files(project: Project) -> Iterator[tuple[str, str]]:
+def _read_files(project: Project) -> Iterator[tuple[str, str]]:
     yield "the variables' file", f"{project.folder}/.env"
-    for path, settings, key in project.copied():
-        yield path, settings[key]
+    for name, settings in project.project.get("secrets", {}).items():
+        if "file" in settings:
+            yield f"secrets.{name}.file", settings["file"]
     for name, service in project.services.items():
         for key in ("env_file", "label_file"):
             for file in service.get(key, ()):

@@ -78,7 +78,15 @@ async def start(
 
 
 def _prepare_all(project: Project, arch: Arch, builds: Builds) -> dict[str, containers.Image]:
-    found = {name: images.get(project, one, arch, builds) for name, one in project.services.items()}
+    found, built = {}, dict[str, str]()
+    for name, service in sorted(project.services.items(), key=lambda pair: "build" not in pair[1]):
+        tag = service.get("image", "").removesuffix(":latest")
+        if "build" in service or tag not in built:
+            found[name] = images.get(project, service, arch, builds)
+            tags = [tag, *service["build"].get("tags", ())] if "build" in service else []
+            built |= {one.removesuffix(":latest"): found[name] for one in tags}
+        else:  # It runs on what another service builds.
+            found[name] = built[tag]
     if len(set(found.values())) > MAX_HARNESSES - 2:
         raise SandboxError(f"a project's services may have up to {MAX_HARNESSES - 2} images")
     return {name: containers.prepare(digest, arch) for name, digest in found.items()}

@@ -5,8 +5,13 @@ import math
 from contextlib import suppress
 from typing import Any
 
+import anyio
+
+from vsock_rpc.internal import parse_duration
+
 from .. import readiness
 from ..config.generated import VmOptions
+from ..errors import SandboxError
 from ..sandbox import AsyncSandbox
 from .reading import Project
 from .services import ROOT, Service
@@ -68,8 +73,26 @@ async def start(box: AsyncSandbox, given: dict[str, Any]) -> Service:
     if test and test[0] != "NONE" and not health.get("disable"):
         check = ["/bin/sh", "-c", test[1]] if test[0] == "CMD-SHELL" else test[1:]
 
+        timeout, patience = _time_limits(health, own.get("Healthcheck") or {})
+        deadline = anyio.current_time() + patience
+
         async def passes() -> bool:
-            return not (await service.run(box, check, max_output=0)).exit_code
+            done = await service.run(box, check, max_output=readiness.KEPT_OUTPUT, timeout=timeout)
+            if done.exit_code and anyio.current_time() > deadline:
+                said = (done.stdout + done.stderr).decode(errors="replace")
+                raise SandboxError(f"the service is unhealthy after {patience:.0f} s: {said}")
+            return not done.exit_code
 
         await readiness.wait_until_ready(job, passes, " ".join(test[1:]))
     return service
+
+
+def _time_limits(given: dict[str, Any], images: dict[str, Any]) -> tuple[float, float]:
+    """The seconds for one check, and the most that Docker would wait for one to pass."""
+
+    def seconds(name: str, default: float) -> float:
+        own = images.get(name.title().replace("_", ""), 0) / 1e9
+        return (parse_duration(given[name]) if name in given else own) or default
+
+    timeout, retries = seconds("timeout", 30), given.get("retries") or images.get("Retries") or 3
+    return timeout, seconds("start_period", 0) + retries * (seconds("interval", 30) + timeout)

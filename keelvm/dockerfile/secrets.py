@@ -16,28 +16,31 @@ class Masker:
     """Passes on output with stars for the values, and for each line of one that has several."""
 
     def __init__(self, values: Iterable[bytes], on_output: Callable[[bytes], object]) -> None:
-        lines = {line.strip() for value in values for line in value.splitlines()} - {b""}
-        self._lines = sorted(lines, key=len, reverse=True)
+        texts = set()
+        for value in map(bytes.strip, values):
+            lines = [line.strip() for line in value.splitlines()]
+            texts |= {line for line in lines if len(lines) == 1 or len(line) >= _SHORTEST}
+        longest_first = sorted(texts, key=len, reverse=True)
+        self._longest = len(longest_first[0]) if texts else 0
+        self._pattern = re.compile(b"|".join(map(re.escape, longest_first)) or b"(?!)")
         self._on_output = on_output
         self._held = b""
 
     def write(self, data: bytes) -> bytes:
         """Returns what it has passed on. An end that may be the start of a value is held back."""
-        text = self._mask(self._held + data)
-        end = max(text.rfind(b"\n") + 1, len(text) - len((self._lines or [b""])[0]))
+        text = self._held + data
+        end = max(text.rfind(b"\n") + 1, len(text) - self._longest)
+        end = next(
+            (m.start() for m in self._pattern.finditer(text) if m.start() < end < m.end()), end
+        )
         self._held = text[end:]
         return self._pass_on(text[:end])
 
     def finish(self) -> bytes:
         return self._pass_on(self._held)
 
-    def _mask(self, text: bytes) -> bytes:
-        return (
-            re.sub(b"|".join(map(re.escape, self._lines)), b"****", text) if self._lines else text
-        )
-
     def _pass_on(self, text: bytes) -> bytes:
-        if text:
+        if text := self._pattern.sub(b"****", text):
             self._on_output(text)
         return text
 

@@ -4,10 +4,12 @@ import fcntl
 import logging
 import os
 import shutil
+import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-from keelvm_build import cache, results, store
+from harness_loader import image
+from keelvm_build import cache, disks, results, store
 from keelvm_build.host import locks
 from keelvm_build.host.tools import BuildError
 from vsock_rpc import InvalidArgument
@@ -25,6 +27,7 @@ KINDS = ("images", "warm", "parts", "disks")
 LIMIT_VARIABLE = "KEELVM_CACHE_LIMIT"
 
 _SHARE_OF_DISK = 5
+_INTERVAL = 300
 
 
 def unused(kinds: Collection[str] = KINDS) -> list[Spare]:
@@ -65,8 +68,19 @@ def remove_images(digests: Collection[str], kept: Collection[str]) -> int:
             guests += [path] * (snapshots.read(path).config.image in going)
     before = store.busy_since()
     freed = _remove([spare for spare in spares.find(["warm"]) if spare.path in guests], before)
+    going |= {one for one in store.every() if _is_made_of(one, going)}
     others = set(store.every()) - going.union(*map(store.layers, going))
     return freed + _remove(spares.find(["images"], others), before)
+
+
+def _is_made_of(digest: str, sources: Collection[str]) -> bool:
+    """Whether it is one of those images in another form: as one file, or as a harness."""
+    named, joined = (
+        store.layers(digest),
+        (results.find("joined", [s], is_use=False) for s in sources),
+    )
+    is_harness = named and not disks.read_file(store.path(digest), image.PATH)
+    return digest in joined or bool(is_harness and named in map(store.layers, sources))
 
 
 def limit() -> int:
@@ -83,7 +97,12 @@ def keep_limit() -> None:
     """If anything is new, remove the least recently used until the rest is within `limit`."""
     allowed, note = limit(), home.root() / ".within-limit"
     growing = store.folder() / ".uses", home.subfolder("warm")
-    state = [allowed, *(path.stat().st_mtime_ns for path in growing if path.exists())]
+    # Also from time to time, since a sandbox that ends leaves its image unused.
+    state = [
+        allowed,
+        time.time() // _INTERVAL,
+        *(path.stat().st_mtime_ns for path in growing if path.exists()),
+    ]
     with suppress(OSError):
         if note.read_text() == str(state):
             return

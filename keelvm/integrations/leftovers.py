@@ -6,11 +6,10 @@ A process of its own does that. It reads their names from a pipe, until the pipe
 import atexit
 import subprocess
 import sys
-from contextlib import suppress
 from functools import cache
 from typing import Any, Literal
 
-from keelvm import NoSuchSandbox, NoSuchSnapshot, Sandbox
+from keelvm import NoSuchSandbox, NoSuchSnapshot, Sandbox, SandboxError
 
 
 def note(
@@ -46,11 +45,15 @@ def _main(given: str | None = None) -> None:
         sign, kind, name = line.split()
         left.add((kind, name)) if sign == "+" else left.discard((kind, name))
     for kind, name in sorted(left):
-        with suppress(NoSuchSandbox, NoSuchSnapshot):
+        try:
             if kind == "sandbox":
                 Sandbox.connect(name, stopped_ok=True, host=find_host(given)).remove()
             else:
                 Sandbox.remove_snapshot(name, host=find_host(given))
+        except (NoSuchSandbox, NoSuchSnapshot):
+            pass
+        except (SandboxError, OSError) as error:
+            print(f"keelvm: the {kind} {name} is left: {error}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -144,7 +144,8 @@ def _cold(request: Request, stored: Config | None, holder: Path | None = None) -
         raise SandboxError("Firecracker has no NAT of its own: give it a tap, as in --net tap:tap0")
     if has_mounts := bool(config.mounts and not is_bare):
         mounting.check(config, given)
-    needs_qemu = config.net == nic.NAT or config.mounts
+    has_layered_harness = any(map(store.layers, config.harnesses.values()))
+    needs_qemu = config.net == nic.NAT or config.mounts or has_layered_harness
     chosen = choice.choose("qemu" if needs_qemu else config.vmm, config.accel, arch)
     if chosen.accel == "tcg" and config.accel == "auto" and not arch.is_foreign:
         _note_emulation()

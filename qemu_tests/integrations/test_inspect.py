@@ -30,10 +30,11 @@ x-keelvm: {pool: 1}
 TWO = """services:
   site:
     build: .
+    image: built
     command: busybox httpd -f -p 80 -h /site
     volumes: [./site:/site]
   agent:
-    build: .
+    image: built
     x-default: true
     command: busybox sleep 9999
     working_dir: /work

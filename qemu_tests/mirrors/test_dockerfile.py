@@ -122,7 +122,7 @@ def test_a_dockerfile_builds_as_under_docker_and_its_secret_is_in_no_log(busybox
         build("the-second-value")
     (context / "Dockerfile").write_text(CASES)
     build("the-second-value")
-    assert (b"-value" in b"".join(said), b"".join(said).count(b"****\n")) == (False, 2), b"".join(said).decode()
+    assert (b"-value" in b"".join(said), b"".join(said).count(b"****\n")) == (False, 2)
     with Sandbox.start(image="cases") as box:
         script = "cat /a.py /f /length /count /parents/deep/a/file /from-mount; echo"
         assert sh(box, f"{script}; stat -c '%u %a' . /linked/script").splitlines() == [

@@ -24,6 +24,8 @@ from ..layered import ALIGNMENT
 from .archives import Archive
 from .tree import BLOCK, Entry
 
+MAX_SIZE = 1 << 40
+
 _AS_IT_IS = 1 << 24  # In a block's size: it is not compressed.
 _ZEROS = bytes(BLOCK)
 _END = struct.Struct("<QQ")  # Where the listing is, and its size.
@@ -107,6 +109,8 @@ class Layer:
 def add(archive: Archive, title: str) -> str:
     """Convert a layer's tar into the store, and return its digest there."""
     total = sum(entry.size for entry in archive.entries if stat.S_ISREG(entry.mode))
+    if total > MAX_SIZE:  # Holes count, since they take time.
+        raise BuildError(f"{title} has more than {MAX_SIZE >> 40} TiB of files")
     with store.draft() as path, Progress(f"packing {title}", total) as progress:
         with open(path, "wb", buffering=1 << 20) as out:
             packer, entries = Packer(out), []

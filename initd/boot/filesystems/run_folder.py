@@ -7,11 +7,14 @@ from ... import console
 from ...linux import syscalls
 
 _MAX_COPIED = 1 << 20
+_OURS = ("/run/keelvm", "/run/systemd")  # Programs take the second to say what they run under.
 
 
 def copy(source: str, target: str = "/run") -> None:
     """Copy a folder's content, with owners and modes. A large file is mounted, to spare memory."""
     for name in os.listdir(source):
+        if f"{target}/{name}" in _OURS:
+            continue
         try:
             _copy(f"{source}/{name}", f"{target}/{name}")
         except (OSError, RecursionError) as error:

@@ -7,7 +7,6 @@ import json
 import os
 import re
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -102,13 +101,23 @@ class KeelvmEnvironment(BaseEnvironment):
         builds = images.Builds(
             given.build_allow, given.registries, given.host_proxy, not force_build, self._log
         )
-        key = hashlib.sha256(json.dumps([project.project, options], sort_keys=True).encode())
-        set_up = partial(setups.start, project, options, builds, host=host)
-        self._box, self._services = await prepared.start(
-            key.hexdigest(), given.host, given.kept, set_up
-        )
-        await self._upload_environment_dir_after_start()
-        await self.ensure_dirs(self._mount_targets(writable_only=True))
+        folders = self._mount_targets(writable_only=True)
+        inputs = [
+            self.environment_id,
+            self._enable_environment_dir_upload,
+            project.project,
+            options,
+            folders,
+        ]
+        key = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+
+        async def set_up() -> prepared.Started:
+            self._box, self._services = await setups.start(project, options, builds, host=host)
+            await self._upload_environment_dir_after_start()
+            await self.ensure_dirs(folders)
+            return self._box, self._services
+
+        self._box, self._services = await prepared.start(key, given.host, given.kept, set_up)
 
     async def stop(self, delete: bool) -> None:
         if box := self._box:

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -10,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/compose-spec/compose-go/v2/cli"
+	"github.com/compose-spec/compose-go/v2/loader"
 	"github.com/compose-spec/compose-go/v2/types"
 	"github.com/landlock-lsm/go-landlock/landlock"
 	"github.com/sirupsen/logrus"
@@ -25,7 +27,7 @@ type composeRequest struct {
 	Files  []string // Each overrides those before it.
 	Folder string
 	Env    []string
-	Within []string // If given, it can read no other folders, where the kernel has Landlock.
+	Within []string // If given, it can read no other folders. The caller checks the rest too.
 }
 
 type composeAnswer struct {
@@ -42,11 +44,9 @@ type places map[string]string
 func readCompose(request composeRequest) (composeAnswer, error) {
 	logrus.SetOutput(io.Discard)
 	answer := composeAnswer{nil, map[string]types.Extensions{}, []string{}, places{}}
+	isOpen := false // Whether it should be confined, and is not.
 	if len(request.Within) > 0 {
-		allowed := landlock.RODirs(request.Within...)
-		if err := landlock.V1.BestEffort().RestrictPaths(allowed); err != nil {
-			return answer, err
-		}
+		isOpen = landlock.V1.RestrictPaths(landlock.RODirs(request.Within...)) != nil
 	}
 	for _, file := range request.Files {
 		var top yaml.Node
@@ -54,7 +54,15 @@ func readCompose(request composeRequest) (composeAnswer, error) {
 			answer.Places.add(file, "", &top)
 		}
 	}
-	project, err := load(request)
+	readsMore := false
+	project, err := load(request, cli.WithLoadOptions(func(options *loader.Options) {
+		options.Listeners = append(options.Listeners, func(event string, about map[string]any) {
+			readsMore = readsMore || event == "include" || about["file"] != nil
+		})
+	}))
+	if isOpen && readsMore {
+		return answer, errors.New("a task's include or extends.file needs a kernel with Landlock")
+	}
 	if err != nil {
 		return answer, answer.Places.locate(err)
 	}

@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -52,6 +53,9 @@ func (c *buildContext) pack(paths []string) (string, error) {
 	files, err = fsutil.NewFilterFS(files, &fsutil.FilterOpt{ExcludePatterns: c.ignored})
 	if err != nil {
 		return "", err
+	}
+	if slices.ContainsFunc(paths, func(p string) bool { return strings.HasPrefix(p, "/!") }) {
+		paths = nil // The filter would take that name for an exception.
 	}
 	if files, err = fsutil.NewFilterFS(files, &fsutil.FilterOpt{FollowPaths: paths}); err != nil {
 		return "", err

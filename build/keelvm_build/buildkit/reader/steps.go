@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"path"
 	"slices"
 	"strings"
 
@@ -182,7 +183,15 @@ func pathsRead(op *pb.Op, number int64) []string {
 	}
 	for _, action := range op.GetFile().GetActions() {
 		if copied := action.GetCopy(); copied != nil && action.SecondaryInput == number {
-			paths = append(paths, copied.Src)
+			if len(copied.IncludePatterns) == 0 {
+				paths = append(paths, copied.Src)
+			}
+			for _, pattern := range copied.IncludePatterns { // From COPY --parents.
+				if before, _, ok := strings.Cut(pattern, "**"); ok {
+					pattern = path.Dir(before)
+				}
+				paths = append(paths, path.Join(copied.Src, pattern))
+			}
 		}
 	}
 	return paths
