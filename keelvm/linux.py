@@ -26,6 +26,11 @@ def exchange(one: Path, other: Path) -> None:
     _checked(_libc.renameat2(*paths[0], *paths[1], _RENAME_EXCHANGE))
 
 
+def path_of(fd: int) -> str:
+    """A path by which another process can open a file that this one holds."""
+    return f"/proc/{os.getpid()}/fd/{fd}"
+
+
 def free_memory() -> int:
     return int(re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[0]) << 10
 

@@ -3,11 +3,12 @@
 import os
 import shutil
 import time
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
 from keelvm import Sandbox
-from keelvm.vmm import layers
+from keelvm.vmm import layers, usage
 from keelvm_build import architectures, cache, debian, disks, ext4
 from keelvm_build.images import making
 from keelvm_build.images.making import Recipe
@@ -111,9 +112,19 @@ def processes_of(name):
 
 
 def memory_held(name):
-    """The bytes of a guest's memory that the host holds for QEMU."""
-    descriptors = Path(f"/proc/{describe(name).vmm_pid}/fd").iterdir()
-    return 512 * max(fd.stat().st_blocks for fd in descriptors if "-ram" in os.readlink(fd))
+    """The bytes of a guest's memory that the host holds for this VM alone."""
+    return usage.shared_ram(pid := describe(name).vmm_pid) + saved_mapping(pid).get("Anonymous", 0)
+
+
+def saved_mapping(pid):
+    """The counts, in bytes, for a VMM's private mapping of saved memory. Empty if it has none."""
+    counts, is_it = Counter(), False
+    for line in Path(f"/proc/{pid}/smaps").read_text(errors="replace").splitlines():
+        if not (key := line.split()[0]).endswith(":"):
+            is_it = line.removesuffix(" (deleted)").endswith("/memory")
+        elif is_it and line.endswith(" kB"):
+            counts[key[:-1]] += int(line.split()[1]) << 10
+    return counts
 
 
 def check_freed_memory_goes_back(box):

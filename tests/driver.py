@@ -1,10 +1,14 @@
-"""A guest's vsock driver, played against the device's rings in a plain bytearray."""
+"""A guest's vsock driver, played against the device's rings in a file in memory."""
 
+import ctypes
+import mmap
 import select
 import socket
 import struct
 
-from keelvm.vmm.vhost.rings import Memory, Region, Ring
+from keelvm import linux
+from keelvm.vmm.vhost.memory import Mapped, Memory, Region, Traced
+from keelvm.vmm.vhost.rings import Ring
 from keelvm.vmm.vhost.streams import Op
 from keelvm.vmm.vhost.switch import HEADER, Switch
 
@@ -13,10 +17,15 @@ TABLES = 1 << 16  # The two rings lie below this, and their buffers above.
 
 
 class Driver:
-    def __init__(self):
-        self.ram = bytearray(TABLES + 2 * SIZE * SLOT)
-        memory = Memory()
-        memory.regions.append(Region(0, 0, memoryview(self.ram)))
+    def __init__(self, is_traced=False):
+        with open(linux.memfd_create("ram"), "r+b") as file:
+            file.truncate(size := TABLES + 2 * SIZE * SLOT)
+            self.ram, memory = mmap.mmap(file.fileno(), 0), Memory()
+            memory.access, memory.regions = Mapped([file.fileno()]), [Region(0, size, 0, 0)]
+        self.own_memory = open("/proc/self/mem", "r+b", buffering=0)  # noqa: SIM115
+        if is_traced:
+            address = ctypes.addressof(ctypes.c_char.from_buffer(self.ram))
+            memory.access = Traced(self.own_memory.fileno(), address)
         self.rings = [Ring(memory, device_writes=writes) for writes in (True, False)]
         for index, ring in enumerate(self.rings):
             ring.size, ring.addresses = SIZE, tuple(index * 4096 + at for at in (0, 1024, 2048))
@@ -84,5 +93,5 @@ class Driver:
 
     def close(self):
         self.switch.drop_all()
-        for thing in (self.poll, *self.hosts):
+        for thing in (self.poll, self.own_memory, *self.hosts):
             thing.close()

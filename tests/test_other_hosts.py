@@ -61,10 +61,15 @@ def test_a_copy_keeps_holes_makes_new_ones_and_runs_no_cp(tmp_path, replace):
         file.write(b"a" + bytes(3 << 20) + b"b")
         file.seek(1 << 30)
         file.write(b"c" * 5000 + bytes(9000))
-    for dig, most in ((False, 4 << 20), (True, 64 << 10)):
-        sparse.copy(source, target := tmp_path / "target", dig=dig)
-        tool("cmp", source, target)
-        assert target.stat().st_blocks * 512 < most
+    sparse.copy(source, tmp_path / "copy")
+    with open(source, "rb") as file:
+        size, spans = source.stat().st_size, sparse.extents(file.fileno())
+        sparse.write_spans(
+            lambda at, n: os.pread(file.fileno(), n, at), spans, size, tmp_path / "dug"
+        )
+    for name, most in (("copy", 4 << 20), ("dug", 64 << 10)):
+        tool("cmp", source, tmp_path / name)
+        assert (tmp_path / name).stat().st_blocks * 512 < most
 
 
 @pytest.mark.parametrize(

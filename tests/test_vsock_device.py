@@ -5,15 +5,15 @@ from contextlib import suppress
 
 import pytest
 
-from keelvm.vmm.vhost.rings import DeviceError
+from keelvm.vmm.vhost.memory import DeviceError
 from keelvm.vmm.vhost.streams import BUFFER, Op
 from tests.driver import SIZE, TABLES, Driver
 from tests.support import noise
 
 
-@pytest.fixture
-def driver():
-    driver = Driver()
+@pytest.fixture(params=[False, True], ids=["mapped", "traced"])
+def driver(request):
+    driver = Driver(request.param)
     yield driver
     driver.close()
 

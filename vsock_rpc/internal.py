@@ -1,7 +1,7 @@
 """What `keelvm` needs of this package beyond `__all__`. None of it is public."""
 
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -125,12 +125,13 @@ async def keep_jobs(guest: AsyncGuest) -> None:
     await guest._link.call(system.Ping(guest._link.owner))
 
 
-async def sync(guest: AsyncGuest, untouched: int) -> None:
+async def sync(guest: AsyncGuest, untouched: int, preload: Sequence[str] = ()) -> None:
     """Have the guest write all that it has buffered to its disk, and shrink for a save.
 
-    `untouched` is how many bytes of its RAM take no room on the host.
+    `untouched` is how many bytes of its RAM take no room on the host. `preload` are the starts
+    of the paths of files that are to be in its page cache afterwards.
     """
-    await guest._link.call(system.Sync(max(0, untouched)))
+    await guest._link.call(system.Sync(max(0, untouched), [path.encode() for path in preload]))
 
 
 async def freeze_jobs(guest: AsyncGuest) -> None:

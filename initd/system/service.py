@@ -98,6 +98,8 @@ class SystemService:
             await trio.to_thread.run_sync(os.sync)
             if call.untouched is not None:
                 await trio.to_thread.run_sync(saving.shrink, call.untouched)
+            if call.preload:
+                await trio.to_thread.run_sync(saving.preload, call.preload)
 
     async def freeze(self, call: wire.Freeze, connection: Connection) -> None:
         if not self._machine.cgroups:

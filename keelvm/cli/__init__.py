@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
 
 import click
@@ -85,9 +86,18 @@ def _command_name(words: list[str]) -> str | None:
     return next((word for word in words[skipped:] if not word.startswith("-")), None)
 
 
+def _is_local(words: list[str]) -> bool:
+    return not (os.environ.get("KEELVM_HOST") or words[0].startswith("-") or "--help" in words)
+
+
 def main() -> None:
     gc.set_threshold(50_000)  # Importing makes many objects, and no garbage.
     atexit.register(gc.freeze)  # Nor is any worth collecting on the way out.
+    if _command_name(sys.argv[1:]) in ("run", "start", "agent") and _is_local(sys.argv[1:]):
+        from ..start import spawning
+
+        with suppress(OSError):  # Its imports then run beside ours.
+            spawning.get_ready()
     from .output import LogFormatter, say  # It imports the client, so not before that.
 
     handler = logging.StreamHandler()

@@ -73,8 +73,8 @@ def read(
 ) -> Project:
     """Each file overrides those before it. A mapping is one's content, and has no variables.
 
-    Relative paths start at `folder`, and the VM gets copies only of what is in it. With `within`, the files are a stranger's, and may name
-    nothing outside those folders.
+    Relative paths start at `folder`, and the VM gets copies only of what is in it. With `within`,
+    the files are a stranger's, and may name nothing at all outside those folders.
     """
     with tempfile.TemporaryDirectory() as scratch, explained():
         paths = [_as_file(file, Path(scratch, f"{n}.json")) for n, file in enumerate(files)]

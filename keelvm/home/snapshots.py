@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import structs
 
-from keelvm_build.host import locks
+from keelvm_build.host import locks, sparse
 from keelvm_build.host.files import atomic_remove, sync
 
 from .. import linux
@@ -123,11 +123,12 @@ def link_fixed_files(source: Path, machine: Machine, target: Path) -> None:
         _link(source, [CA], target)
 
 
-def link_memory(source: Path, saved: SavedMachine, folder: Folder) -> None:
-    """Make `folder` a paused copy of the snapshot. No VMM writes these, so they are shared."""
+def link_memory(source: Path, saved: SavedMachine, folder: Folder, *, copy: bool) -> None:
+    """Make `folder` a paused copy of the snapshot. With `copy`, it shares no page of memory."""
     shutil.rmtree(folder.paused, ignore_errors=True)
     folder.paused.mkdir()
-    _link(source, (MEMORY, STATE), folder.paused)
+    _link(source, [STATE], folder.paused)
+    (sparse.copy if copy else os.link)(source / MEMORY, folder.paused / MEMORY)
     # Its disk is its own from now on, and a prune may merge the layers.
     sizes = {name: size for name, size in saved.sizes.items() if "/" not in name}
     records.save(folder.paused / SAVED, structs.replace(saved, sizes=sizes, forked=True))

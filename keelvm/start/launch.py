@@ -1,9 +1,6 @@
 """Starting a sandbox's supervisor, and waiting until its guest is ready."""
 
 import os
-import subprocess
-import sys
-import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import IO
@@ -19,8 +16,9 @@ from .. import home, linux
 from ..errors import BootError
 from ..home import records
 from ..home.folders import Folder, Lock
-from ..supervisor.protocol import READY, Launch
+from ..supervisor.protocol import READY, Fork, Launch
 from ..vmm import firecracker
+from . import spawning
 from .plan import Plan
 from .request import Request
 
@@ -80,7 +78,7 @@ def launch(folder: Folder, lock: Lock, plan: Plan, request: Request) -> Launched
             stack.callback(os.close, message.owner_fd)
         stderr = stack.enter_context(open(folder.log_file, "wb"))
         inherited = [fd for fd in (message.lock_fd, message.owner_fd) if fd is not None]
-        pid, stdin, report = _spawn(folder, stderr, inherited, _environment(message))
+        pid, stdin, report = _spawn(folder, stderr, inherited, plan.config.has_gateway)
     # It does nothing without its message, so it never runs a VM that others could not signal.
     with suppress(BrokenPipeError), stdin:
         try:
@@ -89,28 +87,30 @@ def launch(folder: Folder, lock: Lock, plan: Plan, request: Request) -> Launched
             report.close()
             raise
         lock.hand_over()
-        stdin.write(msgspec.json.encode(message) + b"\n")
+        pairs = [[*map(os.fsencode, pair)] for pair in _environment(message).items()]
+        stdin.write(msgspec.json.encode(pairs) + b"\n" + msgspec.json.encode(message) + b"\n")
     return Launched(folder, pid, report)
 
 
 def _spawn(
-    folder: Folder, stderr: IO[bytes], fds: Sequence[int], env: dict[str, str]
+    folder: Folder, stderr: IO[bytes], fds: Sequence[int], has_gateway: bool
 ) -> tuple[int, IO[bytes], IO[bytes]]:
     """Returns the supervisor's pid, stdin and stdout."""
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "keelvm.supervisor"],
-        cwd=folder.path,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=stderr,
-        pass_fds=fds,
-        env=env,
-        start_new_session=True,
-    )
-    threading.Thread(target=process.wait, daemon=True).start()  # Or it would stay a zombie.
-    assert process.stdin
-    assert process.stdout
-    return process.pid, process.stdin, process.stdout
+    request = msgspec.json.encode(Fork(bytes(folder.path.absolute()), [0, 1, 2, *fds], has_gateway))
+    with ExitStack() as ours, ExitStack() as theirs:
+        stdin, message = _pipe(theirs, ours)
+        report, stdout = _pipe(ours, theirs)
+        pid = spawning.get_ready().fork(
+            request, [stdin.fileno(), stdout.fileno(), stderr.fileno(), *fds]
+        )
+        ours.pop_all()
+    return pid, message, report
+
+
+def _pipe(reader: ExitStack, writer: ExitStack) -> tuple[IO[bytes], IO[bytes]]:
+    """Each end is closed with the stack that is given for it."""
+    read, write = os.pipe()
+    return reader.enter_context(open(read, "rb")), writer.enter_context(open(write, "wb"))
 
 
 def _environment(message: Launch) -> dict[str, str]:

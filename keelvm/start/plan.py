@@ -27,7 +27,7 @@ from .. import home
 from ..config import nic, options, ports, proxy, secrets
 from ..config.generated import VmOptions
 from ..errors import NotRunning, SandboxError, cannot_restore
-from ..home import snapshots
+from ..home import keys, snapshots
 from ..home.folders import Folder
 from ..home.records import Config, SavedMachine
 from ..vmm import choice
@@ -48,6 +48,7 @@ class Source(NamedTuple):
     saved: SavedMachine
     # Whether copies rest on its disk. A warm guest's is next to empty, so each gets a raw one.
     is_shared: bool = True
+    is_anothers: bool = False  # Another key's sandboxes may have its memory, so none is shared.
 
 
 class Plan(NamedTuple):
@@ -65,7 +66,7 @@ def make_plan(folder: Folder, request: Request) -> Plan:
     if folder.is_new() and request.resume_only:
         raise folder.not_running()
     try:
-        plan = _new(request) if folder.is_new() else _existing(folder, request)
+        plan = _new(folder, request) if folder.is_new() else _existing(folder, request)
         _check_harness_env(folder, plan, request.options)
     except HarnessError as error:
         raise SandboxError(str(error)) from None
@@ -79,7 +80,7 @@ def make_plan(folder: Folder, request: Request) -> Plan:
     return plan._replace(secrets=secrets.values(plan.config.secrets, request.secrets))
 
 
-def _new(request: Request) -> Plan:
+def _new(folder: Folder, request: Request) -> Plan:
     if not request.snapshot:
         return _cold(request, None)
     source = Source(request.snapshot, snapshots.read(request.snapshot))
@@ -97,7 +98,15 @@ def _new(request: Request) -> Plan:
     else:
         saved = structs.replace(source.saved, config=config)
         plan = _restore(request, source.path, saved, title)
-    return plan._replace(source=source)
+    owner = home.owner_of(source.saved.sandbox if is_fork else source.path.name)
+    return plan._replace(source=source._replace(is_anothers=owner != owner_of(folder, request)))
+
+
+def owner_of(folder: Folder, request: Request) -> str | None:
+    """The name of the sandbox's key. None if it waits in a pool, from which any key may take it."""
+    owner = home.owner_of((request.replaces or folder).name)
+    is_open = request.on_hold and not (owner or request.replaces) and keys.every()
+    return None if is_open else owner
 
 
 def _existing(folder: Folder, request: Request) -> Plan:
@@ -132,6 +141,7 @@ def _restore(request: Request, path: Path, saved: SavedMachine, title: str) -> P
         raise cannot_restore(title, f"it was saved with other {' and '.join(changed)}")
     machine = choice.check_restorable(saved.machine, config.vmm, config.accel, title)
     snapshots.check_memory(path, saved, title)
+    machine = structs.replace(machine, may_share=config.kernel in kernel.OURS)
     return Plan(config, machine, restores=title)
 
 
@@ -187,6 +197,7 @@ def _cold(request: Request, stored: Config | None, holder: Path | None = None) -
         arguments=arguments,
         nic=network.device if network else None,
         balloon=chosen.takes_free_pages_back,
+        may_share=config.kernel in kernel.OURS,
     )
     servers = mounting.servers(config) if has_mounts else []
     files = building.result() | disks | {layer_file(digest): digest for digest in image_layers}

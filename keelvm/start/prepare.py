@@ -41,7 +41,7 @@ def _copy(source: Source, folder: Folder, plan: Plan) -> None:
         else:
             layers.copy(source.path, folder.path / ROOT_DISK)
         if plan.restores:
-            snapshots.link_memory(source.path, source.saved, folder)
+            snapshots.link_memory(source.path, source.saved, folder, copy=source.is_anothers)
     finally:
         # If another has its name by now, the disk could be of one and the memory of the other.
         if records.load(source.path / SAVED, SavedMachine) != source.saved:

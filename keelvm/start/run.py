@@ -24,8 +24,9 @@ from ..home.folders import Folder, Lock
 from ..supervisor import client
 from ..tasks import polled_lock, threaded
 from ..vmm import firecracker
+from . import spawning
 from .launch import BootFailed, Launched, launch
-from .plan import Plan, Source, make_plan
+from .plan import Plan, Source, make_plan, owner_of
 from .prepare import prepare
 from .request import Request
 
@@ -37,6 +38,7 @@ async def start(folder: Folder, request: Request) -> int:
 
     If `folder` has no identity, it gets that of the sandbox.
     """
+    spawning.get_ready()
     attempt = _Attempt(folder, request)
     try:
         return await attempt.run()
@@ -122,7 +124,7 @@ class _Attempt:
             is_wanted = _is_safe_to_warm(plan) and not given.get("cold")
         if not (self._is_new and is_wanted and not plan.source):
             return plan
-        path = _warm_path(plan)
+        path = _warm_path(plan, owner := owner_of(self._folder, self._request))
         try:
             # Most images of an evaluation are started once, and a warm guest is large.
             is_sure = given.get("warm") or plan.config.source in bases.BY_NAME
@@ -135,7 +137,7 @@ class _Attempt:
             log.warning("booting afresh, since no guest can be kept warm: %s", error)
             return plan
         self.warm_guest = path
-        source = Source(path, snapshots.read(path), is_shared=False)
+        source = Source(path, snapshots.read(path), is_shared=False, is_anothers=owner is None)
         return plan._replace(machine=source.saved.machine, source=source, restores="a warm guest")
 
     def _launch(self) -> None:
@@ -170,10 +172,13 @@ def _is_safe_to_warm(plan: Plan) -> bool:
     )
 
 
-def _warm_path(plan: Plan) -> Path:
+def _warm_path(plan: Plan, owner: str | None) -> Path:
+    """Each key has its own, since pages that two guests share let one time the other."""
     config = plan.config
     root_disk = None if config.has_image else stamp(Path(config.source or ""))
-    return warm.path_for(records.FORMAT, plan.machine, plan.files, config.disk_size, root_disk)
+    return warm.path_for(
+        records.FORMAT, plan.machine, plan.files, config.disk_size, root_disk, owner or ""
+    )
 
 
 async def _keep_warm(plan: Plan, path: Path) -> None:

@@ -1,9 +1,7 @@
 import gc
 
-gc.disable()  # Importing makes no garbage, and each start waits for it.
+gc.disable()  # Importing makes no garbage, and the first start waits for it.
 
-import anyio
+from .process.forking import serve
 
-from .process.running import main
-
-anyio.run(main)
+serve()

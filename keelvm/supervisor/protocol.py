@@ -24,6 +24,14 @@ DONE = b"done\n"  # On the control socket, before any result. Another answer say
 Purpose = Literal["use", "stop", "bare"]
 
 
+class Fork(Struct):
+    """Asks for a new supervisor. Its first line on stdin is its environment, as a list of pairs."""
+
+    folder: bytes
+    numbers: list[int]  # Those that the descriptors that come with this are to have there.
+    has_gateway: bool
+
+
 class Launch(Struct, kw_only=True):
     """What to run. It is one line on stdin, since anyone can read a command line."""
 

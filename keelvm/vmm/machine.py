@@ -55,6 +55,9 @@ class Machine(Struct, kw_only=True, frozen=True):
     arguments: list[str]  # For the kernel. The driver adds those that its VMM needs.
     nic: str | None = None  # "nat", or "tap:NAME".
     balloon: bool = False  # Whether it has the device by which a guest reports its free pages.
+    # A page that a sharing copy frees gets its saved content back, and another kernel may count on
+    # zeros there. It is False only for a kernel of the user's own.
+    may_share: bool = True
 
     @property
     def read_only_files(self) -> list[str]:

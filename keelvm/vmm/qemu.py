@@ -1,7 +1,6 @@
 """Running a machine under QEMU, from within the sandbox's folder."""
 
 import json
-import os
 import socket
 import subprocess
 import threading
@@ -15,11 +14,11 @@ import anyio
 
 from keelvm_build import layered
 from keelvm_build.architectures import BY_NAME
-from keelvm_build.host import sparse, tools
+from keelvm_build.host import tools
 from keelvm_build.qemu import SECCOMP, VSOCK_DRIVER, find, series
 from vsock_rpc.internal import Background, in_thread
 
-from .. import linux
+from ..linux import path_of
 from . import layers
 from .joining import JoinedDisk
 from .machine import (
@@ -36,9 +35,8 @@ from .machine import (
     spawn,
 )
 from .qmp import Monitor
+from .ram import Ram
 from .vhost.device import Device
-
-RAM_NAME = "keelvm-ram"
 
 # Slots are fixed, because a saved machine has to find its devices where it left them.
 _PORT = "pcie-root-port,id=pluggable,chassis=1,addr=0x3"
@@ -69,23 +67,18 @@ class Qemu(Vmm):
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(SOCKET)
         listener.listen(socket.SOMAXCONN)
-        # RAM is a file of ours, not of QEMU's, so that it can be copied without touching each page.
-        ram = linux.memfd_create(RAM_NAME)
-        os.ftruncate(ram, machine.memory)
-        self._ram = _path_of(ram)
-        if saved:
-            sparse.copy(saved / MEMORY, self._ram)
+        self._ram = Ram(machine.memory, saved and saved / MEMORY)
         (vhost, their_vhost), (qmp, their_qmp) = socket.socketpair(), socket.socketpair()
         with their_vhost, their_qmp:
-            fds = ram, their_vhost.fileno(), their_qmp.fileno()
+            fds = self._ram.fds[0], their_vhost.fileno(), their_qmp.fileno()
             disk = layers.top(Path())
             words = tools.words([find(BY_NAME[machine.arch], machine.version)])
             words += arguments(machine, *fds, restoring=bool(saved), disk=disk, joined=self._joined)
             self.process = spawn(
-                [*words, *_folder_arguments(folders)], (*fds, *folders, *keep_open)
+                [*words, *_folder_arguments(folders)], (*fds, *self._ram.fds, *folders, *keep_open)
             )
         self._monitor = Monitor(qmp)
-        device = Device(vhost, listener)
+        self._device = device = Device(vhost, listener)
         threading.Thread(target=_serve, args=(device, self.process), daemon=True).start()
 
     async def start(self) -> None:
@@ -93,6 +86,9 @@ class Qemu(Vmm):
         skip_ram = {"capability": "x-ignore-shared", "state": True}
         await self._monitor.call("migrate-set-capabilities", {"capabilities": [skip_ram]})
         if self._saved:
+            may_share = self._machine.may_share
+            await in_thread(partial(self._ram.load, self.process.pid, may_share=may_share))
+            self._device.traced = self._ram.traced
             await self._migrate("migrate-incoming", self._saved / STATE, "rb")
             await self._wait_migrated()
             await self._plug()  # The guest gets the interrupt once it runs.
@@ -114,7 +110,7 @@ class Qemu(Vmm):
         for disk in self._joined.values():
             await disk.close(self._monitor)
         await self._migrate("migrate", into / STATE, "wb")
-        await in_thread(partial(sparse.copy, self._ram, into / MEMORY, dig=True))
+        await in_thread(partial(self._ram.save, into / MEMORY))
 
     async def thaw(self) -> None:
         if self._plugged:
@@ -163,7 +159,7 @@ class Qemu(Vmm):
             raise VmmRefused(f"QEMU could not merge the disk's layers: {job['error']}")
 
     def resident_memory(self) -> int:
-        return os.stat(self._ram).st_blocks * 512
+        return self._ram.used()
 
     async def _plug(self) -> None:
         await self._monitor.call("device_add", _VSOCK)
@@ -197,7 +193,7 @@ class Qemu(Vmm):
         with open(path, mode) as file:  # noqa: ASYNC230
             if series(self._machine.version) >= _FILE_URI_SINCE:
                 # QEMU would take ",offset=" in the file's own path for an option.
-                uri = f"file:{_path_of(file.fileno())}"
+                uri = f"file:{path_of(file.fileno())}"
             else:
                 await self._monitor.call("getfd", {"fdname": "state"}, file.fileno())
                 uri = "fd:state"
@@ -298,11 +294,6 @@ def _file_of(node: Mapping[str, str]) -> str:
     if not node["file"].startswith("json:"):
         return node["file"]
     return str(json.loads(node["file"].removeprefix("json:"))["file"]["filename"])
-
-
-def _path_of(fd: int) -> str:
-    """A path by which another process can open a file that this one holds."""
-    return f"/proc/{os.getpid()}/fd/{fd}"
 
 
 def _serve(device: Device, process: subprocess.Popen[bytes]) -> None:

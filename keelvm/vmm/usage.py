@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from .qemu import RAM_NAME
+from . import ram
 
 
 def cpu_seconds(pid: int) -> float:
@@ -19,8 +19,8 @@ def memory(pid: int) -> int:
 
 
 def shared_ram(pid: int) -> int:
-    """Under QEMU, RAM is a file in memory. Under Firecracker this is 0."""
+    """Under QEMU, RAM is a file in memory. This is 0 for a copy that maps its saved memory."""
     for fd in Path(f"/proc/{pid}/fd").iterdir():
-        if os.readlink(fd).startswith(f"/memfd:{RAM_NAME}"):
+        if os.readlink(fd).startswith(f"/memfd:{ram.NAME}"):
             return fd.stat().st_blocks * 512
     return 0

@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["vsock_rpc", "initd", "keelvm.vmm.vhost
     from initd.rpc.activity import Activity
     from initd.rpc.ledger import Ledger
     from initd.rpc.server import Server
-    from keelvm.vmm.vhost.rings import DeviceError
+    from keelvm.vmm.vhost.memory import DeviceError
     from tests import driver
     from vsock_rpc import internal
     from vsock_rpc.client.transport import dialling

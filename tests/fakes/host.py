@@ -1,10 +1,8 @@
 """A host on which `Sandbox` works as ever, with real supervisors, but builds and boots nothing."""
 
 import errno
-import json
 import os
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -13,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 from keelvm import Sandbox
-from keelvm.start import launch, plan
+from keelvm.start import plan, spawning
 from keelvm.vmm import choice
 from keelvm.vmm.machine import INITRAMFS, KERNEL
 from keelvm_build import store
@@ -25,23 +23,9 @@ ROOT = Path(__file__).parents[2]
 
 @contextmanager
 def forkserver():
-    """Yields a replacement for `launch._spawn`."""
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    lock = threading.Lock()
-
-    def spawn(folder, stderr, fds, env):
-        request = {"folder": str(folder.path), "env": env, "numbers": [0, 1, 2, *fds]}
-        (stdin, message), (report, stdout) = os.pipe(), os.pipe()
-        with lock:
-            sent = [stdin, stdout, stderr.fileno(), *fds]
-            socket.send_fds(ours, [json.dumps(request).encode()], sent)
-            os.close(stdin)
-            os.close(stdout)
-            return int(ours.recv(16)), open(message, "wb"), open(report, "rb")
-
-    command = [sys.executable, "-m", "tests.fakes.forkserver"]
-    with theirs, subprocess.Popen(command, stdin=theirs, cwd=ROOT), ours:
-        yield spawn
+    """Yields a replacement for `spawning.get_ready`."""
+    server = spawning.Server([sys.executable, "-m", "tests.fakes.forkserver"], str(ROOT))
+    yield lambda: server
 
 
 class FakeHost:
@@ -123,7 +107,7 @@ def fake_host(spawn):
         env["KEELVM_CACHE"] = str(folder / "cache")
         for patch in (
             mock.patch.dict(os.environ, env),
-            mock.patch.object(launch, "_spawn", spawn),
+            mock.patch.object(spawning, "get_ready", spawn),
             mock.patch.object(plan, "_boot_files", boot_files),
             mock.patch.object(making, "base_image", return_value=folder / "image"),
             mock.patch.object(choice, "choose", return_value=choice.Choice("qemu", "1.0.0", "tcg")),

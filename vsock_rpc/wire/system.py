@@ -36,6 +36,7 @@ class Configure(Call, tag="configure"):
 
 class Sync(Call, tag="sync"):
     untouched: Count | None = None  # Before a save: the bytes of RAM that the host does not hold.
+    preload: list[bytes] = []  # Then the files whose paths begin so are read into the page cache.
 
 
 class Freeze(Call, tag="freeze"):

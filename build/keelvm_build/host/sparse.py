@@ -3,7 +3,7 @@
 import errno
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 _FICLONE = 0x40049409
@@ -13,25 +13,38 @@ _PIECE = 1 << 20
 File = str | os.PathLike[str]
 
 
-def copy(source: File, target: File, *, dig: bool = False) -> None:
-    """A reflink where the filesystem has them. Holes stay, and with `dig` zeros become holes."""
+def copy(source: File, target: File) -> None:
+    """A reflink where the filesystem has them. Holes stay."""
     with open(source, "rb", buffering=0) as reader, open(target, "wb", buffering=0) as writer:
         try:
-            if dig or not reflink(reader.fileno(), writer.fileno()):
-                _copy(reader.fileno(), writer.fileno(), dig=dig)
+            if not reflink(reader.fileno(), writer.fileno()):
+                _copy(reader.fileno(), writer.fileno())
         except OSError as error:
             raise OSError(error.errno, error.strerror, os.fspath(target)) from None
 
 
-def _copy(old: int, new: int, *, dig: bool) -> None:
+def _copy(old: int, new: int) -> None:
     os.ftruncate(new, os.fstat(old).st_size)
-    for start, end in _extents(old):
-        for first, last in _without_zeros(old, start, end) if dig else [(start, end)]:
-            at = os.lseek(new, first, os.SEEK_SET)
-            while at < last:
-                if not (sent := os.sendfile(new, old, at, last - at)):
-                    raise OSError(errno.EIO, "its source shrank while it was copied")
-                at += sent
+    for start, end in extents(old):
+        at = os.lseek(new, start, os.SEEK_SET)
+        while at < end:
+            if not (sent := os.sendfile(new, old, at, end - at)):
+                raise OSError(errno.EIO, "its source shrank while it was copied")
+            at += sent
+
+
+def write_spans(
+    read: Callable[[int, int], bytes], spans: Iterable[tuple[int, int]], size: int, target: File
+) -> None:
+    """Write what `read(offset, size)` has in those spans. The rest, and zeros, are holes."""
+    with open(target, "wb") as out:
+        out.truncate(size)
+        for start, end in spans:
+            for offset in range(start, end, _PIECE):
+                piece = read(offset, min(_PIECE, end - offset))
+                for first, last in _without_zeros(piece):
+                    out.seek(offset + first)
+                    out.write(memoryview(piece)[first:last])
 
 
 def reflink(source: int, target: int) -> bool:
@@ -41,7 +54,7 @@ def reflink(source: int, target: int) -> bool:
     return False
 
 
-def _extents(fd: int) -> Iterator[tuple[int, int]]:
+def extents(fd: int) -> Iterator[tuple[int, int]]:
     end = 0
     while True:
         try:
@@ -53,12 +66,12 @@ def _extents(fd: int) -> Iterator[tuple[int, int]]:
         yield start, (end := os.lseek(fd, start, os.SEEK_HOLE))
 
 
-def _without_zeros(fd: int, start: int, end: int) -> Iterator[tuple[int, int]]:
-    for offset in range(start, end, _PIECE):
-        piece = os.pread(fd, min(_PIECE, end - offset), offset)
-        for at in range(0, len(piece), len(_PAGE)):
-            if piece.startswith(_PAGE, at):
-                if start < offset + at:
-                    yield start, offset + at
-                start = offset + at + len(_PAGE)
-    yield start, end
+def _without_zeros(piece: bytes) -> Iterator[tuple[int, int]]:
+    start = 0
+    for at in range(0, len(piece), len(_PAGE)):
+        if piece.startswith(_PAGE, at):
+            if start < at:
+                yield start, at
+            start = at + len(_PAGE)
+    if start < len(piece):
+        yield start, len(piece)

@@ -13,7 +13,7 @@ from keelvm_build import programs
 
 from ...errors import SandboxError
 from ...vmm.vhost.device import Device
-from ...vmm.vhost.rings import DeviceError
+from ...vmm.vhost.memory import DeviceError
 
 _EXEC = "import os, sys; os.dup2(int(sys.argv[1]), 3); os.execvp(sys.argv[2], sys.argv[2:])"
 

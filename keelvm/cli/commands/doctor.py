@@ -20,7 +20,7 @@ from vsock_rpc.internal import format_size
 
 from ... import home
 from ...errors import SandboxError
-from ...vmm import firecracker, virtiofs
+from ...vmm import firecracker, remapping, virtiofs
 from .. import params
 from ..output import show_json, show_table
 
@@ -39,7 +39,7 @@ def doctor(as_json: bool) -> int:
     """Check that this machine can build and boot sandboxes. It fetches what it has to try."""
     checks: dict[str, Callable[[], Finding]] = {"machine": _machine, "QEMU": _qemu, "KVM": _kvm}
     checks |= {"Firecracker": _firecracker, "images": _images, "mounts": _mounts}
-    checks |= {"snapshots": _snapshots}
+    checks |= {"snapshots": _snapshots, "memory": _memory}
     ours = (name for name, package in programs.PACKAGES.items() if package != "qemu-user")
     checks |= {name: partial(_program, name) for name in ours}
     checks |= {"TMPDIR": partial(_folder, Path(tempfile.gettempdir()))}
@@ -131,6 +131,12 @@ def _snapshots() -> Finding:
             return Finding("ok", "disks are shared, by reflinks")
     advice = "Firecracker needs them to share one, so use XFS or Btrfs, or --vmm qemu"
     return Finding("note", f"KEELVM_HOME has no reflinks, so each copies the whole disk: {advice}")
+
+
+def _memory() -> Finding:
+    if problem := remapping.problem(_nearest(home.root())):
+        return Finding("note", f"under QEMU, each copy has all of its own, since {problem}")
+    return Finding("ok", "copies share the pages that they have not changed")
 
 
 def _program(name: str) -> Finding:

@@ -61,7 +61,6 @@ _FAILURES = (vsock_rpc.GuestError, SandboxError, BuildError, OSError)
 
 async def main() -> None:
     """Run the `Launch` that is on stdin, in the working folder, until the VM has ended."""
-    gc.freeze()
     gc.enable()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))

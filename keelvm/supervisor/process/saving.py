@@ -124,9 +124,15 @@ class Saver:
         is_copied = (
             not is_pause and self._launch.purpose != "bare"
         )  # With jobs, and on a used disk.
+        preloaded: list[str] = []
+        if self._launch.purpose == "bare":
+            from . import preloading  # No other supervisor needs what it imports.
+
+            preloaded = await in_thread(partial(preloading.paths, self._launch))
         async with endpoint.connect_directly() as guest:
             # So that the disk alone is whole, too.
-            await internal.sync(guest, self._launch.machine.memory - self._vmm.resident_memory())
+            untouched = self._launch.machine.memory - self._vmm.resident_memory()
+            await internal.sync(guest, untouched, preloaded)
             if is_copied:
                 await self._check_disk(guest)
         saved = False

@@ -2,7 +2,8 @@
 
 It offers the same Unix socket as Firecracker: a client sends `CONNECT PORT`, reads `OK PORT`,
 and then has a stream to that port of the guest. `device` talks to QEMU and runs the loop,
-`switch` routes packets, `streams` has one connection's state, and `rings` reads guest memory.
+`switch` routes packets, `streams` has one connection's state, `rings` has the queues, and `memory`
+reaches the guest's RAM.
 
 Invariants:
 - All that is read from guest memory is hostile, and can change at any moment. A descriptor or

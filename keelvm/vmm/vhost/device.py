@@ -8,7 +8,8 @@ import struct
 from enum import IntEnum
 
 from .listener import Listener
-from .rings import DeviceError, Memory, Ring
+from .memory import DeviceError, Memory, Traced
+from .rings import Ring
 from .switch import GUEST_CID, Switch
 
 _HEADER = struct.Struct("<III")
@@ -32,6 +33,7 @@ class Request(IntEnum):
 
 class Device:
     def __init__(self, qemu: socket.socket, listener: socket.socket) -> None:
+        self.traced: Traced | None = None  # Set before the guest runs, if its RAM is private.
         self._qemu = qemu
         self._memory = Memory()
         self._rings = [Ring(self._memory, device_writes=writes) for writes in (True, False)]
@@ -57,6 +59,8 @@ class Device:
                     else:
                         self._switch.on_host_ready(fd)
                 busy = self._switch.process_rings()
+        except ChildProcessError:
+            return
         finally:
             self._close()
 
@@ -97,9 +101,7 @@ class Device:
         if request == Request.GET_CONFIG:
             return body[:12] + struct.pack("<Q", GUEST_CID)
         if request == Request.SET_MEM_TABLE:
-            self._memory.regions.clear()
-            for region, fd in zip(struct.iter_unpack("<4Q", body[8:]), fds, strict=False):
-                self._memory.add(region[0], region[1], region[2], region[3], fd)
+            self._memory.describe(body[8:], fds, self.traced)
         elif Request.SET_VRING_NUM <= request <= Request.SET_VRING_CALL:
             return self._handle_ring(request, body, fds)
         return None

@@ -3,6 +3,7 @@
 import re
 import select
 import socket
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -74,7 +75,7 @@ class Stream:
             self._end(Packet(Op.RESET))
 
     def on_packet(
-        self, op: int, flags: int, buffer: int, forwarded: int, data: list[memoryview]
+        self, op: int, flags: int, buffer: int, forwarded: int, data: Sequence[bytes | memoryview]
     ) -> None:
         self._guest_buffer, self._guest_forwarded = buffer, forwarded
         try:
@@ -140,7 +141,7 @@ class Stream:
         elif not waiting or b"\n" in self._line or len(self._line) >= _MAX_LINE:
             self.host_done = self.guest_done = True
 
-    def _receive_data(self, data: list[memoryview]) -> None:
+    def _receive_data(self, data: Sequence[bytes | memoryview]) -> None:
         size = sum(map(len, data))
         if len(self._to_host) + size > BUFFER or self._guest_shutdown & _NO_SEND:
             self._end(Packet(Op.RESET))  # It has overrun its credit.
@@ -149,7 +150,7 @@ class Stream:
             if sent < size:
                 self._to_host += b"".join(data)[sent:]
 
-    def _forward(self, data: list[memoryview]) -> int:
+    def _forward(self, data: Sequence[bytes | memoryview]) -> int:
         try:
             count = self.socket.sendmsg(data, [], socket.MSG_NOSIGNAL)
         except BlockingIOError:

@@ -7,7 +7,8 @@ from collections import deque
 from contextlib import suppress
 from itertools import count
 
-from .rings import DeviceError, Ring, scatter, slice_buffers
+from .memory import DeviceError
+from .rings import Buffer, Ring
 from .streams import BUFFER, Op, Packet, Stream
 
 HOST_CID = 2
@@ -63,8 +64,8 @@ class Switch:
             return False
         # Bounded, or a guest that keeps refilling the ring would starve the host's sockets.
         taken = 0
-        while taken < self._tx.size and (buffers := self._tx.peek()) is not None:
-            self._receive_from_guest(buffers)
+        while taken < self._tx.size and self._tx.peek():
+            self._receive_from_guest()
             self._tx.mark_used(0)
             taken += 1
         self._tx.notify_guest()
@@ -72,24 +73,24 @@ class Switch:
         self._rx.notify_guest()
         return taken == self._tx.size
 
-    def _receive_from_guest(self, buffers: list[memoryview]) -> None:
+    def _receive_from_guest(self) -> None:
         # Copied once, so that the guest cannot change a field after it has been checked.
-        header = HEADER.unpack(b"".join(slice_buffers(buffers, 0, HEADER.size)))
+        header = HEADER.unpack(b"".join(self._tx.read(0, HEADER.size)))
         _, to_cid, guest_port, host_port, length, kind, op, flags, buffer, forwarded = header
         stream = self._by_port.get(host_port)
         if to_cid != HOST_CID:
             return
         if stream and not stream.guest_done and (stream.guest_port, kind) == (guest_port, _STREAM):
-            stream.on_packet(
-                op, flags, buffer, forwarded, slice_buffers(buffers, HEADER.size, length)
-            )
+            # One byte more than any credit is enough for the stream to be reset.
+            data = self._tx.read(HEADER.size, min(length, BUFFER + 1))
+            stream.on_packet(op, flags, buffer, forwarded, data)
             self._update(stream)
         elif op != Op.RESET:  # Also the answer to a guest that connects: only the host may.
             self._resets.append((host_port, guest_port))
 
     def _send_to_guest(self) -> None:
-        while self._resets and (buffers := self._rx.peek()) is not None:
-            self._write_packet(buffers, *self._resets.popleft(), Packet(Op.RESET), 0)
+        while self._resets and self._rx.peek():
+            self._write_packet(*self._resets.popleft(), Packet(Op.RESET), 0)
         while self._sending and self._rx.peek() is not None:
             stream = next(iter(self._sending))
             del self._sending[stream]
@@ -98,15 +99,13 @@ class Switch:
                     break
                 packet = stream.next_packet(_room(buffers))
                 port = stream.guest_port or 0
-                self._write_packet(buffers, stream.host_port, port, packet, stream.forwarded)
+                self._write_packet(stream.host_port, port, packet, stream.forwarded)
             self._update(stream)
 
-    def _write_packet(
-        self, buffers: list[memoryview], port: int, guest_port: int, packet: Packet, forwarded: int
-    ) -> None:
+    def _write_packet(self, port: int, guest_port: int, packet: Packet, forwarded: int) -> None:
         size = len(packet.data)
         fields = (port, guest_port, size, _STREAM, packet.op, packet.flags, BUFFER, forwarded)
-        scatter(buffers, HEADER.pack(HOST_CID, GUEST_CID, *fields), packet.data)
+        self._rx.write(HEADER.pack(HOST_CID, GUEST_CID, *fields) + packet.data)
         self._rx.mark_used(HEADER.size + size)
 
     def _update(self, stream: Stream) -> None:
@@ -139,8 +138,8 @@ class Switch:
         stream.socket.close()
 
 
-def _room(buffers: list[memoryview]) -> int:
-    room = sum(map(len, buffers)) - HEADER.size
+def _room(buffers: list[Buffer]) -> int:
+    room = sum(size for _, size in buffers) - HEADER.size
     if room <= 0:
         raise DeviceError("a receive buffer has no room beside its header")
     return room
