@@ -68,7 +68,7 @@ def embedded(tmp_path_factory, which):
 @pytest.fixture(scope="module")
 def outer(tmp_path_factory, which, embedded):
     image = debian_image_file(
-        "qemu-system-x86", "e2fsprogs", "kmod", "squashfs-tools", "qemu-utils"
+        "qemu-system-x86", "e2fsprogs", "kmod", "squashfs-tools", "qemu-utils", "squashfs-tools-ng"
     )
     disk = make_suite(tmp_path_factory.mktemp("suite"), which, embedded)
     options = {"image": image, "harnesses": [disk], "memory": "4G", "privileged": True}

@@ -153,8 +153,8 @@ def test_a_failed_snapshot_leaves_the_source_running_and_no_trace(box, monkeypat
 def test_a_fork_that_fails_in_part_leaves_no_copy(box, monkeypatch):
     real, made = snapshots.link_memory, []
 
-    def fail_the_second(*args):
-        made.append(real(*args))
+    def fail_the_second(*args, **options):
+        made.append(real(*args, **options))
         if len(made) == 2:
             raise SandboxError("no room")
 

@@ -1,5 +1,6 @@
 """A guest's RAM under QEMU. It is a file of ours, so it can be saved without touching each page."""
 
+import errno
 import os
 import re
 from collections.abc import Iterator
@@ -62,7 +63,7 @@ class Ram:
             file.seek(self.traced.address // _PAGE * 8)
             while left := self._size // _PAGE - len(pages):
                 if not (entries := file.read(8 * min(left, _PAGES_AT_ONCE))):
-                    raise ChildProcessError("QEMU has ended")
+                    raise ChildProcessError(errno.ESRCH, "QEMU has ended")
                 pages += entries[7::8].translate(_IS_OWN)
         for start, end in sparse.extents(self._saved):
             first, last = start // _PAGE, -(-end // _PAGE)

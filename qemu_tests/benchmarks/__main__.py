@@ -19,9 +19,11 @@ from qemu_tests.benchmarks import (
     mounts,
     native,
     remote,
+    sharing,
     shell,
     starts,
     transfers,
+    trials,
 )
 from qemu_tests.benchmarks.report import Report
 
@@ -41,7 +43,9 @@ PARTS += [
     growth.growth,
     importing.importing,
     families.families,
-    starts.crowd,
+    trials.trials,
+    sharing.crowd,
+    sharing.hosts_share,
     starts.stored,
     native.native,
     remote.remote,

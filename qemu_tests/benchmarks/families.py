@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import tarfile
 import time
+import zlib
 from contextlib import contextmanager
 
 from keelvm import Sandbox
@@ -48,10 +49,11 @@ class Family:
         return self.push(number, [self.base, self.layer(images.write_tar(self.folder / "t", own))])
 
     def in_30_layers(self):
-        """The base's files, dealt out in turn, so that each folder is spread over all layers."""
+        """The base's files. Each folder's are in one layer, and its neighbours' in others."""
         parts = [tarfile.open(self.folder / f"{n}.tar", "w") for n in range(30)]  # noqa: SIM115
         with tarfile.open(self.root) as tar:
-            for info, part in zip(tar, itertools.cycle(parts), strict=False):
+            for info in tar:
+                part = parts[zlib.crc32(os.fsencode(os.path.dirname(info.name))) % 30]
                 content = tar.extractfile(info) if info.isreg() else None
                 (parts[-1] if info.islnk() or info.isdir() else part).addfile(info, content)
         for part in parts:

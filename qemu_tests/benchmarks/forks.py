@@ -7,9 +7,8 @@ from pathlib import Path
 
 from keelvm import Sandbox
 from keelvm.home.folders import Folder
-from keelvm.vmm import usage
 from qemu_tests.benchmarks.report import clocked, timed
-from qemu_tests.support import describe
+from qemu_tests.support import memory_held
 
 ROUNDS = 3
 # Data that cannot be left out as zeros, at more than the speed of an emulated /dev/urandom.
@@ -25,7 +24,7 @@ def disk_used():
 
 
 def ram(box):
-    return usage.shared_ram(describe(box.name).vmm_pid) / 1e6
+    return memory_held(box.name) / 1e6
 
 
 def snapshot(box):

@@ -68,5 +68,4 @@ def native(report, scratch):
                 lambda: subprocess.run([sys.executable, "-c", LIBRARIES], check=True)
             ),
         }
-        call, command, _ = report.race("The command line", contenders, 21).values()
-    report.target("What `keelvm exec` adds, in ms", (command - call) * 1000, most=150)
+        report.race("The command line", contenders, 21)

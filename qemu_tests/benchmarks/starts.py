@@ -1,20 +1,16 @@
-"""From launch to the first command's result, and what running sandboxes cost the host."""
+"""From launch to the first command's result, and what stored sandboxes add to that."""
 
 import os
 import shutil
-from contextlib import ExitStack
-from pathlib import Path
 from unittest import mock
 
 from keelvm import Pool, Sandbox
-from keelvm.vmm import usage
 from qemu_tests.benchmarks import floors, peers
 from qemu_tests.benchmarks.report import clocked, timed
-from qemu_tests.support import describe, processes_of
+from qemu_tests.support import describe
 from tests.fakes.host import fake_host, forkserver
 from tests.support import eventually
 
-CROWD = 20
 STORED = 1000
 
 
@@ -50,26 +46,6 @@ def starts(report, scratch):
     for name, least in {"by default": 30, "from a pool": 300}.items():
         ratio = time["Quicksand"] / time[name]
         report.target(f"Start {name}, against Quicksand", ratio, least=least, chart=True)
-
-
-def crowd(report, scratch):
-    def own_memory(pid):
-        """Its share of what it maps, less the guest's RAM."""
-        words = Path(f"/proc/{pid}/smaps_rollup").read_text().split()
-        return sum(int(words[words.index(key) + 1]) for key in ("Pss_Anon:", "Pss_File:")) * 1024
-
-    samples = {"the guest's RAM": [], "the VMM": [], "the supervisor": [], "in all": []}
-    with ExitStack() as stack:
-        boxes = [stack.enter_context(Sandbox.start()) for _ in range(CROWD)]
-        for box in boxes:
-            box.run(["true"], check=True)
-        for box in boxes:
-            supervisor, vmm = processes_of(box.name)
-            parts = [usage.shared_ram(vmm), own_memory(vmm), own_memory(supervisor)]
-            for values, size in zip(samples.values(), [*parts, sum(parts)], strict=True):
-                values.append(size / 1e6)
-    sizes = report.add(f"The host's memory for each of {CROWD} sandboxes", "MB", samples)
-    report.target("A waiting sandbox, in MB", sizes["in all"], most=130)
 
 
 def stored(report, scratch):

@@ -6,16 +6,21 @@ import re
 import shutil
 import socket
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from pyroute2 import IPRoute
 
 from keelvm import BootError, Sandbox
+from keelvm.home import images as named
 from keelvm.vmm import firecracker, layers
-from keelvm_build import ext4
+from keelvm_build import ext4, store
+from keelvm_build.architectures import HOST
+from keelvm_build.images import stacking
+from keelvm_build.images.settings import Settings
 from qemu_tests import manual
-from qemu_tests.support import describe
+from qemu_tests.support import describe, processes_of
 from tests.support import eventually, noise, sh
 
 KERNEL = os.environ["KEELVM_TEST_KERNEL"]
@@ -54,6 +59,28 @@ def test_a_warm_start(busybox_image):
     with Sandbox.start(**options) as one, Sandbox.start(**options) as two:
         draws = {sh(box, "busybox od -N16 /dev/urandom; busybox hostname") for box in (one, two)}
         assert len({line for draw in draws for line in draw.splitlines()[::2]}) == 4
+
+
+def test_ten_copies_take_little_memory_each(busybox_image):
+    with ExitStack() as stack:
+        options = {"image": busybox_image, "memory": "256M", "kernel": KERNEL, "warm": True}
+        boxes = [stack.enter_context(Sandbox.start(**options)) for _ in range(10)]
+        assert [sh(box, "echo up") for box in boxes] == ["up\n"] * 10
+        pids = [pid for box in boxes for pid in processes_of(box.name)]
+        texts = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids]
+    each = sum(int(re.search(r"Pss:\s*(\d+)", text)[1]) for text in texts) * 1024 / 10
+    print(f"each of ten copies takes {each / 1e6:.0f} MB")
+    assert each < 40e6
+
+
+def test_a_layered_image_is_joined_and_its_sandbox_keeps_its_disk(busybox_image):
+    layers = stacking.layers_of(store.add(busybox_image))
+    named.add("layered", stacking.make_image(layers, Settings(), HOST, "layered"))
+    for vmm in ("qemu", "firecracker", "qemu"):
+        with Sandbox.start("moved", image="layered", memory="256M", kernel=KERNEL, vmm=vmm) as box:
+            said = sh(box, f"echo {vmm} >> /log; cat /log")
+    assert said.split() == ["qemu", "firecracker", "qemu"]
+    Sandbox.connect("moved", stopped_ok=True).remove()
 
 
 def test_freed_memory_goes_back_before_and_after_a_snapshot(busybox_image):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tests.fixtures  # noqa: F401  It raises the limit on descriptors.
 from keelvm import Sandbox
-from qemu_tests.soak import crashes, layered, misbehaving, mixed, parsers, races
+from qemu_tests.soak import copies, crashes, layered, misbehaving, mixed, parsers, races
 
 # Each part's size in full and in short. For `misbehaving`, one case in that many is taken.
 PARTS = {
@@ -17,6 +17,8 @@ PARTS = {
     crashes.boots: (200, 1),
     crashes.interruptions: (12, 1),
     layered.layered: (20, 1),
+    copies.copies: (20, 1),
+    copies.crowd: (100, 2),
     races.races: (200, 1),
     parsers.parsers: (100_000, 1000),
     misbehaving.misbehaving: (1, 5),

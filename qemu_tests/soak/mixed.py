@@ -136,7 +136,7 @@ def mixed(seed, scratch, steps):
     def budget(rng):
         return int(2 ** rng.uniform(6, 21))
 
-    Sandbox.start("mixed", image=busybox_image_file()).close()
+    Sandbox.start("mixed", image=busybox_image_file(), warm=True).close()
     with Sandbox.connect("mixed", stopped_ok=True) as box:
         try:
             with vsock_rpc.connect(box.address) as guest:

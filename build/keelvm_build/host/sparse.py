@@ -4,7 +4,7 @@ import errno
 import fcntl
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 _FICLONE = 0x40049409
 _PAGE = bytes(4096)
@@ -16,11 +16,17 @@ File = str | os.PathLike[str]
 def copy(source: File, target: File) -> None:
     """A reflink where the filesystem has them. Holes stay."""
     with open(source, "rb", buffering=0) as reader, open(target, "wb", buffering=0) as writer:
-        try:
-            if not reflink(reader.fileno(), writer.fileno()):
+        if not reflink(reader.fileno(), writer.fileno()):
+            with _naming(target):
                 _copy(reader.fileno(), writer.fileno())
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, os.fspath(target)) from None
+
+
+@contextmanager
+def _naming(target: File) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(target)) from None
 
 
 def _copy(old: int, new: int) -> None:
@@ -37,7 +43,7 @@ def write_spans(
     read: Callable[[int, int], bytes], spans: Iterable[tuple[int, int]], size: int, target: File
 ) -> None:
     """Write what `read(offset, size)` has in those spans. The rest, and zeros, are holes."""
-    with open(target, "wb") as out:
+    with _naming(target), open(target, "wb") as out:
         out.truncate(size)
         for start, end in spans:
             for offset in range(start, end, _PIECE):
