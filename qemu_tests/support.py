@@ -118,12 +118,14 @@ def memory_held(name):
 
 def saved_mapping(pid):
     """The counts, in bytes, for a VMM's private mapping of saved memory. Empty if it has none."""
-    counts, is_it = Counter(), False
+    counts, since = Counter(), None  # Its holes are mapped as plain memory, between its parts.
     for line in Path(f"/proc/{pid}/smaps").read_text(errors="replace").splitlines():
         if not (key := line.split()[0]).endswith(":"):
-            is_it = line.removesuffix(" (deleted)").endswith("/memory")
-        elif is_it and line.endswith(" kB"):
-            counts[key[:-1]] += int(line.split()[1]) << 10
+            is_saved = line.removesuffix(" (deleted)").endswith("/memory")
+            if is_saved:
+                counts, since = counts + (since or Counter()), Counter()
+        elif since is not None and line.endswith(" kB"):
+            (counts if is_saved else since)[key[:-1]] += int(line.split()[1]) << 10
     return counts
 
 

@@ -3,7 +3,7 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.fixtures import cutter, guest, shaky, sockets  # noqa: F401
+from tests.fixtures import compiled_buildkit, cutter, guest, reader, shaky, sockets  # noqa: F401
 from tests.support import plain_service
 
 # The same examples in each run, however busy the machine is.

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import vsock_rpc
+from keelvm_build import buildkit
+from keelvm_build.architectures import HOST
 from tests.support import Cutter
 
 # A shell ignores SIGINT in what it starts in the background, and our children would inherit that.
@@ -44,3 +46,15 @@ def shaky(cutter):
     with vsock_rpc.connect(cutter.address) as guest:
         yield guest
         cutter.budget = None
+
+
+@pytest.fixture(scope="session")
+def compiled_buildkit():
+    """Its folder in the real cache. As a fixture, since no test's timeout applies."""
+    return buildkit.harness(HOST).parent
+
+
+@pytest.fixture
+def reader(compiled_buildkit, monkeypatch):
+    """For a test that reads a Dockerfile or a compose file, whichever cache it has."""
+    monkeypatch.setattr(buildkit, "_compiled", lambda arch: compiled_buildkit)

@@ -4,17 +4,10 @@ import pytest
 
 from keelvm import SandboxError
 from keelvm.compose import images, reading, whole_vm
-from keelvm_build import buildkit
-from keelvm_build.architectures import HOST
-
-
-@pytest.fixture(scope="module", autouse=True)
-def compiled():
-    buildkit.harness(HOST)  # Here, since no test's timeout applies.
 
 
 @pytest.fixture
-def read(tmp_path):
+def read(tmp_path, reader):
     def read(service, rest="", env=(), **options):
         lines = "".join(f"    {line}\n" for line in service.split("\n"))
         text = f"services:\n  a:\n    image: a\n{lines}{rest}"
@@ -45,7 +38,7 @@ def test_variables_and_their_files(read, tmp_path):
 @pytest.mark.parametrize(
     ("service", "rest", "reason"),
     [
-        ("user: a\nenviroment: {}", "", "line 5: .*'enviroment'"),
+        ("user: a\nenviroment: {}", "", "line 5: services.a.enviroment is no key"),
         ("ports: 80", "", "line 4: .*ports must be a array"),
         ("user: [a", "", "line [345]"),
         ("user: ${U:?set it}", "", "line 4: .*set it"),

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 import tarfile
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from keelvm.dockerfile.bases import Bases
 from keelvm.home import images, prune
 from keelvm.start import entrypoint
 from keelvm.start.resolve import resolve
-from keelvm_build import buildkit, disks, store
+from keelvm_build import disks, store
 from keelvm_build.architectures import ARM64, HOST
 from keelvm_build.images import making
 from keelvm_build.images.settings import Check, Settings
@@ -45,17 +44,10 @@ COPY --from=0 / /
 """
 
 
-@pytest.fixture(scope="module", autouse=True)
-def compiled():
-    """Here, since no test's timeout applies."""
-    return buildkit.harness(HOST).parent
-
-
 @pytest.fixture(autouse=True)
-def empty_folders(tmp_path, monkeypatch, compiled):
+def empty_folders(tmp_path, monkeypatch, reader):
     monkeypatch.setenv("KEELVM_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("KEELVM_CACHE", str(tmp_path / "cache"))
-    shutil.copytree(compiled, tmp_path / "cache" / compiled.name, copy_function=os.symlink)
 
 
 @pytest.fixture

@@ -17,7 +17,6 @@ from keelvm.home import records
 from keelvm_build import disks
 from keelvm_build.host.tools import BuildError
 from keelvm_build.images import archives, making
-from keelvm_build.images.tree import Tree
 from tests.images import entry, write_tar
 from tests.support import keelvm
 
@@ -122,7 +121,7 @@ def test_a_tar_of_endless_extended_headers(tmp_path):
 def test_a_whiteout_with_an_endless_path(tmp_path):
     write_tar(tmp_path / "a.tar", [entry("a/" * 5000 + ".wh.x", b"")])
     with tarfile.open(tmp_path / "a.tar") as tar, pytest.raises(BuildError, match="no file can"):
-        archives.add_layer(Tree(), tar)
+        archives.Archive(tar)
 
 
 def test_a_root_whose_defaults_are_deeply_nested(tmp_path):

@@ -39,6 +39,8 @@ from .resolve import UNBUILT, resolve
 log = logging.getLogger("keelvm")
 
 ARGUMENTS = ["quiet", "keelvm.init", "keelvm.hold", "keelvm.root=/dev/vda"]
+# Linux would keep tens of MB of freed pages for each CPU, and never report them to the host.
+_FEW_SPARE_PAGES = "sysctl.vm.percpu_pagelist_high_fraction=512"
 
 
 class Source(NamedTuple):
@@ -172,7 +174,13 @@ def _cold(request: Request, stored: Config | None, holder: Path | None = None) -
     more_disks, more_arguments = privileged.extras(config) if config.is_privileged else ({}, [])
     disks |= more_disks
     image_layers = _image_layers(disks, holder)
-    arguments = [*ARGUMENTS, reporting, f"keelvm.disks={len(disks)}", *more_arguments]
+    arguments = [
+        *ARGUMENTS,
+        _FEW_SPARE_PAGES,
+        reporting,
+        f"keelvm.disks={len(disks)}",
+        *more_arguments,
+    ]
     if network:
         arguments += network.arguments
     if has_mounts:

@@ -16,6 +16,7 @@ from .vhost.memory import Traced
 NAME = "keelvm-ram"
 
 _PAGE = 4096
+_LEAST_HOLE, _MAX_HOLES = 16 << 20, 8
 _PAGES_AT_ONCE = 1 << 18
 # By the top byte of a page's entry in pagemap: whether it is present or swapped, and no file's.
 _IS_OWN = bytes(bool(byte & 0xC0) and not byte & 0x20 for byte in range(256))
@@ -37,9 +38,10 @@ class Ram:
         """Once QEMU has mapped the RAM. Where the host forbids sharing, the file is copied."""
         assert self._saved is not None
         if may_share and not remapping.obstacle(self._saved):
+            holes = _largest_holes(self._saved)
             with suppress(PermissionError):
                 memory, address = remapping.open_memory(pid), _address_in(pid)
-                remapping.map_privately(pid, address, self._size, self._saved)
+                remapping.map_privately(pid, address, self._size, self._saved, holes)
                 self._pid, self.traced = pid, Traced(memory, address)
                 return
         sparse.copy(linux.path_of(self._saved), linux.path_of(self._fd))
@@ -69,6 +71,17 @@ class Ram:
             first, last = start // _PAGE, -(-end // _PAGE)
             pages[first:last] = b"\1" * (last - first)
         return ((run.start() * _PAGE, run.end() * _PAGE) for run in re.finditer(b"\1+", pages))
+
+
+def _largest_holes(fd: int) -> list[tuple[int, int]]:
+    """Those that data follows. A file can have thousands of extents, so it is only sampled."""
+    holes, start = [], _LEAST_HOLE // 2
+    with suppress(OSError):  # There is no more data.
+        while True:
+            end = os.lseek(fd, start, os.SEEK_DATA) // _PAGE * _PAGE
+            holes += [(start, end)] * (end - start >= _LEAST_HOLE)
+            start = end + _LEAST_HOLE // 2
+    return sorted(holes, key=lambda hole: hole[0] - hole[1])[:_MAX_HOLES]
 
 
 def _address_in(pid: int) -> int:

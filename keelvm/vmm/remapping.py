@@ -2,8 +2,8 @@
 
 QEMU's own option for that does not do. It would open the file for writing, punch holes in it for
 the pages that a guest frees, and put all of the RAM into each saved state. So QEMU maps an empty
-file in memory as ever. Before the guest runs, one system call is made in its name, by ptrace, that
-maps the saved file over that. Freed pages are then dropped, and the holes go into the empty file.
+file in memory as ever. Before the guest runs, system calls are made in its name, by ptrace, that
+map the saved file over that. Freed pages are then dropped, and the holes go into the empty file.
 """
 
 import ctypes
@@ -14,7 +14,7 @@ import platform
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -23,10 +23,13 @@ _MARK_SYSCALLS = 1  # PTRACE_O_TRACESYSGOOD
 _AT_SYSCALL = signal.SIGTRAP | 0x80
 _ANY_CHILD = 0x40000000
 _GET_SEALS = 1034
-_MMAP, _MAP_FIXED, _MAP_NORESERVE = 9, 0x10, 0x4000
+_MMAP, _MADVISE = 9, 28
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 # Their places in x86's `user_regs_struct`.
 _ARGUMENTS, _RESULT, _NUMBER, _NEXT = (14, 13, 12, 7, 9, 8), 10, 15, 16
 _SYSCALL_LENGTH = 2
+
+Spans = Iterable[tuple[int, int]]
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _Registers = ctypes.c_int64 * 27
@@ -64,24 +67,37 @@ def open_memory(pid: int) -> int:
     return os.open(f"/proc/{pid}/mem", os.O_RDWR)
 
 
-def map_privately(pid: int, address: int, size: int, fd: int) -> None:
-    """In that child, whose descriptor `fd` is. After a `PermissionError` nothing has changed."""
-    flags = mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE
+def map_privately(pid: int, address: int, size: int, fd: int, holes: Spans) -> None:
+    """In that child, whose descriptor `fd` is. After a `PermissionError` nothing has changed.
+
+    The file's `holes` become plain memory. A write there would else fill the host's page cache with
+    zeros, and copy those.
+    """
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE
     with _stopped(pid):
-        _run_to_syscall(pid)
-        _ptrace(_GETREGS, pid, ctypes.addressof(before := _Registers()))
-        ours = _Registers(*before)
-        arguments = address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0
-        for place, value in zip((_NUMBER, *_ARGUMENTS), (_MMAP, *arguments), strict=True):
-            ours[place] = value
-        _ptrace(_SETREGS, pid, ctypes.addressof(ours))
-        _run_to_syscall(pid)
-        _ptrace(_GETREGS, pid, ctypes.addressof(ours))
-        # Back to the instruction of its own call, which it then makes after all.
-        before[_NEXT], before[_RESULT] = before[_NEXT] - _SYSCALL_LENGTH, before[_NUMBER]
-        _ptrace(_SETREGS, pid, ctypes.addressof(before))
-    if ours[_RESULT] != address:
-        raise ChildProcessError(f"QEMU cannot map the saved memory: {os.strerror(-ours[_RESULT])}")
+        results = [_call(pid, _MMAP, address, size, access, flags, fd, 0)]
+        for start, end in holes:
+            place = address + start, end - start
+            results.append(_call(pid, _MMAP, *place, access, flags | mmap.MAP_ANONYMOUS, -1, 0))
+        _call(pid, _MADVISE, address, size, mmap.MADV_NOHUGEPAGE)  # One write would take 2 MB.
+    if (worst := min(results)) < 0:
+        raise ChildProcessError(-worst, f"QEMU cannot map its memory: {os.strerror(-worst)}")
+
+
+def _call(pid: int, number: int, *arguments: int) -> int:
+    """Make a system call in place of its next one."""
+    _run_to_syscall(pid)
+    _ptrace(_GETREGS, pid, ctypes.addressof(before := _Registers()))
+    ours = _Registers(*before)
+    for place, value in zip((_NUMBER, *_ARGUMENTS), (number, *arguments), strict=False):
+        ours[place] = value
+    _ptrace(_SETREGS, pid, ctypes.addressof(ours))
+    _run_to_syscall(pid)
+    _ptrace(_GETREGS, pid, ctypes.addressof(ours))
+    # Back to the instruction of its own call, which it then makes after all.
+    before[_NEXT], before[_RESULT] = before[_NEXT] - _SYSCALL_LENGTH, before[_NUMBER]
+    _ptrace(_SETREGS, pid, ctypes.addressof(before))
+    return int(ours[_RESULT])
 
 
 @contextmanager

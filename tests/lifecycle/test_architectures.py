@@ -73,7 +73,7 @@ def test_a_restore_refuses_a_snapshot_of_the_other():
         assert (states(), architectures()) == ({"dev": "running"}, {"dev": HOST.name})
 
 
-def test_an_image_of_the_other_is_refused_by_name(foreign_image, tmp_path):
+def test_an_image_of_the_other_is_refused_by_name(foreign_image, tmp_path, reader):
     images.add("app", store.add(foreign_image))
     for image, title in [(foreign_image, r"\S+/image.sqfs"), ("app", "app")]:
         with pytest.raises(SandboxError, match=f"/usr/bin/dash in {title} {MISMATCH}"):

@@ -125,10 +125,10 @@ def test_a_snapshot_that_is_replaced_while_it_is_copied_gives_no_mixture(monkeyp
         newer = snapshots.existing(box.snapshot())
     link_memory = snapshots.link_memory
 
-    def replace_then_link(path, *args):
+    def replace_then_link(path, *args, **options):
         shutil.rmtree(path)
         newer.rename(path)
-        link_memory(path, *args)
+        link_memory(path, *args, **options)
 
     monkeypatch.setattr(snapshots, "link_memory", replace_then_link)
     with pytest.raises(NoSuchSnapshot, match="removed while it was copied"):
@@ -140,8 +140,8 @@ def test_a_snapshot_that_is_replaced_while_it_is_copied_gives_no_mixture(monkeyp
 def test_a_fork_whose_second_copy_fails_leaves_nothing(host, monkeypatch, rounds):
     link_memory, made = snapshots.link_memory, []
 
-    def fail_the_second(*args):
-        made.append(link_memory(*args))
+    def fail_the_second(*args, **options):
+        made.append(link_memory(*args, **options))
         if len(made) == 2:
             raise SandboxError("no room")
 
@@ -163,7 +163,7 @@ def test_a_failed_start_is_removed_though_a_child_process_has_a_copy_of_its_lock
     """Between its fork and its exec, any thread's child has all of our descriptors."""
     copies = []
 
-    def copy_descriptors_and_fail(source, saved, folder):
+    def copy_descriptors_and_fail(source, saved, folder, copy):
         for fd in os.listdir("/proc/self/fd"):
             if not copies and os.path.realpath(f"/proc/self/fd/{fd}") == str(folder.path / "lock"):
                 copies.append(os.dup(int(fd)))

@@ -123,5 +123,9 @@ func (p places) locate(err error) error {
 	if best == "" {
 		return err
 	}
-	return fmt.Errorf("%s: %w", p[best], err)
+	reason := strings.Replace(err.Error(), " false schema", " is no key of Compose's", 1)
+	if _, rest, ok := strings.Cut(reason, ": "); ok && strings.HasPrefix(reason, "validating ") {
+		reason = rest // It has named the file.
+	}
+	return fmt.Errorf("%s: %s", p[best], reason)
 }
