@@ -21,6 +21,7 @@ CAPABILITY = {"SCHILY.xattr.security.capability": "\x01\0\0\x02\0\x20" + "\0" * 
 ODD = [
     entry("empty", b""),
     entry("one block", noise(BLOCK)),
+    entry("most of one", noise(BLOCK - 1)),
     entry("holes", bytes(2 * BLOCK) + noise(BLOCK + 1) + bytes(3 * BLOCK)),
     entry("text", b"line\n" * 100_000, mode=0o6751, uid=2**32 - 2, gid=70_000, mtime=1234),
     entry("ping", b"x", pax_headers=CAPABILITY | {"SCHILY.xattr.user.long": "v" * 20_000}),

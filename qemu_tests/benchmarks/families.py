@@ -49,11 +49,12 @@ class Family:
         return self.push(number, [self.base, self.layer(images.write_tar(self.folder / "t", own))])
 
     def in_30_layers(self):
-        """The base's files. Each folder's are in one layer, and its neighbours' in others."""
+        """The base's files. As with packages, each such as /usr/share/nodejs/a is in one layer."""
         parts = [tarfile.open(self.folder / f"{n}.tar", "w") for n in range(30)]  # noqa: SIM115
         with tarfile.open(self.root) as tar:
             for info in tar:
-                part = parts[zlib.crc32(os.fsencode(os.path.dirname(info.name))) % 30]
+                package = "/".join(os.path.dirname(info.name).split("/")[:4])
+                part = parts[zlib.crc32(os.fsencode(package)) % 30]
                 content = tar.extractfile(info) if info.isreg() else None
                 (parts[-1] if info.islnk() or info.isdir() else part).addfile(info, content)
         for part in parts:

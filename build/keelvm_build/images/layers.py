@@ -26,6 +26,9 @@ from .tree import BLOCK, Entry
 
 MAX_SIZE = 1 << 40
 
+# Half of what squashfs allows. A guest caches only three, and small files that are read together
+# may be in many layers.
+_FRAGMENT = BLOCK // 2
 _AS_IT_IS = 1 << 24  # In a block's size: it is not compressed.
 _ZEROS = bytes(BLOCK)
 _END = struct.Struct("<QQ")  # Where the listing is, and its size.
@@ -48,11 +51,11 @@ class Packer:
     def add(self, entry: Entry, blocks: Iterable[bytes]) -> Entry:
         """Returns the entry with where its content is now.
 
-        A file that is smaller than a block is at `start` in its `fragment`. A larger one begins at
+        A small file is at `start` in its `fragment`. A larger one begins at
         `start` in `out`, and `blocks` has the size of each, or 0 for a hole.
         """
-        if 0 < entry.size < BLOCK:
-            if len(self._small) + entry.size > BLOCK:
+        if 0 < entry.size < _FRAGMENT:
+            if len(self._small) + entry.size > _FRAGMENT:
                 self._end_fragment()
             start = len(self._small)
             self._small += b"".join(blocks)
