@@ -9,7 +9,7 @@ from keelvm import Sandbox
 from keelvm_build.kernels import kernel
 from qemu_tests.support import ARCH, busybox_image_file, make_harness
 from tests import remote
-from tests.fixtures import cutter, guest, shaky, sockets  # noqa: F401
+from tests.fixtures import compiled_buildkit, cutter, guest, reader, shaky, sockets  # noqa: F401
 
 
 @pytest.hookimpl(tryfirst=True)

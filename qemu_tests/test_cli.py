@@ -15,6 +15,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from keelvm.login import LOGIN_BASH, LOGIN_SHELL
 from tests.services.test_tunnels import ask, start_reverser
 from tests.support import KEELVM, eventually, keelvm, noise, read_until
 
@@ -145,6 +146,15 @@ def test_a_shell_feels_like_ssh():
         read_until(master, b"resized")
         os.write(master, b"exit 3\r")
         assert process.wait(60) == 3
+
+
+def test_a_login_shell_has_the_images_path_behind_what_its_profile_adds(guest, work):
+    guest.files.write(f"{work}/.profile", "PATH=/conda/envs/one/bin:$PATH")
+    env = {"HOME": work, "SHELL": "/bin/bash", "PATH": "/conda/bin:/usr/bin:/bin"}
+    shell = guest.run(LOGIN_SHELL, env=env, input="echo $PATH", text=True)
+    command = guest.run([*LOGIN_BASH, "echo $PATH"], env=env, text=True)
+    for done in (shell, command):
+        assert done.stdout.startswith("/conda/envs/one/bin:/conda/bin:/usr/local/sbin:")
 
 
 def test_the_terminal_and_its_screen_are_restored_after_a_signal():

@@ -125,7 +125,7 @@ def test_a_snapshot_from_a_stranger(world, tmp_path, monkeypatch):
     Sandbox.remove_snapshot("theirs")
 
 
-def test_a_dockerfiles_base(world, tmp_path):
+def test_a_dockerfiles_base(world, tmp_path, reader):
     (tmp_path / "Dockerfile").write_text(f"FROM 127.0.0.1:{world.port}/private\n")
     with pytest.raises(SandboxError, match="private address"):
         build_image(tmp_path, name="theirs")

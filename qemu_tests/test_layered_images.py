@@ -10,11 +10,12 @@ import pytest
 from keelvm import Sandbox
 from keelvm.home import images as named
 from keelvm.home import warm
+from keelvm.server.native import uploads
 from keelvm_build.images import stacking
 from keelvm_build.images.settings import Settings
 from qemu_tests.benchmarks import families
 from qemu_tests.support import ARCH, make_busybox_root
-from tests import images
+from tests import images, remote
 from tests.images import entry, hardlink, symlink, tool
 from tests.support import keelvm, noise, sh
 
@@ -93,6 +94,28 @@ def test_a_second_start_is_warm_and_a_snapshot_moves_with_or_without_its_image(
     assert [keelvm("snapshot", "import", file).returncode for file in (whole, rest)] == [0, 0]
     with Sandbox.start(snapshot="saved1") as box:
         check_content(box)
+
+
+@pytest.mark.slow
+def test_a_server_is_sent_only_the_layers_that_it_lacks(tall, tmp_path, monkeypatch):
+    bottom = [entry("bin/busybox", (tmp_path / "root/bin/busybox").read_bytes(), mode=0o755)]
+    for name in ("one", "two"):
+        layers = images.make_layers(tmp_path, [bottom, [entry("name", name.encode())]])
+        named.add(name, stacking.make_image(layers, Settings(), ARCH, name))
+    own, sizes, add = dict(os.environ), [], uploads.add
+
+    def counted(key, file, digest):
+        sizes.append(file.stat().st_size)
+        add(key, file, digest)
+
+    monkeypatch.setattr(uploads, "add", counted)
+    monkeypatch.setenv("KEELVM_HOME", str(tmp_path / "server"))
+    with remote.serving() as server:
+        for name, sends_busybox in (("one", True), ("two", False)):
+            sizes.clear()
+            command = ["run", "--image", name, "--", "/bin/busybox", "cat", "/name"]
+            assert keelvm("-H", server.url, *command, env=own).stdout == name.encode()
+            assert (sum(sizes) > 100_000) == sends_busybox
 
 
 @pytest.mark.huge

@@ -196,3 +196,16 @@ def test_a_step_has_the_ca_in_the_systems_bundle_and_its_layer_has_not(tmp_path)
         roots = box.run("cat /etc/ssl/certs/*.pem | sort").stdout
         assert box.run("sort /etc/ssl/certs/ca-certificates.crt").stdout == roots
         assert not list(box.files.list("/etc/ca-certificates/update.d"))
+
+
+@pytest.mark.huge
+def test_add_takes_a_repository_and_a_url(tmp_path):
+    (context := tmp_path / "context").mkdir()
+    sources = {f"{server.REPOSITORY}#main": "/project", "/simple/requests/": "/index"}
+    lines = [f"ADD https://example.test{path} {target}" for path, target in sources.items()]
+    (context / "Dockerfile").write_text("\n".join(["FROM minimal", *lines]))
+    with server.serve(tmp_path) as mirror:
+        build_image(context, name="added", allow=[f"*{mirror.route}"])
+    with Sandbox.start(image="added") as box:
+        assert sh(box, "ls -A /project; cat /project/*") == "greeting\nhello from git\n"
+        assert b"requests" in box.files.read("/index")
