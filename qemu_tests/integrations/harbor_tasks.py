@@ -119,7 +119,8 @@ ENV PATH=/opt/conda/bin:$PATH MAMBA_ROOT_PREFIX=/opt/conda
 RUN --mount=source=packages,target=/packages \\
     micromamba create --yes --quiet --offline --no-pyc --name task /packages/* && \\
     ln -s /usr/bin/python3 /opt/conda/bin/python
-RUN echo 'eval "$(micromamba shell hook -s bash)"; micromamba activate task' >> ~/.bashrc
+RUN echo 'eval "$(/opt/conda/bin/micromamba shell hook -s bash)"' >> ~/.bashrc && \\
+    echo 'micromamba activate task' >> ~/.bashrc
 """
     solution = "bash -lc 'python -c \"import sys; print(sys.prefix)\"' > /answer"
     check = '[ "$(cat /answer)" = /opt/conda/envs/task ]'
