@@ -6,18 +6,116 @@ from collections.abc import Mapping, Sequence
 from typing import Self, Unpack
 
 from vsock_rpc import Guest
-from vsock_rpc.internal import run_blocking
+from vsock_rpc.internal import run_blocking, run_on_loop
 
 from .attending.asking import Decide
 from .config.generated import VmOptions
 from .config.kinds import Duration, File
 from .config.secrets import Given
+from .desktop.calls import AsyncDesktop, Button, Direction
+from .desktop.windows import Window
 from .egress.log import EgressRecord
 from .home.listing import SandboxInfo, SnapshotInfo
 from .hosts.base import Host
 from .repo.calls import AsyncRepo
 from .repo.incoming import Work
 from .sandbox import AsyncSandbox
+
+
+class Desktop:
+    """The screen, mouse, keyboard and browser of the image `desktop`, as `box.desktop`.
+
+    Positions are pixels from the top left. An action returns once the X server has it, which may
+    be before a program has reacted. If its connection is lost, it raises `ConnectionResetError`
+    and is not repeated. A guest with no desktop raises `DesktopError`.
+    """
+
+    _inner: AsyncDesktop
+
+    def __init__(self, inner: AsyncDesktop) -> None:
+        self._inner = inner
+
+    def scaled(self, factor: float) -> Self:
+        """The same desktop, with its screenshots and all positions multiplied by `factor`."""
+        return type(self)(run_on_loop(lambda: self._inner.scaled(factor)))
+
+    def size(self) -> tuple[int, int]:
+        """Return the screen's width and height."""
+        return run_blocking(self._inner.size)
+
+    def screenshot(self, region: tuple[int, int, int, int] | None = None) -> bytes:
+        """Return a PNG of the screen with its pointer, or of a `region`: x, y, width and height."""
+        return run_blocking(lambda: self._inner.screenshot(region))
+
+    def wait_until_still(self, quiet: float = 1.0, *, timeout: float = 60) -> bool:
+        """Wait until the screen has not changed for `quiet` seconds, but for a text cursor.
+
+        Returns False if it still changes after `timeout` seconds.
+        """
+        return run_blocking(lambda: self._inner.wait_until_still(quiet, timeout=timeout))
+
+    def move(self, x: int, y: int) -> None:
+        """Move the pointer."""
+        run_blocking(lambda: self._inner.move(x, y))
+
+    def click(
+        self, x: int, y: int, button: Button = "left", *, count: int = 1, hold: str | None = None
+    ) -> None:
+        """Click `count` times in quick succession. `hold` names keys to keep down, as "ctrl"."""
+        run_blocking(lambda: self._inner.click(x, y, button, count=count, hold=hold))
+
+    def scroll(self, x: int, y: int, direction: Direction = "down", count: int = 3) -> None:
+        """Turn the wheel by `count` notches, with the pointer at that position."""
+        run_blocking(lambda: self._inner.scroll(x, y, direction, count))
+
+    def drag(self, start: tuple[int, int], end: tuple[int, int]) -> None:
+        """Press the left button at `start`, move to `end` in steps, and let go."""
+        run_blocking(lambda: self._inner.drag(start, end))
+
+    def type(self, text: str) -> None:
+        """Type any text into what has the focus. A line break is Enter, and a tab is Tab."""
+        run_blocking(lambda: self._inner.type(text))
+
+    def press(self, *combinations: str) -> None:
+        """Press each key or combination in turn, as in `press("ctrl+a", "delete")`."""
+        run_blocking(lambda: self._inner.press(*combinations))
+
+    def clipboard(self) -> str:
+        """Return the clipboard's text, which is empty if it has none."""
+        return run_blocking(self._inner.clipboard)
+
+    def set_clipboard(self, text: str) -> None:
+        """Put text on the clipboard."""
+        run_blocking(lambda: self._inner.set_clipboard(text))
+
+    def windows(self) -> list[Window]:
+        """Return the programs' windows, the topmost first."""
+        return run_blocking(self._inner.windows)
+
+    def focus(self, window: int) -> None:
+        """Raise the window with this id, and give it the keyboard."""
+        run_blocking(lambda: self._inner.focus(window))
+
+    def open(self, url: str) -> None:
+        """Open a URL in a new tab of the browser, which starts if it does not run.
+
+        This does not wait for the page to load.
+        """
+        run_blocking(lambda: self._inner.open(url))
+
+    def view_url(self) -> str:
+        """Return a URL on this machine's loopback, at which a person can watch and take over.
+
+        It has a secret in it, and works until the sandbox's object is closed.
+        """
+        return run_blocking(self._inner.view_url)
+
+    def devtools_url(self) -> str:
+        """Return the browser's address for Playwright's `connect_over_cdp`, as `view_url` does.
+
+        The browser starts if it does not run.
+        """
+        return run_blocking(self._inner.devtools_url)
 
 
 class Repo:
@@ -68,7 +166,9 @@ class Repo:
 
 
 class Sandbox(Guest):
-    """A guest and the VM around it. Get one from `start` or `connect`. It also has `repo`.
+    """A guest and the VM around it. Get one from `start` or `connect`.
+
+    Beside its calls, it has `files`, `repo` and `desktop`.
 
     It belongs to that one sandbox, across stops and starts. Once the sandbox has been removed, its
     calls raise `NoSuchSandbox`, even if another sandbox has the name by then.
@@ -85,6 +185,7 @@ class Sandbox(Guest):
         super().__init__(inner)
         self.name = inner.name
         self.repo = Repo(inner.repo)
+        self.desktop = Desktop(inner.desktop)
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._inner,)

@@ -42,6 +42,10 @@ class RepoError(SandboxError):
     """A repository could not be put into a sandbox, or its work could not be taken back."""
 
 
+class DesktopError(SandboxError):
+    """The guest has no desktop, or a program of its desktop has failed."""
+
+
 class NotOffered(SandboxError):
     """A server's client has asked for what the operator does not offer."""
 
@@ -52,7 +56,8 @@ class HostLost(SandboxError, GuestLost):
 
 def require_extra(feature: str, extra: str, packages: Sequence[str]) -> None:
     """Raise unless the packages of one of our extras are installed."""
-    if not all(find_spec(name.replace("-", "_")) for name in packages):
+    modules = (name.replace("-", "_").replace("pillow", "PIL") for name in packages)
+    if not all(map(find_spec, modules)):
         command = f"pip install {' '.join(packages)}"
         raise SandboxError(f"{feature} needs the packages of keelvm's extra `{extra}`: {command}")
 

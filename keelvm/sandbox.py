@@ -20,6 +20,7 @@ from .config.generated import VmOptions
 from .config.kinds import Duration, File
 from .config.options import check
 from .config.secrets import Given
+from .desktop.calls import AsyncDesktop
 from .egress.log import EgressRecord
 from .errors import NoSuchSandbox, SandboxError
 from .home.listing import SandboxInfo, SnapshotInfo
@@ -36,7 +37,9 @@ MAX_FORKS = 256
 
 
 class AsyncSandbox(AsyncGuest):
-    """A guest and the VM around it. Get one from `start` or `connect`. It also has `repo`.
+    """A guest and the VM around it. Get one from `start` or `connect`.
+
+    Beside its calls, it has `files`, `repo` and `desktop`.
 
     It belongs to that one sandbox, across stops and starts. Once the sandbox has been removed, its
     calls raise `NoSuchSandbox`, even if another sandbox has the name by then.
@@ -51,6 +54,7 @@ class AsyncSandbox(AsyncGuest):
         super().__init__(handle.address)
         self.name = handle.name
         self.repo = AsyncRepo(self, handle)
+        self.desktop = AsyncDesktop(self, handle.name)
         self._handle = handle
         self._asker, self._renewer = Asker(handle), Renewer(handle)
         handle.prepare_client(self)
@@ -276,6 +280,7 @@ class AsyncSandbox(AsyncGuest):
     async def _stop_attending(self) -> None:
         await self._asker.stop()
         await self._renewer.stop()
+        await self.desktop._close()
 
     async def __aexit__(self, *exc_info: object) -> None:
         await uninterrupted(self._leave)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from .client.blocking.portal import run_blocking
+from .client.blocking.portal import run_blocking, run_on_loop
 from .client.files import transfers
 from .client.guest import AsyncGuest
 from .client.jobs.commands import encode_env
@@ -56,6 +56,7 @@ __all__ = [
     "refusals",
     "relay",
     "run_blocking",
+    "run_on_loop",
     "set_egress",
     "sync",
     "tls_context",

@@ -43,7 +43,11 @@ TARGETS = [
     Target(
         "keelvm/blocking.py",
         "vsock_rpc.internal",
-        [("keelvm/repo/calls.py", "AsyncRepo"), ("keelvm/sandbox.py", "AsyncSandbox")],
+        [
+            ("keelvm/desktop/calls.py", "AsyncDesktop"),
+            ("keelvm/repo/calls.py", "AsyncRepo"),
+            ("keelvm/sandbox.py", "AsyncSandbox"),
+        ],
     ),
 ]
 

@@ -21,6 +21,7 @@ _MODULES = {
     "agent": "agent",
     "building": "build",
     "completion": "completion",
+    "desktop": "desktop",
     "device": "vsock-device",
     "doctor": "doctor",
     "egress": "egress",
@@ -41,7 +42,7 @@ _MODULES = {
 _SECTIONS = {
     "Coding agents": ("agent", "repo"),
     "Sandboxes": ("sandboxes", "listing"),
-    "Commands and files": ("jobs", "transfers", "ssh"),
+    "Commands and files": ("jobs", "transfers", "ssh", "desktop"),
     "Snapshots": ("snapshots",),
     "Network and servers": ("egress", "serve", "keys", "mcp"),
 }

@@ -18,6 +18,7 @@ from ..config.generated import VmOptions
 from ..config.kinds import MIB, File
 from ..config.options import to_stored
 from ..config.policy import Policy
+from ..desktop import session
 from ..errors import SandboxError
 from ..home import images
 from ..home.records import Config
@@ -79,9 +80,15 @@ def _new_root(options: VmOptions, arch: Arch) -> Config:
         image = os.environ.get("KEELVM_IMAGE") or None
     if image is None:
         return Config(image=UNBUILT, source=bases.DEFAULT.name)
-    return Config(
-        image=UNBUILT if bases.named(image) else _image(image, options, arch), source=_name(image)
-    )
+    if not (base := bases.named(image)):
+        return Config(image=_image(image, options, arch), source=_name(image))
+    if images.find(base.name):  # It was named before there was a built-in one.
+        raise SandboxError(
+            f"{base.name} is a built-in image, and also one of yours. Write {base.name}:latest "
+            f"for yours, or remove it: keelvm images rm {base.name}"
+        )
+    config = Config(image=UNBUILT, source=base.name)
+    return structs.replace(config, memory=session.MEMORY) if base == bases.DESKTOP else config
 
 
 def _same_root(options: VmOptions, saved: Config) -> Config:

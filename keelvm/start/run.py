@@ -16,9 +16,18 @@ from keelvm_build import store
 from keelvm_build.host.files import stamp
 from keelvm_build.images import bases
 from keelvm_build.kernels import kernel
+from vsock_rpc import AsyncGuest, GuestError
 from vsock_rpc.internal import in_thread, uninterrupted
 
-from ..errors import AlreadyRunning, BootError, NoSuchSnapshot, SandboxError, cannot_restore
+from ..desktop import session
+from ..errors import (
+    AlreadyRunning,
+    BootError,
+    DesktopError,
+    NoSuchSnapshot,
+    SandboxError,
+    cannot_restore,
+)
 from ..home import folders, logfiles, prune, records, snapshots, warm
 from ..home.folders import Folder, Lock
 from ..supervisor import client
@@ -85,6 +94,11 @@ class _Attempt:
             await self._supervisor.wait_until_ready()
             if self._plan.restores and self._request.purpose == "use":
                 await client.warn_of_unusable_rules(self._folder, self._plan.config.allow)
+            elif self._request.purpose == "use":
+                try:
+                    await _start_desktop(self._folder, self._plan)
+                except (DesktopError, GuestError, OSError) as error:  # Its files still matter.
+                    log.warning("%s", error)
             return self._supervisor.pid
         except BaseException as error:
             await uninterrupted(partial(self._undo, error))
@@ -195,8 +209,16 @@ async def _make_warm_guest(plan: Plan, path: Path) -> None:
     folder = Folder.named(None)
     await _Attempt(folder, Request({}, purpose="bare"), plan._replace(secrets={})).run()
     try:
+        await _start_desktop(folder, plan)
         async with threaded(snapshots.draft()) as draft:
             await client.snapshot(folder, draft)
             await in_thread(partial(warm.publish, draft, path))
     finally:
         await uninterrupted(partial(client.remove, folder))
+
+
+async def _start_desktop(folder: Folder, plan: Plan) -> None:
+    """Not the browser: a warm guest's copies would all draw the same random numbers in it."""
+    if plan.config.source == bases.DESKTOP.name:
+        async with AsyncGuest(folder.address) as guest:
+            await session.start(guest)

@@ -73,14 +73,8 @@ def test_a_run_that_is_killed_leaves_nothing(tmp_path):
 def test_it_runs_on_a_server_that_has_none_of_the_images(tmp_path, monkeypatch):
     names = [make(tmp_path / "set").name for make in (tasks.database, tasks.heredocs)]
     monkeypatch.setenv("KEELVM_API_KEY", key := "k" * 32)
-    serve = [
-        Path(sys.executable).with_name("keelvm"),
-        "serve",
-        "--listen",
-        "127.0.0.1:0",
-        "--allow",
-        "*",
-    ]
+    program = Path(sys.prefix).parent / "bin/keelvm"  # That environment has the server's packages.
+    serve = [program, "serve", "--listen", "127.0.0.1:0", "--allow", "*"]
     env = os.environ | {"KEELVM_HOME": str(tmp_path / "server"), "KEELVM_API_KEY": key}
     with subprocess.Popen(serve, env=env, stdout=subprocess.PIPE, text=True) as server:
         try:

@@ -4,6 +4,7 @@ A base's options are its key in the cache, so any change to them has every user 
 """
 
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 from harness_loader.image import Defaults
@@ -88,6 +89,25 @@ DEFAULT = Base(
     Defaults({"PATH": f"{_PATH}:/home/user/.local/bin"}),
 )
 
+_DESKTOP = (
+    "adwaita-icon-theme,chromium,dbus-x11,librsvg2-common,mousepad,thunar,xdg-utils,"
+    "xfce4-panel,xfce4-session,xfce4-settings,xfce4-terminal,xfdesktop4,xfwm4,"
+    "fonts-dejavu-core,fonts-liberation,fonts-noto-cjk,fonts-noto-color-emoji,fonts-noto-core,"
+    "python3-xlib,tigervnc-standalone-server,x11-utils,x11-xserver-utils,xclip,xdotool"
+)
+_FOR_E2B = "libgtk-3-bin,net-tools,novnc,scrot,x11vnc,xvfb"  # What the e2b-desktop SDK runs.
+
+DESKTOP = Base(
+    "desktop",
+    [
+        *DEFAULT.options,
+        f"--include={_DESKTOP},{_FOR_E2B}",
+        f"--customize-hook={Path(__file__).with_name('desktop.sh').read_text()}",
+    ],
+    DEFAULT.last_options,
+    Defaults(DEFAULT.defaults.env | {"DISPLAY": ":0"}),
+)
+
 # The guest in which a Dockerfile is built. No sandbox can name it.
 BUILDER = Base(
     "builder",
@@ -100,8 +120,8 @@ BUILDER = Base(
     ],
 )
 
-BY_NAME = {base.name: base for base in (DEFAULT, MINIMAL)}
-ALL = (DEFAULT, MINIMAL, BUILDER)
+BY_NAME = {base.name: base for base in (DEFAULT, MINIMAL, DESKTOP)}
+ALL = (*BY_NAME.values(), BUILDER)
 
 
 def named(image: str | os.PathLike[str]) -> Base | None:

@@ -113,7 +113,7 @@ def _fill(tree: Tree, recipe: Recipe, target: Path, resources: ExitStack) -> Def
     elif recipe.packages or recipe.script:
         raise BuildError(
             "packages and a set-up script are for Debian's root: "
-            "give no other source than minimal or default"
+            "give no other source than minimal, default or desktop"
         )
     elif not recipe.source:
         raise BuildError("the source's name is empty")

@@ -13,13 +13,14 @@ from mcp.server.mcpserver.exceptions import ToolError
 from keelvm import SandboxError, VmOptions
 from vsock_rpc import GuestError, GuestLost, __version__
 
+from .desktop import Desktop
 from .session import Session
 from .tools import Checkpoints, Commands, Files
 
 _INSTRUCTIONS = "These tools work in a Linux VM of your own, apart from the user's machine."
 
 
-async def serve(name: str | None, options: VmOptions) -> None:
+async def serve(name: str | None, options: VmOptions, *, has_desktop: bool) -> None:
     """Until the client closes stdin. The sandbox boots meanwhile, and is not waited for."""
     rules = ", ".join(rule.partition("=")[0] for rule in options.get("allow") or ())
     instructions = _INSTRUCTIONS + f" It may reach these hosts: {rules}." * bool(rules)
@@ -33,6 +34,8 @@ async def serve(name: str | None, options: VmOptions) -> None:
     tools += [files.read_file, files.write_file, files.edit_file]
     if not options.get("mounts"):  # The host's folders cannot be taken back.
         tools += [saves.checkpoint, saves.roll_back]
+    if has_desktop:
+        tools += Desktop(session).tools()
     for tool in tools:
         server.add_tool(_explained(tool), description=inspect.getdoc(tool), structured_output=False)
 

@@ -10,6 +10,7 @@ import anyio
 from anyio.abc import TaskGroup
 from msgspec import structs
 
+from keelvm_build.images import bases
 from vsock_rpc import GuestError, UnknownUser, internal
 
 from ... import readiness
@@ -255,6 +256,8 @@ class Fleet:
             saved = await self.host.list_snapshots() if allow is not None else []
             loses_nic = any(info.name == template and info.net != "none" for info in saved)
             return options | {"cold": loses_nic or bool(kept and kept.cold)}, None
+        if without_owner(template) == bases.DESKTOP.name and not self.builds.catalog.find(template):
+            return await starter.for_desktop(), None
         build = await self.builds.ready(template)
         record.built, unsaved = build.defaults, starter.for_image(build.image) | build.sizes
         if not (build.defaults.start and await self.host.has_snapshot(build.snapshot)):

@@ -9,11 +9,14 @@ from typing import Any, cast
 import anyio
 import msgspec
 
+from keelvm_build import architectures
+from keelvm_build.images import bases, making
 from vsock_rpc import AsyncGuest
 
 from ... import readiness
 from ...config.generated import VmOptions
 from ...config.options import BY_NAME, to_stored
+from ...desktop import session
 from ...home.records import Lease
 from ...hosts.base import Start
 from ...hosts.local import LocalHost
@@ -56,6 +59,16 @@ class Starter:
         """None is the image of `base`."""
         chosen = {} if image is None else {"image": image, "root_disk": None}
         return {"warm": not self.offered.mounts, **self.options, **chosen}
+
+    async def for_desktop(self) -> Options:
+        """The image goes by its file, so no desktop is up: the e2b-desktop SDK starts its own."""
+        arch = architectures.choose(self.options.get("arch"))
+        image = await anyio.to_thread.run_sync(
+            partial(making.base_image, bases.DESKTOP, arch),
+            abandon_on_cancel=True,  # The build goes on for the next request.
+            limiter=anyio.CapacityLimiter(1),
+        )
+        return self.for_image(str(image)) | {"memory": self.options.get("memory") or session.MEMORY}
 
     async def warm_up(self) -> None:
         """So that no create waits for a build or a boot, and bad options show at once."""

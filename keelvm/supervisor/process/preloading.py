@@ -30,4 +30,4 @@ def paths(launch: Launch) -> list[str]:
     found = [f"{disks.read_manifest(h).mount_point}/" for h in harnesses if not layered.header(h)]
     if config.source == bases.DEFAULT.name:
         found += [path.format(triplet=config.architecture.triplet) for path in _DEFAULT]
-    return found
+    return found + ["/usr/lib/chromium/chromium"] * (config.source == bases.DESKTOP.name)

@@ -94,7 +94,7 @@ class Builds:
                 if self.has_to_build(name):
                     await self._build_interpreter()
         if not (template := self.catalog.find(name)):
-            known = ", ".join([BASE, *self._starter.images, INTERPRETER])
+            known = ", ".join([BASE, *self._starter.images, INTERPRETER, bases.DESKTOP.name])
             raise ApiError(
                 404,
                 f"The template {name[:200]!r} was not found: "

@@ -1,0 +1,54 @@
+"""The desktop's programs in the guest: starting them, and running one beside them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from vsock_rpc import AsyncGuest, AsyncTunnel, UnknownUser
+from vsock_rpc.internal import printable_lines
+
+from ..errors import DesktopError
+
+USER = "user"
+FOLDER = "/dev/shm/keelvm-desktop"
+ENV = {"DISPLAY": ":0", "XDG_RUNTIME_DIR": FOLDER, "LANG": "C.UTF-8", "NO_AT_BRIDGE": "1"}
+TIMEOUT = 300
+MEMORY = 2 << 30  # By default, since a browser needs more than other sandboxes get.
+
+_LACKING = 127
+_ADVICE = "Start the sandbox with the image `desktop`, or with one that is built on it"
+
+
+async def start(guest: AsyncGuest) -> None:
+    """Return once the desktop is up. One that is up already is left alone."""
+    script = Path(__file__).with_name("session.sh").read_text()
+    await run(guest, "start the desktop", ["sh", "-c", script, "desktop", FOLDER])
+
+
+async def open_vnc(guest: AsyncGuest) -> AsyncTunnel:
+    try:
+        return await guest.open_tunnel(f"{FOLDER}/vnc")
+    except (FileNotFoundError, ConnectionRefusedError):
+        await start(guest)
+    return await guest.open_tunnel(f"{FOLDER}/vnc")
+
+
+async def run(
+    guest: AsyncGuest, purpose: str, command: Sequence[str], input: str | None = None
+) -> str:
+    """As the desktop's user. Returns its stdout. `purpose` completes "could not ..."."""
+    try:
+        done = await guest.run(
+            command, input=input, user=USER, workdir="~", env=ENV, timeout=TIMEOUT, text=True
+        )
+    except UnknownUser:
+        lack = f"the image lacks the user {USER!r}"
+    except FileNotFoundError:
+        lack = f"the image lacks {command[0]}"
+    else:
+        if not done.exit_code:
+            return done.stdout
+        lack = printable_lines(done.stderr.strip()[-2000:])
+        if done.exit_code != _LACKING:
+            reason = f"it took over {TIMEOUT} s" if done.outcome == "timed_out" else lack
+            raise DesktopError(f"could not {purpose}: {reason}")
+    raise DesktopError(f"could not {purpose}: {lack}. {_ADVICE}")
