@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from examples.desktop_box import services
 from keelvm import Sandbox
 from qemu_tests import manual
-from qemu_tests.support import describe, systemd_image_file
+from qemu_tests.support import describe
 from tests.support import eventually
 
 EXAMPLES = Path(__file__).parent.with_name("examples")
@@ -32,24 +31,14 @@ def test_agent_box_stops_when_idle_and_goes_on_with_its_work():
 
 
 @pytest.mark.huge
-def test_desktop_box_starts_with_the_last_machines_memory_and_cookies(tmp_path):
-    (tmp_path / "system.sqfs").symlink_to(systemd_image_file())
-    earlier = """git init -q -b main first; cd first; mkdir visits; touch visits/1.md
-        echo '- [[visits/1]]: earlier' > index.md; git add .
+@pytest.mark.timeout(3600)
+def test_desktop_box_starts_with_the_last_machines_memory(tmp_path):
+    earlier = """git init -q -b main first; cd first; mkdir orders; touch orders/1.md
+        echo '- [[orders/1]]: earlier' > index.md; git add .
         git -c user.name=a -c user.email=a@localhost commit -qm a
         git bundle create -q ../memory.bundle --all"""
     manual.run(earlier, tmp_path)
-    with services.serve(services.Site) as port:
-        browser = services.Browser(tmp_path / "profile", site := f"http://127.0.0.1:{port}")
-        try:
-            assert browser.browse(None, site)["text"] == "Visit 1"
-            for url in ("file:///etc/hostname", f"{site}1", f"{site}@localhost/"):
-                with pytest.raises(ValueError, match="only to"):
-                    browser.browse(None, url)
-        finally:
-            browser.close()
-
-    manual.run(f"python {EXAMPLES}/desktop_box/box.py --no-desktop --state .", tmp_path)
+    manual.run(f"python {EXAMPLES}/desktop_box/box.py 抹茶 --state .", tmp_path)
     manual.run("git clone -q memory.bundle after", tmp_path)
     index = (tmp_path / "after/index.md").read_text()
-    assert index == "- [[visits/1]]: earlier\n- [[visits/2]]: Visit 2\n"
+    assert index == "- [[orders/1]]: earlier\n- [[orders/2]]: You have ordered 抹茶\n"

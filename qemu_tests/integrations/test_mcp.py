@@ -109,3 +109,23 @@ async def test_the_vm_ends_with_the_server(number):
         server.send_signal(number)
         assert await server.wait() == -number
     await eventually(is_all_gone)
+
+
+@pytest.mark.timeout(1800)
+async def test_the_desktops_tools():
+    async with connect("mcp", "--image", "desktop") as client:
+        call = caller(client)
+        await call("start_job", command="sudo -u user DISPLAY=:0 xfce4-terminal -T Mine")
+
+        async def has_window():
+            return "Mine" in await call("list_windows")
+
+        await eventually(has_window)
+        assert (await call("screenshot", wait=3)).mime_type == "image/png"
+        assert "is no key" in await call("press_keys", True, keys=["hyper+a"])
+        await call("type_text", text="echo é > /tmp/typed\n")
+
+        async def has_typed():
+            return await call("run", command="cat /tmp/typed") == "é\n[exit code 0]"
+
+        await eventually(has_typed)
