@@ -10,6 +10,7 @@ from harness_loader.manifest import Manifest
 from vsock_rpc.wire.base import VERSION, Hello
 from vsock_rpc.wire.jobs import Command
 
+from .files.comparing import Layers
 from .jobs.groups import Cgroups, Group, ProcessGroup
 from .linux.fds import read_file
 
@@ -29,6 +30,7 @@ class Machine(Struct):
     has_nic: bool = False
     expects_egress: bool = False
     runtime: int = -1  # A descriptor of our own folder, on a read-only mount that has no parent.
+    layers: Layers | None = None
     resolvers: list[str] = []
     new_group: Callable[[bool, Command], Group] = ProcessGroup  # The first is `sealed`.
     cgroups: Cgroups | None = None
@@ -42,7 +44,7 @@ class Machine(Struct):
     def capabilities(self) -> list[str]:
         ours = ["init", "cgroups", "egress"] if self.is_init else []
         ours += ["sealed"] if self.sealed else []
-        return ["jobs", "files", "holes", "tunnels", "services", *ours]
+        return ["jobs", "files", "holes", "chown", "tunnels", "services", *ours]
 
     def hello(self) -> Hello:
         return Hello(VERSION, self.boot, self.capabilities)

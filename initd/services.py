@@ -12,6 +12,7 @@ from . import threads
 from .files import service as files
 from .jobs import launch
 from .jobs.children import Children
+from .jobs.journal import Journal
 from .jobs.service import JobService
 from .jobs.table import JobTable
 from .linux import syscalls
@@ -45,7 +46,8 @@ async def serve(machine: Machine, listener: socket.socket) -> None:
         folders = [folder for spec in machine.harnesses for folder in spec.search_path]
         env = launch.base_env(machine.image_env, folders)
         new_group = partial(machine.new_group, machine.sealed)
-        jobs = JobTable(tasks, ledger, children, activity, new_group, env)
+        journal = Journal(is_wanted=machine.hold)  # Otherwise no supervisor is there to read it.
+        jobs = JobTable(tasks, ledger, children, activity, new_group, env, journal)
         harnesses = HarnessService(tasks, jobs, machine.harnesses)
         tunnels = TunnelService(owners)
         network = NetworkService(machine, tasks, jobs, tunnels)
@@ -55,7 +57,7 @@ async def serve(machine: Machine, listener: socket.socket) -> None:
             **system.handlers(),
             **harnesses.handlers(),
             **JobService(jobs, owners).handlers(),
-            **files.handlers(ledger, owners),
+            **files.handlers(ledger, owners, machine.layers),
             **tunnels.handlers(),
             **network.handlers(),
         }

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .agents.records import Attempt
     from .agents.run import run_agent
     from .blocking import Sandbox
+    from .changes import Change
     from .config.generated import VmOptions
     from .dockerfile.building import build_image
     from .egress.approvals import EgressRequest
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
         RepoError,
         SandboxError,
     )
+    from .history import HistoryRecord
     from .home.listing import SandboxInfo, SnapshotInfo
     from .pool import AsyncPool, Pool
     from .sandbox import AsyncSandbox
@@ -53,9 +55,11 @@ __all__ = [
     "Attempt",
     "BootError",
     "CannotRestore",
+    "Change",
     "DesktopError",
     "EgressRecord",
     "EgressRequest",
+    "HistoryRecord",
     "NoSuchSandbox",
     "NoSuchSnapshot",
     "NotRunning",

@@ -9,12 +9,13 @@ from vsock_rpc import Guest
 from vsock_rpc.internal import run_blocking, run_on_loop
 
 from .attending.asking import Decide
+from .changes import Change
 from .config.generated import VmOptions
 from .config.kinds import Duration, File
-from .config.secrets import Given
 from .desktop.calls import AsyncDesktop, Button, Direction
 from .desktop.windows import Window
 from .egress.log import EgressRecord
+from .history import HistoryRecord
 from .home.listing import SandboxInfo, SnapshotInfo
 from .hosts.base import Host
 from .repo.calls import AsyncRepo
@@ -248,12 +249,13 @@ class Sandbox(Guest):
         """Delete a snapshot, or raise `NoSuchSnapshot`. Its copies are not affected."""
         run_blocking(lambda: AsyncSandbox.remove_snapshot(name, host=host))
 
-    def snapshot(self, name: str | None = None) -> str:
+    def snapshot(self, name: str | None = None, *, labels: Mapping[str, str] = {}) -> str:
         """Save the memory and the disk as of one instant, and return the snapshot's name.
 
-        The sandbox goes on running, also if this fails. Without a `name`, one is made up.
+        The sandbox stays as it is, also if this fails. Of a stopped one, only the disk is saved.
+        Without a `name`, one is made up.
         """
-        return run_blocking(lambda: self._inner.snapshot(name))
+        return run_blocking(lambda: self._inner.snapshot(name, labels=labels))
 
     def fork(self, count: int = 1) -> builtins.list[Self]:
         """Start throwaway copies of this sandbox as it is now. Stop each when you are done.
@@ -319,20 +321,32 @@ class Sandbox(Guest):
         run_blocking(lambda: self._inner.ask(decide))
 
     def update(
-        self, *, secrets: Given | None = None, labels: Mapping[str, str] | None = None
-    ) -> None:
-        """Add or replace labels, and give secrets that it has new values or functions.
+        self, *, unlabel: Sequence[str] = (), **options: Unpack[VmOptions]
+    ) -> builtins.list[str]:
+        """Change options, and return the names of those that wait for the sandbox's next boot.
 
-        A running sandbox uses those from its next request on, and still masks the old values.
+        `labels` are added, and those in `unlabel` are removed. `secrets` are added or get new
+        values, and an empty list removes them all. Any other option replaces the one before.
         """
-        run_blocking(lambda: self._inner.update(secrets=secrets, labels=labels))
+        return run_blocking(lambda: self._inner.update(unlabel=unlabel, **options))
+
+    def history(self) -> builtins.list[HistoryRecord]:
+        """Its jobs, its requests and its starts and stops, oldest first. It need not be running."""
+        return run_blocking(self._inner.history)
+
+    def changes(self) -> builtins.list[Change]:
+        """The files that were added, changed or removed, against the image.
+
+        A stopped or paused sandbox is left so, and none of its jobs or services runs.
+        """
+        return run_blocking(self._inner.changes)
 
     def egress_log(self) -> builtins.list[EgressRecord]:
         """The requests that have come to the gateway, oldest first."""
         return run_blocking(self._inner.egress_log)
 
     def export(self, path: File) -> None:
-        """Write the whole root as a tar. A stopped sandbox is booted for it, without services."""
+        """Write the whole root as a tar. The sandbox need not be running."""
         run_blocking(lambda: self._inner.export(path))
 
     def stop(self, *, force: bool = False) -> None:

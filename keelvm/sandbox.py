@@ -2,27 +2,28 @@
 
 import builtins
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Self, TypeVar, Unpack, cast
 
 import anyio
 
 from vsock_rpc import AsyncGuest, internal
 from vsock_rpc.internal import Opening, uninterrupted
 
-from . import hosts
+from . import changes, hosts
 from .attending.asking import Asker, Decide
 from .attending.renewing import Renewer, Source, first_values
+from .changes import Change
 from .config import kinds, rulefiles
 from .config.generated import VmOptions
 from .config.kinds import Duration, File
 from .config.options import check
-from .config.secrets import Given
 from .desktop.calls import AsyncDesktop
 from .egress.log import EgressRecord
 from .errors import NoSuchSandbox, SandboxError
+from .history import HistoryRecord
 from .home.listing import SandboxInfo, SnapshotInfo
 from .hosts.base import Handle, Host, Start, explained
 from .repo.calls import AsyncRepo
@@ -131,13 +132,14 @@ class AsyncSandbox(AsyncGuest):
         """Delete a snapshot, or raise `NoSuchSnapshot`. Its copies are not affected."""
         await hosts.find(host).remove_snapshot(name)
 
-    async def snapshot(self, name: str | None = None) -> str:
+    async def snapshot(self, name: str | None = None, *, labels: Mapping[str, str] = {}) -> str:
         """Save the memory and the disk as of one instant, and return the snapshot's name.
 
-        The sandbox goes on running, also if this fails. Without a `name`, one is made up.
+        The sandbox stays as it is, also if this fails. Of a stopped one, only the disk is saved.
+        Without a `name`, one is made up.
         """
         name = f"{self.name.lstrip('_')[:50]}-{os.urandom(4).hex()}" if name is None else name
-        await self._handle.snapshot(name)
+        await self._handle.snapshot(name, labels=dict(labels))
         return name
 
     async def fork(self, count: int = 1) -> builtins.list[Self]:
@@ -219,25 +221,42 @@ class AsyncSandbox(AsyncGuest):
         await (self._asker.start(decide) if decide else self._asker.stop())
 
     async def update(
-        self, *, secrets: Given | None = None, labels: Mapping[str, str] | None = None
-    ) -> None:
-        """Add or replace labels, and give secrets that it has new values or functions.
+        self, *, unlabel: Sequence[str] = (), **options: Unpack[VmOptions]
+    ) -> builtins.list[str]:
+        """Change options, and return the names of those that wait for the sandbox's next boot.
 
-        A running sandbox uses those from its next request on, and still masks the old values.
+        `labels` are added, and those in `unlabel` are removed. `secrets` are added or get new
+        values, and an empty list removes them all. Any other option replaces the one before.
         """
         with explained():
-            check({"secrets": secrets, "labels": labels})
-        if secrets is not None:
+            given = cast(VmOptions, check(options))
+        if secrets := given.get("secrets"):
+            del given["secrets"]
+        later = await self._handle.update(given, unlabel) if given or unlabel else []
+        if secrets:
             await self._renewer.replace(secrets)
-        if labels:
-            await self._handle.add_labels(dict(labels))
+        elif secrets is not None:
+            await self._renewer.stop()
+        return later
+
+    async def history(self) -> builtins.list[HistoryRecord]:
+        """Its jobs, its requests and its starts and stops, oldest first. It need not be running."""
+        return await self._handle.history()
+
+    async def changes(self) -> builtins.list[Change]:
+        """The files that were added, changed or removed, against the image.
+
+        A stopped or paused sandbox is left so, and none of its jobs or services runs.
+        """
+        async with self._handle.visit() as guest:
+            return await changes.of_guest(guest)
 
     async def egress_log(self) -> builtins.list[EgressRecord]:
         """The requests that have come to the gateway, oldest first."""
         return await self._handle.egress_log()
 
     async def export(self, path: File) -> None:
-        """Write the whole root as a tar. A stopped sandbox is booted for it, without services."""
+        """Write the whole root as a tar. The sandbox need not be running."""
         await self._handle.export(Path(path))
 
     async def stop(self, *, force: bool = False) -> None:

@@ -6,7 +6,7 @@ from urllib.parse import parse_qs
 
 import httpx
 import pytest
-from PIL import Image, ImageChops
+from PIL import Image, ImageChops, ImageColor
 from playwright.sync_api import sync_playwright
 from starlette.applications import Starlette
 from starlette.responses import HTMLResponse, RedirectResponse
@@ -91,6 +91,10 @@ def find(take_picture, colour):
     return eventually(look, 300)
 
 
+def colours_of(png):
+    return {colour for _, colour in Image.open(io.BytesIO(png)).getcolors(1 << 24)}
+
+
 def fill(desktop, colour, text=""):
     find(desktop.screenshot, colour)
     desktop.wait_until_still(2)
@@ -118,6 +122,9 @@ def test_a_login_lasts_through_a_fork_and_a_restore_and_the_viewer_follows(image
                 fill(desktop, PINK, item)
                 fill(desktop, YELLOW)
                 find(desktop.screenshot, GREEN)
+                desktop.wait_until_still(2)
+                # The pointer is where the button was.
+                assert ImageColor.getrgb(YELLOW) not in colours_of(desktop.screenshot())
             (tmp_path / "copy.png").write_bytes(copy.desktop.screenshot())
         find(tab.screenshot, GREEN)
         tab.screenshot(path=tmp_path / "viewer.png")
@@ -127,6 +134,7 @@ def test_a_login_lasts_through_a_fork_and_a_restore_and_the_viewer_follows(image
         field = find(tab.screenshot, PINK)
         for text in ("ignored\n", "by hand\n"):  # At first the person only watches.
             tab.mouse.click(*field)
+            box.desktop.wait_until_still(3)
             tab.keyboard.type(text)
             tab.click("button")
         eventually(lambda: orders[2:], 300)
@@ -161,7 +169,8 @@ def test_each_action_on_a_remote_host_as_playwright_sees_it(image, playwright):
 
         text = "-x <$(id)> \"'\\\nÉé ß привет 😀 " + "".join(chr(0x4E00 + 7 * n) for n in range(60))
         desktop.click(100, 200)
-        desktop.type(text)
+        desktop.type(text[:2])  # Right after the click, which it must not overtake.
+        desktop.type(text[2:])
         sees("document.querySelector('textarea').value", text)
         desktop.press("Ctrl+A", "ctrl+c")
         eventually(lambda: desktop.clipboard() == text, 120)

@@ -13,7 +13,7 @@ from tests.support import eventually, keelvm, sh
 
 REFUSALS = ("Permission denied", "not permitted", "Read-only", "busy", "No space")
 # These are refused by not being there.
-ABSENT = ("open a disk", "join another cgroup")
+ABSENT = ("open a disk",)
 
 # A line of shell for each, whose failure is the claim.
 FORBIDDEN = {
@@ -45,6 +45,13 @@ FORBIDDEN = {
     "write the console": "echo 'keelvm: fatal: x' > /dev/console",
     "set the clock": "date -s 2001-01-01",
 }
+CLONE_INTO = """
+import ctypes, errno, os, struct, sys
+for folder in sys.argv[1:]:
+    arguments = struct.pack("Q24xQ40xQ", 1 << 33, 17, os.open(folder, os.O_RDONLY))
+    ctypes.CDLL(None, use_errno=True).syscall(435, arguments, len(arguments)) or os._exit(0)
+    print(errno.errorcode.get(ctypes.get_errno()), flush=True)
+"""
 CALL = """
 import ctypes, os, sys
 arguments = [int(word) if word.isdigit() else word.encode() for word in sys.argv[2:]]
@@ -110,7 +117,11 @@ def test_no_signal_stops_pid_1(box):
 
 
 def test_no_cgroup_can_be_opened_to_start_a_child_in(box):
-    assert "cgroup" not in sh(box, "cat /proc/self/mounts; ls -A /sys/fs/cgroup; ls -l /proc/$$/fd")
+    limited = box.spawn(["sleep", "99"], max_pids=9)
+    assert "cgroup" not in sh(box, "ls -l /proc/$$/fd")
+    said = sh(box, ["sh", "-c", 'python3 -c "$0" $(find /sys/fs/cgroup -type d)', CLONE_INTO])
+    assert said.split() == ["EBUSY", "EBADF", "EBADF"]
+    limited.kill(grace=0)
 
 
 def test_a_job_that_stops_every_process_cannot_stop_new_jobs_from_being_started(box):

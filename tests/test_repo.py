@@ -25,7 +25,8 @@ class Labels:
     async def describe(self):
         return self
 
-    async def add_labels(self, labels):
+    async def update(self, given):
+        labels = given["labels"]
         self.labels |= labels
 
 

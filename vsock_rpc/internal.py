@@ -9,6 +9,8 @@ from .client.blocking.portal import run_blocking, run_on_loop
 from .client.files import transfers
 from .client.guest import AsyncGuest
 from .client.jobs.commands import encode_env
+from .client.jobs.results import seal_hint
+from .client.shell.scripts import RUN_SCRIPT
 from .client.tasks import Background, Opening, helper_tasks, in_thread, uninterrupted
 from .client.transport.address import Address, Server
 from .client.transport.dialling import dial, new_socket
@@ -17,7 +19,7 @@ from .client.trust.stores import VARIABLES, Stores
 from .client.tunnels import forwards
 from .client.tunnels.forwards import relay
 from .client.tunnels.tunnel import AsyncTunnel
-from .wire import system, tunnels
+from .wire import jobs, system, tunnels
 from .wire.errors import GuestError, Unsupported
 from .wire.text import printable, printable_lines
 from .wire.tunnels import matches
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     import ssl
 
 __all__ = [
+    "RUN_SCRIPT",
     "Address",
     "AsyncTunnel",
     "Background",
@@ -36,6 +39,7 @@ __all__ = [
     "Server",
     "Socket",
     "accept_egress",
+    "changes",
     "dial",
     "disconnect",
     "encode_env",
@@ -44,6 +48,7 @@ __all__ = [
     "freeze_jobs",
     "helper_tasks",
     "in_thread",
+    "job_records",
     "keep_jobs",
     "listen_again",
     "matches",
@@ -57,7 +62,9 @@ __all__ = [
     "relay",
     "run_blocking",
     "run_on_loop",
+    "seal_hint",
     "set_egress",
+    "set_user",
     "sync",
     "tls_context",
     "tolerate_silence",
@@ -144,6 +151,21 @@ async def freeze_jobs(guest: AsyncGuest) -> None:
 async def wait_until_idle(guest: AsyncGuest, seconds: float) -> None:
     """Return once the guest has not been in use for `seconds`."""
     await guest._link.call(system.Idle(seconds))
+
+
+async def set_user(guest: AsyncGuest, user: str | None) -> None:
+    """Set whom the calls that name no user act as. None is the image's user."""
+    await guest._link.call(system.SetUser(user))
+
+
+async def job_records(guest: AsyncGuest, offset: int, *, wait: bool) -> jobs.Recorded:
+    """The starts and ends of jobs, after the first `offset` of them."""
+    return await guest._link.call(jobs.GetRecords(offset, wait))
+
+
+async def changes(guest: AsyncGuest) -> list[bytes]:
+    """For each path that differs from the image's, A, C or D and then the path."""
+    return await transfers.changes(guest._link)
 
 
 async def export(guest: AsyncGuest, path: os.PathLike[str]) -> None:

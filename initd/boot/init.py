@@ -95,7 +95,7 @@ def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
         seal.before_switch(layout, hidden)
     mounts.switch_to(layout.path)
     jobs_memory = memory_for_jobs(memory()[1])
-    mounts.mount_late(jobs_memory, systemd=bool(options.guest_init), has_image=layout.has_image)
+    mounts.mount_late(jobs_memory, systemd=bool(options.guest_init), has_image=bool(layout.layers))
     shared_memory.limit_sysv_ipc(jobs_memory)
     for number, path in enumerate(filter(None, options.mounts.split(","))):
         target = harness_disks.make_mount_point(os.fsdecode(bytes.fromhex(path)))
@@ -104,10 +104,13 @@ def _boot(options: settings.Settings, root: Root, began: float) -> Machine:
         layout.harnesses, lambda disk, target: mounts.bind(layout.folders[disk], target)
     )
     machine.record_step("mounts")
-    machine.image_env = layout.defaults.env
+    machine.image_env, machine.layers = layout.defaults.env, layout.layers
     # Even a read-only mount would do for a job to start a child in another cgroup.
     place = hidden.folder("cgroup") if sealed or options.guest_init else "/sys/fs/cgroup"
-    cgroups = Cgroups(mounts.mount_cgroups(place), jobs_memory)
+    shown = hidden.folder("limits") if sealed else None
+    cgroups = Cgroups(mounts.mount_cgroups(place), jobs_memory, shown)
+    if shown:
+        seal.show_limits(place, shown)
     machine.cgroups, machine.new_group = cgroups, cgroups.new
     activity.make_awake_file()
     write_setting("/proc/sys/fs/inotify/max_user_instances", 1024)  # Each watch is one.

@@ -6,7 +6,7 @@ Invariants, once both have run:
 - No job can gain a capability outside _JOB_CAPABILITIES, so none can mount, load a module, make
   a device, reboot or set the clock.
 - No job can stop or trace PID 1, or change its limits or its code.
-- No path leads to a disk's device, a cgroup or a writable setting of the kernel.
+- No path leads to a disk's device, a cgroup that takes processes, or a kernel setting to write.
 - The folders above a harness cannot be renamed.
 - A helper program that the kernel would run is not found.
 - PID 1 reaches the jobs' files through mounts of its own: see `linux.mount_views`.
@@ -50,6 +50,7 @@ _INIT_CAPABILITIES = {**_JOB_CAPABILITIES, "SYS_ADMIN": 21, "SYS_BOOT": 22, "SYS
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "net/tun")
 _SETTINGS = ("sys", "sysrq-trigger", "irq", "bus", "fs", "acpi")
 _NO_GROUP = 65534
+_CGROUPS = "/sys/fs/cgroup"
 
 
 def before_switch(layout: Layout, hidden: HiddenMounts) -> None:
@@ -81,6 +82,22 @@ def after_switch(hidden: HiddenMounts, mount_points: Iterable[str]) -> None:
         if number not in _JOB_CAPABILITIES.values():
             syscalls.drop_from_bounding_set(number)
     syscalls.keep_capabilities(_INIT_CAPABILITIES.values())
+
+
+def show_limits(cgroups: str, shown: str) -> None:
+    """Have runtimes find a job's limits where they look: at its cgroup's path in /sys/fs/cgroup.
+
+    A real folder of a cgroup would let another job start a child in it, so `shown` has copies.
+    """
+    # They go by this mount's entry in mountinfo. The next one covers it.
+    mounts.bind(cgroups, _CGROUPS)
+    mounts.restrict(_CGROUPS, MS_RDONLY | NO_SUID_DEV_EXEC)
+    # They also check the folder's filesystem. A cgroup that hands out memory takes no process.
+    os.makedirs(f"{cgroups}/closed/jobs")
+    write_setting(f"{cgroups}/closed/cgroup.subtree_control", "+memory")
+    for source, target in ((f"{cgroups}/closed", _CGROUPS), (shown, f"{_CGROUPS}/jobs")):
+        mounts.bind(source, target)
+        mounts.restrict(target, MS_RDONLY | NO_SUID_DEV_EXEC)
 
 
 def _confine_kernel_helpers(hidden: HiddenMounts) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import trio
 
+from vsock_rpc.disk.pack import Pieces
 from vsock_rpc.wire import files as wire
 
 from ..linux import syscalls
@@ -15,7 +16,7 @@ from ..rpc.connection import Connection
 from ..rpc.ledger import Ledger
 from ..rpc.owners import Owners
 from ..rpc.server import Handler, Handlers
-from . import changes, listing
+from . import changes, comparing, listing
 from .transfers import export, trees
 from .transfers.downloads import Batches, send_batches
 from .transfers.reading import read_batches
@@ -23,7 +24,7 @@ from .transfers.uploads import Uploads
 from .watching import Watcher
 
 
-def handlers(ledger: Ledger, owners: Owners) -> Handlers:
+def handlers(ledger: Ledger, owners: Owners, layers: comparing.Layers | None) -> Handlers:
     uploads = Uploads(ledger, owners)
     return {
         wire.Read: _download(read_batches),
@@ -40,7 +41,8 @@ def handlers(ledger: Ledger, owners: Owners) -> Handlers:
         wire.Copy: _short(changes.copy),
         wire.Symlink: _short(changes.symlink),
         wire.SetAttributes: _short(changes.set_attributes),
-        wire.Export: _export,
+        wire.Export: _of_root(export.root_tar),
+        wire.Changes: _of_root(partial(comparing.changes, layers)),
         wire.Abort: lambda call, connection: uploads.abort(call.id),
         wire.Watch: _watch,
     }
@@ -54,8 +56,10 @@ def _download(batches: Callable[[Any, Account], Batches]) -> Handler:
     return lambda call, connection: send_batches(connection, call.user, partial(batches, call))
 
 
-async def _export(call: wire.Export, connection: Connection) -> None:
-    await send_batches(connection, "0:0", lambda _: trees.resumable(call, b"/", export.root_tar()))
+def _of_root(pieces: Callable[[], Pieces]) -> Handler:
+    return lambda call, connection: send_batches(
+        connection, "0:0", lambda _: trees.resumable(call, b"/", pieces())
+    )
 
 
 async def _watch(call: wire.Watch, connection: Connection) -> None:

@@ -23,6 +23,7 @@ _MAX_SPARE = 4
 _FREEZE_TIMEOUT = 2.0
 _MAX_LEFT_OVER = 1 << 20  # Page cache stays charged to a cgroup, and counts in the next job's peak.
 _COUNTERS = ("cgroup.events", "cpu.stat", "memory.events", "memory.peak")
+_SHOWN = ("cgroup.controllers", "cpu.max", "memory.high", "memory.max", "pids.max")
 
 _spare: list["Cgroup"] = []  # Empty ones: making and removing one is a tenth of a short job.
 
@@ -92,7 +93,9 @@ def memory_for_jobs(available: int) -> int:
 class Cgroups:
     """The parent of all jobs' cgroups. Its limits are what keeps a reserve for PID 1."""
 
-    def __init__(self, mount: str, jobs_memory: int) -> None:
+    def __init__(self, mount: str, jobs_memory: int, shown: str | None) -> None:
+        """`shown` is a folder for copies of the limits, if jobs cannot see their cgroups."""
+        self._shown = os.open(shown, os.O_RDONLY) if shown else None
         write_setting(f"{mount}/cgroup.subtree_control", _CONTROLLERS)
         # For the CPU, all jobs together then weigh as much as one thread of PID 1. Any less, and
         # the kernel's workers would preempt them at each line written to a terminal.
@@ -127,13 +130,17 @@ class Cgroups:
         reusable = sealed and not _limits(command)
         if reusable and _spare:
             return _spare.pop()
-        return Cgroup(self._fd, str(next(self._numbers)), _limits(command), reusable)
+        shown = None if reusable else self._shown
+        return Cgroup(self._fd, str(next(self._numbers)), _limits(command), reusable, shown)
 
 
 class Cgroup:
     leader = 0
 
-    def __init__(self, parent: int, name: str, limits: dict[str, object], reusable: bool) -> None:
+    def __init__(
+        self, parent: int, name: str, limits: dict[str, object], reusable: bool, shown: int | None
+    ) -> None:
+        self._shown = shown
         self._parent = parent
         self._name = name
         self._reusable = False
@@ -146,6 +153,12 @@ class Cgroup:
                 self._files[file] = os.open(file, os.O_RDWR, dir_fd=self.fd)
             for file, value in limits.items():
                 write_setting(file, value, dir_fd=self.fd)
+            if shown is not None:
+                os.mkdir(name, dir_fd=shown)
+                for file in _SHOWN:
+                    os.mknod(f"{name}/{file}", 0o444, dir_fd=shown)
+                    value = read_file(file, dir_fd=self.fd).decode()
+                    write_setting(f"{name}/{file}", value, dir_fd=shown)
         except OSError:
             self.remove()
             raise
@@ -192,6 +205,11 @@ class Cgroup:
                     self._earlier_cpu_time += left.cpu_time
                     _spare.append(self)
                     return
+        if self._shown is not None:
+            with suppress(FileNotFoundError):
+                for file in _SHOWN:
+                    os.unlink(f"{self._name}/{file}", dir_fd=self._shown)
+                os.rmdir(self._name, dir_fd=self._shown)
         while self._files:
             os.close(self._files.popitem()[1])
         try:

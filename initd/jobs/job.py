@@ -17,6 +17,7 @@ from ..tasks import helper_tasks
 from . import launch
 from .children import Child, Children
 from .groups import Group
+from .journal import Journal
 from .output import Log
 from .stdio import Stdio
 
@@ -34,7 +35,13 @@ class Job:
     _child: Child
 
     def __init__(
-        self, call: Start, fingerprint: int, log: Log, group: Group, children: Children
+        self,
+        call: Start,
+        fingerprint: int,
+        log: Log,
+        group: Group,
+        children: Children,
+        journal: Journal,
     ) -> None:
         self.id = call.id
         self.fingerprint = fingerprint
@@ -48,7 +55,8 @@ class Job:
         self._group = group
         self._children = children
         self._timeout = float("inf") if call.command.timeout is None else call.command.timeout
-        self._title = (call.command.shell or b" ".join(call.command.argv))[:1024]
+        self._title = _title(call.command)
+        self._journal = journal
         self._inputs: dict[str, ResumableInput] = {}  # Least recently used first.
         self._ending = False
         self._timed_out = False
@@ -73,6 +81,8 @@ class Job:
             output, seconds = self.stdio.ready.fileno(), min(_BRIEF_SECONDS, self._timeout)
             await threads.run(lambda: self._child.wait_in_thread(output, seconds))
             self._children.reap()
+        if self._child.exit is None:
+            self._journal.add(self.describe(with_pids=False))
 
     async def run(self) -> None:
         try:
@@ -119,8 +129,8 @@ class Job:
             del self._inputs[next(iter(self._inputs))]
         return incoming
 
-    def describe(self) -> JobInfo:
-        pids = [] if self.gone.is_set() else self._group.pids()
+    def describe(self, *, with_pids: bool = True) -> JobInfo:
+        pids = self._group.pids() if with_pids and not self.gone.is_set() else []
         return JobInfo(
             self.id,
             self.pid,
@@ -194,3 +204,11 @@ class Job:
         elif usage.oom_kills and code == 128 + signal.SIGKILL:  # Also as a shell passes it on.
             kind = wire.OUT_OF_MEMORY
         self.outcome = Outcome(kind, code, time.monotonic() - self._started_at, number, *usage)
+        self._journal.add(self.describe(with_pids=False))
+
+
+def _title(command: wire.Command) -> bytes:
+    """A script of the host's own goes by its $0, as in `sh -c SCRIPT "keelvm: start the agent"`."""
+    if (name := b"".join(command.argv[3:4])).startswith(b"keelvm: "):
+        return name[: wire.MAX_TITLE]
+    return (command.shell or b" ".join(command.argv))[: wire.MAX_TITLE]

@@ -40,6 +40,8 @@ class JobService:
             wire.Detach: self._on_job(lambda job, call: self._table.detach(job)),
             wire.GetJob: self._on_job(lambda job, call: job.describe()),
             wire.ListJobs: self.list,
+            wire.GetRecords: self._table.journal.report,
+            wire.Record: self._on_job(self._record),
         }
 
     def _on_job(self, work: Callable[[Job, Any], object]) -> Handler:
@@ -47,6 +49,11 @@ class JobService:
             return work(await self._table.get(call.job), call)
 
         return handler
+
+    def _record(self, job: Job, call: wire.Record) -> None:
+        own, title = job.describe(with_pids=False), call.command[: wire.MAX_TITLE]
+        info = wire.JobInfo(call.id, own.pid, title, own.user, call.started, outcome=call.outcome)
+        self._table.journal.add(info)
 
     async def start(self, call: wire.Start, connection: Connection) -> Progress | Finished:
         self._owners.add_connection(call.owner, connection)

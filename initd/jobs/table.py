@@ -15,6 +15,7 @@ from . import launch
 from .children import Children
 from .groups import Group
 from .job import KILL_GRACE, Job
+from .journal import Journal
 from .output import Log, Pool
 
 MAX_OPEN_JOBS = 1024
@@ -47,7 +48,9 @@ class JobTable:
         activity: Activity,
         new_group: Callable[[Command], Group],
         base_env: launch.Env,
+        journal: Journal,
     ) -> None:
+        self.journal = journal
         # Jobs' environment, by the source of each part. Later parts override earlier ones.
         self.env = {"base": base_env, "ca": {}, "egress": {}, "configured": {}}
         self._tasks = tasks
@@ -92,7 +95,7 @@ class JobTable:
             for prepare in self.before_start:
                 await prepare()
             log, group = Log(self._pool, held=call.owner is not None), self._new_group(call.command)
-            job = Job(call, fingerprint, log, group, self.children)
+            job = Job(call, fingerprint, log, group, self.children, self.journal)
             env = {name: value for part in self.env.values() for name, value in part.items()}
             await job.start(call, env)
         self._ledger.record(job.id, fingerprint)

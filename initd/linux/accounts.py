@@ -48,19 +48,33 @@ class Account(NamedTuple):
 
 
 class _Defaults:
-    """The image's, set once at boot."""
+    """The image's, but for a `user` that the host has set."""
 
+    image_user: str | None = None
     user: str | None = None
     account: Account | None = None
     workdir = b""
 
 
 def set_defaults(user: str | None, workdir: str | None) -> None:
-    _Defaults.user, _Defaults.workdir = user, (workdir or "").encode()
+    _Defaults.user = _Defaults.image_user = user
+    _Defaults.workdir = (workdir or "").encode()
     with suppress(OSError):  # Then a call as root has no ids to change.
         os.setgroups(lookup("0").groups)
     with suppress(UnknownUser):
         _Defaults.account = lookup(user)
+
+
+def set_default_user(user: str | None) -> None:
+    """None is the image's. Raises `UnknownUser`."""
+    _Defaults.account = lookup(user or _Defaults.image_user or str(os.geteuid()))
+    _Defaults.user = user or _Defaults.image_user
+
+
+def image_user() -> str | None:
+    """As a call names it."""
+    is_default = _Defaults.user == _Defaults.image_user
+    return None if is_default else _Defaults.image_user or str(os.geteuid())
 
 
 def lookup(spec: str | None) -> Account:

@@ -8,7 +8,7 @@ import trio
 
 from vsock_rpc.wire.base import Call
 from vsock_rpc.wire.files import Watch
-from vsock_rpc.wire.jobs import Output, Stdin
+from vsock_rpc.wire.jobs import GetRecords, Output, Stdin
 from vsock_rpc.wire.system import Idle, Ping
 from vsock_rpc.wire.tunnels import Accept, Connect, Refusals
 
@@ -19,6 +19,7 @@ _LEAST_PAUSE = 0.1
 # Calls that can stay open with nothing happening. This is not `Call.waits`: a followed start is
 # activity throughout, and a reader who stalls is none, whether it follows the output or not.
 _PASSIVE = (Output, Stdin, Accept, Connect, Watch)
+_UNNOTICED = (Idle, Refusals, GetRecords)  # The host's own.
 
 
 def make_awake_file() -> None:
@@ -41,7 +42,7 @@ class Activity:
         if isinstance(call, _PASSIVE):
             self.touch()
             connection.on_traffic = self.touch
-        elif not isinstance(call, (Idle, Refusals)) and not (isinstance(call, Ping) and call.owner):
+        elif not isinstance(call, _UNNOTICED) and not (isinstance(call, Ping) and call.owner):
             self.busy.add(connection)
 
     def end(self, work: object) -> None:

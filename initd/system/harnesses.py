@@ -17,6 +17,7 @@ from vsock_rpc.wire.jobs import Command, Start
 from ..jobs.job import Job
 from ..jobs.launch import check_env
 from ..jobs.table import JobTable
+from ..linux import accounts
 from ..rpc.connection import Connection
 from ..rpc.server import Handlers
 from ..tasks import Tasks
@@ -136,7 +137,7 @@ def _command(spec: Manifest, env: Env, command: manifest.Command) -> Command:
         shell=command.encode() if isinstance(command, str) else None,
         env={**{name.encode(): str(value).encode() for name, value in spec.env.items()}, **env},
         workdir=spec.resolve(spec.workdir or ".").encode(),
-        user=None if spec.user is None else str(spec.user),
+        user=accounts.image_user() if spec.user is None else str(spec.user),
     )
 
 

@@ -12,6 +12,7 @@ from vsock_rpc.wire.system import Info, Mount, Usage
 
 from ..jobs.launch import check_env
 from ..jobs.table import JobTable
+from ..linux import accounts
 from ..linux.fds import read_file
 from ..machine import Machine, memory, new_boot_id, uptime
 from ..network import hostnames
@@ -46,6 +47,7 @@ class SystemService:
             wire.Leave: self.leave,
             wire.GetInfo: self.info,
             wire.Configure: self.configure,
+            wire.SetUser: self.set_user,
             wire.Sync: self.sync,
             wire.Freeze: self.freeze,
             wire.Shutdown: self.shutdown,
@@ -92,6 +94,9 @@ class SystemService:
             self._harnesses.set_env(call.harness_env)
             self._harnesses.start()
             self._machine.record_step("configured")
+
+    async def set_user(self, call: wire.SetUser, connection: Connection) -> None:
+        await trio.to_thread.run_sync(accounts.set_default_user, call.user)
 
     async def sync(self, call: wire.Sync, connection: Connection) -> None:
         if self._machine.is_init:

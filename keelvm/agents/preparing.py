@@ -47,7 +47,11 @@ async def provide(box: AsyncSandbox, arch: Arch) -> tuple[str, str]:
         raise SandboxError("an agent needs an image with a shell, and this has no sh") from None
     words = [toolbox.MOUNT, own.stdout.strip(), arch.loader, arch.libraries]
     done = await box.run(
-        ["sh", "-c", script, "sh", *words], user="0", workdir="/", text=True, max_output=4096
+        ["sh", "-c", script, "keelvm: make the agent's user", *words],
+        user="0",
+        workdir="/",
+        text=True,
+        max_output=4096,
     )
     if done.exit_code or not (found := re.fullmatch(r"(\S+)\n(/.*)\n", done.stdout)):
         said = printable_lines(own.stderr + done.stderr).strip()
@@ -108,12 +112,22 @@ async def set_up(
 
 
 async def note_files(box: AsyncSandbox, record: Record) -> None:
-    await box.run(["sh", "-c", _NOTE], user=record.user, workdir=record.workdir, max_output=0)
+    await box.run(
+        ["sh", "-c", _NOTE, "keelvm: note the untracked files"],
+        user=record.user,
+        workdir=record.workdir,
+        max_output=0,
+    )
 
 
 async def ignore_new_files(box: AsyncSandbox, record: Record) -> None:
     """Since `note_files`. What a set-up or a check has made is not the agent's work."""
-    await box.run(["sh", "-c", _IGNORE_NEW], user=record.user, workdir=record.workdir, max_output=0)
+    await box.run(
+        ["sh", "-c", _IGNORE_NEW, "keelvm: ignore the new ones"],
+        user=record.user,
+        workdir=record.workdir,
+        max_output=0,
+    )
 
 
 def with_own_programs(command: str) -> str:

@@ -222,7 +222,7 @@ class Run:
         return bool(is_wanted) and worker.name in self.plan.sandboxes
 
     async def _options_again(self, info: SandboxInfo) -> VmOptions:
-        """It keeps its rules and its labels, and gains those that are new."""
+        """It keeps its rules, and gains those that are new."""
         options = self.task.options | VmOptions(secrets=self.access.secrets)
         has = {rule.partition(",")[0].partition("=")[0] for rule in info.allow}
         new = [rule for host, rule in self.access.rules.items() if host not in has]
@@ -230,7 +230,6 @@ class Run:
             async with AsyncSandbox.connect(info.name, stopped_ok=True, host=self.task.host) as box:
                 await box.allow(*new)
         options.pop("snapshot", None)
-        options["labels"] = info.labels | dict(options.get("labels") or {})
         return options
 
     async def _prepare(

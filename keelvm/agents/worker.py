@@ -98,7 +98,13 @@ class Worker:
         launch = Path(__file__).with_name("launch.sh").read_text()
         words = [self._files, script, text or "", resume, *record.arguments]
         return await box.spawn(
-            ["sh", "-c", launch, "agent", *words],
+            [
+                "sh",
+                "-c",
+                launch,
+                f"keelvm: run the agent: {prompt or 'on a terminal'}"[:1000],
+                *words,
+            ],
             id=self._job,
             detach=True,
             max_output=0,

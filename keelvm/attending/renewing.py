@@ -91,14 +91,17 @@ class Renewer:
     async def replace(self, given: Given) -> None:
         info, names = await self._handle.describe(), [*dict.fromkeys(map(secrets.name_of, given))]
         listed = info.secrets if info else []
-        secrets.check_bound(names, [*map(secrets.name_of, listed)])
-        for name, places in secrets.bindings([spec for spec in given if "@" in spec]).items():
-            if {f"{name}@{place}" for place in places} - {*listed}:
-                raise SandboxError(f"the hosts and headers of {name} change only at a start")
+        moved = secrets.bindings([spec for spec in given if "@" in spec])
+        secrets.check_bound(names, [*map(secrets.name_of, listed), *moved])
+        moved = {n: hosts for n, hosts in moved.items() if {f"{n}@{h}" for h in hosts} - {*listed}}
         passed, sources = await first_values(given)
         values = secrets.values(names, passed)
         await self.stop(names)
         self._handle.secrets = {**self._handle.secrets, **values}
+        if moved:
+            specs = [spec for spec in listed if secrets.name_of(spec) not in moved]
+            specs += [f"{name}@{host}" for name, hosts in moved.items() for host in hosts]
+            await self._handle.update({"secrets": specs})
         await self._handle.wake()
         if await self._handle.is_running():
             for name in names:

@@ -29,6 +29,7 @@ _MODULES = {
     "keys": "keys",
     "jobs": "exec shell ps logs attach kill",
     "listing": "ls stats inspect",
+    "looking_back": "history diff",
     "mcp": "mcp",
     "repo": "repo",
     "sandboxes": "run start stop restart rm extend update console export",
@@ -41,7 +42,7 @@ _MODULES = {
 # The sections of --help, by their modules. All others go into the last.
 _SECTIONS = {
     "Coding agents": ("agent", "repo"),
-    "Sandboxes": ("sandboxes", "listing"),
+    "Sandboxes": ("sandboxes", "listing", "looking_back"),
     "Commands and files": ("jobs", "transfers", "ssh", "desktop"),
     "Snapshots": ("snapshots",),
     "Network and servers": ("egress", "serve", "keys", "mcp"),

@@ -50,6 +50,14 @@ def moment(unix_time: float) -> str:
     return time.strftime("%b %d %H:%M:%S", time.localtime(min(max(0, unix_time), 1 << 33)))
 
 
+def age(unix_time: float) -> str:
+    """How long ago that was, in its largest unit."""
+    seconds, units = max(0, int(time.time() - unix_time)), {"d": 86400, "h": 3600, "m": 60}
+    return next(
+        (f"{seconds // n}{unit}" for unit, n in units.items() if seconds >= n), f"{seconds}s"
+    )
+
+
 def show_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -47,18 +47,20 @@ def duration_option(name: str, help: str) -> Callable[[F], F]:
     return click.option(name, type=lambda text: parse_duration(text), metavar="TIME", help=help)
 
 
+def user_option(function: F) -> F:
+    help = "[default: the sandbox's]"
+    return click.option("-u", "--user", metavar="USER[:GROUP]", help=help)(function)
+
+
 def login_options(function: F) -> F:
     return together(
-        click.option(
-            "-u", "--user", metavar="USER[:GROUP]", help="[default: the image's, or root]"
-        ),
         click.option("-w", "--workdir", metavar="DIR", help="[default: the image's, or home]"),
         click.option("-e", "--env", multiple=True, metavar="NAME[=VALUE]", help="Set a variable."),
         click.option("--env-file", type=FILE, multiple=True, help="Set those in a .env file."),
     )(function)
 
 
-def exec_options(function: F) -> F:
+def job_options(function: F) -> F:
     return together(
         click.option("-i", "--interactive", is_flag=True, help="Pass standard input on."),
         click.option("-t", "--tty", is_flag=True, help="Give the command a terminal."),

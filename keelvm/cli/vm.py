@@ -26,9 +26,9 @@ def take(arguments: dict[str, Any], sandbox: str | None = None) -> VmOptions:
     """Remove the VM options from a command's arguments. They are for that sandbox, if any."""
     config = arguments.pop("config")
     flags = {option.name: arguments.pop(option.name) for option in OPTIONS}
-    flags["harness_env"] = _harness_env(flags["harness_env"])
+    flags["harness_env"] = _harness_env(flags["harness_env"]) or None
     flags["labels"] = dict(text.partition("=")[::2] for text in flags["labels"]) or None
-    flags |= {name: [] for name in ("mounts", "ports") if flags[name] == ("none",)}
+    flags |= {name: [] for name in ("mounts", "ports", "secrets") if flags[name] == ("none",)}
     given = {name: value for name, value in flags.items() if value not in (None, ())}
     from_file = read_config(config) if config else {}
     if given.keys() & {"image", "root_disk"}:

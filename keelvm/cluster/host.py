@@ -29,6 +29,7 @@ from ..hosts.remote import options, protocol
 from ..hosts.remote.calls import in_own_thread
 from ..hosts.remote.host import RemoteHandle, RemoteHost, throwaway_name
 from ..hosts.remote.options import Encoded
+from ..hosts.verbs import Labels
 from . import claims, groups
 from .groups import Reservation
 from .members import Members
@@ -346,10 +347,10 @@ class ClusterHandle(RemoteHandle):
             await self.cluster.reserve_again(self)
         return await super().wake()
 
-    async def snapshot(self, name: str, *, replace: bool = False) -> None:
+    async def snapshot(self, name: str, *, replace: bool = False, labels: Labels = {}) -> None:
         if not replace and await self.cluster.has_snapshot(name):
             raise SandboxError(f"there is a snapshot named {name!r} already")
-        await super().snapshot(name, replace=replace)
+        await super().snapshot(name, replace=replace, labels=labels)
 
     async def fork(
         self, names: Sequence[str | None], leases: Mapping[str, Lease] = {}

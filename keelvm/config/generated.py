@@ -58,6 +58,8 @@ class VmOptions(TypedDict, total=False):
     """Also run the image's own init. This lifts the seal."""
     run_entrypoint: bool | None
     """Run the image's ENTRYPOINT and CMD as a service, with its HEALTHCHECK as readiness."""
+    user: str | None
+    """Whom jobs, file calls, ssh and mounts are for. By default the image's user, or root."""
     lifetime: float | str | None
     """Shut down this long after each start."""
     idle_timeout: float | str | None
@@ -103,6 +105,7 @@ class StoredOptions(Struct, kw_only=True):
     secrets: dict[str, list[str]] = {}
     guest_init: str = "none"
     run_entrypoint: bool = False
+    user: str | None = None
     lifetime: float | None = None
     idle_timeout: float | None = None
     on_idle: str = "stop"
@@ -131,6 +134,7 @@ class ListedOptions(Struct, kw_only=True, frozen=True):
     secrets: list[str] = []
     guest_init: Literal["none", "systemd"] = "none"
     run_entrypoint: bool = False
+    user: str | None = None
     lifetime: float | None = None
     idle_timeout: float | None = None
     on_idle: Literal["stop", "pause"] = "stop"

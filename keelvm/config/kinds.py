@@ -1,6 +1,7 @@
 """The kinds of value that an option can take, such as a size or one of a few words."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -18,6 +19,19 @@ Duration = float | str
 HarnessEnv = Mapping[str, Mapping[str, str]]
 # Finds a file that a config file names, or raises ValueError.
 Locate = Callable[[str], Path]
+
+
+class NamedFile(NamedTuple):
+    """An image in the store, with the name by which a client of a server has given it."""
+
+    path: Path
+    name: str
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        return str(self.path)
 
 
 class Kind(NamedTuple):
@@ -115,6 +129,12 @@ def _check_nic(name: str, value: object) -> object:
     return value
 
 
+def _check_user(name: str, value: object) -> object:
+    if not (isinstance(value, str) and re.fullmatch(r"([\w.@$-]{1,64}(:[\w.@$-]{1,64})?)?", value)):
+        raise SandboxError(f"{name} is text such as 'user' or '1000:1000', and not {value!r}")
+    return value
+
+
 def _locate_image(image: str, locate: Locate) -> File:
     # Here, to keep the builder out of a mere join.
     from keelvm_build.images import bases, references
@@ -149,11 +169,19 @@ TIME_LIMIT = Kind(
     to_stored=lambda seconds: seconds or None,
 )
 NIC = Kind(str, in_file=str, stored=str, metavar="none|nat|tap:NAME", check=_check_nic)
+USER = Kind(
+    str,
+    in_file=str,
+    stored=str | None,
+    metavar="USER[:GROUP]",
+    check=_check_user,
+    to_stored=lambda user: user or None,
+)
 IMAGE = Kind(
     File,
     in_file=str,
     stored=str | None,
-    metavar="minimal|FILE|REFERENCE",
+    metavar="minimal|desktop|FILE|REFERENCE",
     to_stored=None,
     locate=_locate_image,
 )

@@ -184,6 +184,14 @@ OPTIONS = (
         False,
     ),
     Option(
+        "user",
+        kinds.USER,
+        "setting",
+        "nothing",
+        "Whom jobs, file calls, ssh and mounts are for. By default the image's user, or root.",
+        short="u",
+    ),
+    Option(
         "lifetime", kinds.TIME_LIMIT, "setting", "nothing", "Shut down this long after each start."
     ),
     Option(

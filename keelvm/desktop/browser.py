@@ -50,7 +50,7 @@ async def devtools_path(guest: AsyncGuest) -> str:
 async def _launch(guest: AsyncGuest, url: str) -> None:
     """Returns once it shows a window."""
     await session.start(guest)
-    await session.run(guest, "start the browser", ["sh", "-c", _LAUNCH, "browser", str(PORT), url])
+    await session.run_script(guest, "start the browser", _LAUNCH, str(PORT), url)
     shown = ["xdotool", "search", "--sync", "--onlyvisible", "--class", "chromium"]
     await session.run(guest, "start the browser", shown)
 

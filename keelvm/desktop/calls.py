@@ -120,11 +120,7 @@ class AsyncDesktop:
 
     async def press(self, *combinations: str) -> None:
         """Press each key or combination in turn, as in `press("ctrl+a", "delete")`."""
-        events = []
-        for keysyms in map(keys.for_combination, combinations):
-            events += keyboard.holding(keysyms)
-        async with rfb.connect(self._guest) as screen:
-            await screen.send(events)
+        await keyboard.press(self._guest, [*map(keys.for_combination, combinations)])
 
     async def clipboard(self) -> str:
         """Return the clipboard's text, which is empty if it has none."""

@@ -5,14 +5,11 @@ one that was used longest ago. A program that lags would read its earlier presse
 meanings. So text goes in parts that fit the spare keys, each once the program has read the last.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 import anyio
 
 from vsock_rpc import AsyncGuest
-from vsock_rpc.internal import printable, uninterrupted
 
 from ..errors import DesktopError
 from . import rfb, session
@@ -22,38 +19,29 @@ _MAX_PART = 500
 
 
 async def type_keysyms(guest: AsyncGuest, keysyms: Sequence[int]) -> None:
-    async with rfb.connect(guest) as screen, AsyncExitStack() as stack:
+    async with rfb.connect(guest) as screen:
         typed = 0
-        catch_up: Callable[[int], Awaitable[None]] | None = None
         for part in _parts(keysyms):
-            if not all(map(_has_key, part)):
-                catch_up = catch_up or await stack.enter_async_context(_pinging(guest))
-                await catch_up(typed)
+            if not await _catch_up(guest, part):
+                raise DesktopError(f"the focused program hangs, after {typed} typed characters")
             await screen.send(event for keysym in part for event in holding([keysym]))
             typed += len(part)
 
 
-@asynccontextmanager
-async def _pinging(guest: AsyncGuest) -> AsyncIterator[Callable[[int], Awaitable[None]]]:
-    """Yields a function that waits for the focused program. It is told how much has been typed."""
+async def press(guest: AsyncGuest, combinations: Sequence[Sequence[int]]) -> None:
+    async with rfb.connect(guest) as screen:
+        for keysyms in combinations:
+            await _catch_up(guest, keysyms)
+            await screen.send(holding(keysyms))
 
-    async def catch_up(typed: int) -> None:
-        reason = "the program does not answer"
-        with anyio.move_on_after(session.TIMEOUT):
-            with suppress(BrokenPipeError):
-                await job.stdin.write("\n")
-            if await anext(answers, None) is not None:
-                return
-            reason = printable((await job.wait()).stderr.strip().rpartition("\n")[2][:200])
-        raise DesktopError(f"typing has stopped after {typed} characters: {reason}")
 
-    command = ["/usr/bin/python3", "-c", Path(__file__).with_name("ping.py").read_text()]
-    job = await guest.spawn(command, stdin=True, text=True, user=session.USER, env=session.ENV)
-    try:
-        async with job.lines() as answers:
-            yield catch_up
-    finally:
-        await uninterrupted(job.kill)
+async def _catch_up(guest: AsyncGuest, keysyms: Sequence[int]) -> bool:
+    """Wait until these keys would go where, and mean what, they should. See helper.py."""
+    with anyio.move_on_after(session.TIMEOUT):
+        async with guest.open_tunnel(f"{session.FOLDER}/helper") as tunnel:
+            await tunnel.send(b"w" if all(map(_has_key, keysyms)) else b"p")
+            return await tunnel.receive(1) == b"."
+    return False
 
 
 def holding(keysyms: Sequence[int], events: Sequence[bytes] = ()) -> list[bytes]:

@@ -20,8 +20,8 @@ _ADVICE = "Start the sandbox with the image `desktop`, or with one that is built
 
 async def start(guest: AsyncGuest) -> None:
     """Return once the desktop is up. One that is up already is left alone."""
-    script = Path(__file__).with_name("session.sh").read_text()
-    await run(guest, "start the desktop", ["sh", "-c", script, "desktop", FOLDER])
+    script, helper = (Path(__file__).with_name(n).read_text() for n in ("session.sh", "helper.py"))
+    await run_script(guest, "start the desktop", script, FOLDER, helper)
 
 
 async def open_vnc(guest: AsyncGuest) -> AsyncTunnel:
@@ -30,6 +30,10 @@ async def open_vnc(guest: AsyncGuest) -> AsyncTunnel:
     except (FileNotFoundError, ConnectionRefusedError):
         await start(guest)
     return await guest.open_tunnel(f"{FOLDER}/vnc")
+
+
+async def run_script(guest: AsyncGuest, purpose: str, script: str, *arguments: str) -> str:
+    return await run(guest, purpose, ["sh", "-c", script, f"keelvm: {purpose}", *arguments])
 
 
 async def run(

@@ -1,9 +1,11 @@
-# Starts the desktop unless it is up, and returns once it is. $1 is a folder in memory.
+# Starts the desktop unless it is up, and returns once it is. $1 is a folder in memory, and
+# $2 the text of helper.py.
 run=$1
 missing=
 for program in Xtigervnc startxfce4 dbus-run-session xprop flock; do
     command -v $program > /dev/null || missing="$missing $program"
 done
+[ -d /usr/lib/python3/dist-packages/Xlib ] || missing="$missing python3-xlib"
 [ -z "$missing" ] || { echo "the image lacks$missing" >&2; exit 127; }
 
 has_server() { xprop -root _NET_CLIENT_LIST > /dev/null 2>&1; }
@@ -16,8 +18,8 @@ if has_server; then
     exit 1
 fi
 
-# These are on the disk, and may be from an earlier boot.
-rm -f /tmp/.X0-lock /tmp/.X11-unix/X0 ~/.config/chromium/Singleton*
+# An earlier session has left these.
+rm -f "$run/helper" /tmp/.X0-lock /tmp/.X11-unix/X0 ~/.config/chromium/Singleton*
 # On a Unix socket, which no page in the guest's browser can reach.
 Xtigervnc "$DISPLAY" -geometry 1280x800 -depth 24 -ac -noreset -nolisten tcp -s 0 \
     -rfbport -1 -rfbunixpath "$run/vnc" -SecurityTypes None -UseBlacklist=0 -AlwaysShared \
@@ -26,6 +28,7 @@ until has_server; do
     kill -0 $! 2> /dev/null || fail
     sleep 0.2
 done
+/usr/bin/python3 -c "$2" "$run" >> "$run/log" 2>&1 9>&- &
 # A logout is followed by a new session.
 while has_server; do
     dbus-run-session startxfce4
@@ -33,7 +36,7 @@ while has_server; do
 done >> "$run/log" 2>&1 9>&- &
 
 # The panel and the background are two windows, and are drawn once nothing is left to run.
-until xprop -root _NET_CLIENT_LIST | grep -q ,; do
+until xprop -root _NET_CLIENT_LIST | grep -q , && [ -S "$run/helper" ]; do
     has_server || fail
     sleep 0.5
 done

@@ -37,7 +37,7 @@ class Window(Struct, frozen=True):
 
 async def describe(guest: AsyncGuest, scale: float) -> list[Window]:
     """The topmost comes first."""
-    text = await session.run(guest, "list the windows", ["sh", "-c", _DESCRIBE])
+    text = await session.run_script(guest, "list the windows", _DESCRIBE)
     active, *fields = text.split("\0")
     focused = re.findall("0x[0-9a-f]+", active)[:1]
     found = []

@@ -32,6 +32,12 @@ class EgressRecord(msgspec.Struct, kw_only=True, frozen=True):
     problem: str | None = None
     note: str | None = None  # What the gateway did to keep a secret from the guest.
 
+    @property
+    def target(self) -> str:
+        """The name, any unusual port and the path, as a listing shows them."""
+        port = "" if self.port in (None, rules.HTTPS_PORT) else f":{self.port}"
+        return f"{self.host or ''}{port}{self.path or ''}"
+
 
 def write(path: Path, record: EgressRecord) -> None:
     logfiles.append(path, msgspec.json.encode(record) + b"\n", _LIMIT)

@@ -19,12 +19,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from msgspec import structs
-
 from keelvm_build.host import locks
 
 from .. import linux
-from ..config import labels
 from ..errors import AlreadyRunning, NoSuchSandbox, NotRunning, SandboxError, SandboxRemoved
 from . import check_name, logfiles, records, subfolder, trash, without_owner
 from .records import Config, Lease, RunState, SavedMachine, Waking
@@ -69,6 +66,7 @@ class Folder:
         self.problem_file = path / "problem"
         self.console_file = path / "console.log"
         self.egress_log = path / "egress.log"
+        self.history_log = path / "history.log"
         self.ca_file = path / CA
         self.log_file = path / "vmm.log"
         self.control_socket = path / "control.sock"
@@ -113,12 +111,6 @@ class Folder:
     def config(self) -> Config | None:
         return records.load(self.config_file, Config)
 
-    def add_labels(self, config: Config, added: dict[str, str]) -> Config:
-        """Save `config` with those. The caller is the supervisor, or holds the lock."""
-        config = structs.replace(config, labels=labels.check("labels", config.labels | added))
-        records.save(self.config_file, config, durable=True)
-        return config
-
     def run_state(self) -> RunState | None:
         return records.load(self.run_file, RunState)
 
@@ -130,6 +122,12 @@ class Folder:
             with suppress(FileNotFoundError):
                 return (self.path / name).lstat().st_mtime
         return 0.0
+
+    def last_used(self) -> float:
+        """When its history was last added to."""
+        with suppress(FileNotFoundError):
+            return self.history_log.stat().st_mtime
+        return self.created()
 
     def problem(self) -> str | None:
         """What the host has found wrong since the last start."""

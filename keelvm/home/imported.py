@@ -39,12 +39,14 @@ def check_options(saved: SavedMachine, digests: Mapping[str, str]) -> None:
     """
     config, machine = saved.config, saved.machine
     try:
+        options.check({"labels": saved.labels})
         options.check({o.name: getattr(config, o.name) for o in OPTIONS if o.is_stored})
     except (TypeError, InvalidArgument) as error:
         raise SandboxError(f"the exported snapshot has a bad option: {error}") from None
     card = nic.parse(config.net)
     if not (
         config.image == digests.get(IMAGE)
+        and not config.pending
         and config.kernel in ("debian", "tuned", digests[KERNEL])
         and all(digests.get(f"harness-{n}.sqfs") == d for n, d in config.harnesses.items())
         and all(rules.is_well_formed(rule) for rule in config.allow)

@@ -36,7 +36,10 @@ class SandboxInfo(ListedOptions, kw_only=True, frozen=True):
     accel: Accel | None
     ends_at: float | None  # Unix time, if it has a lifetime.
     problem: str | None = None  # What the host found wrong since the last start, such as no space.
-    source: str | None = None  # The image's name or reference, or the root disk's path.
+    source: str | None = None  # The image as it was named, or the root disk's path.
+    parent: str | None = None  # The snapshot or the sandbox that it is a copy of.
+    pending: dict[str, Any] = {}  # The options that change at its next boot.
+    last_used: float = 0.0  # Unix time of its last job, start or stop.
     created: float = 0.0  # Unix time.
     disk_used: int = 0  # On the host, with the layers that it shares.
     node: str | None = None  # In a cluster, the server that it is on.
@@ -55,6 +58,12 @@ class SnapshotInfo(Struct, kw_only=True, frozen=True):
     memory: int = 0
     net: str = "none"
     dropped: list[str] = []  # What its import has left out.
+    labels: dict[str, str] = {}
+    has_memory: bool = True  # Without it, copies boot.
+    source: str | None = None  # These two are as in `SandboxInfo`.
+    parent: str | None = None
+    last_used: float = 0.0  # Unix time at which it was last started from.
+    options: dict[str, Any] = {}  # Those that its copies get.
 
 
 def all_sandboxes(wanted: Mapping[str, str | None]) -> list[SandboxInfo]:
@@ -80,11 +89,14 @@ def describe(folder: Folder) -> SandboxInfo | None:
         state = "running"
     else:
         state = "stopping" if run and run.stopping is not None else "starting"
+    later = options.to_listed(config.at_next_boot)
+    config = config.at_next_boot if state == "stopped" else config
+    listed = options.to_listed(config)
     published = {"ports": run.ports} if run and run.ports else {}
     return SandboxInfo(
         name=folder.name,
         state=state,
-        **cast(dict[str, Any], options.to_listed(config) | published),
+        **cast(dict[str, Any], listed | published),
         folder=str(folder.path),
         address=folder.address if in_use else None,
         vmm=run.vmm if run else None,
@@ -97,7 +109,10 @@ def describe(folder: Folder) -> SandboxInfo | None:
         if run
         else None,
         problem=folder.problem(),
-        source=config.source,
+        source=config.source or config.image_name,
+        parent=config.parent,
+        pending={name: value for name, value in later.items() if value != listed[name]},
+        last_used=folder.last_used(),
         created=folder.created(),
         disk_used=layers.space_used(folder.path),
     )
@@ -116,6 +131,12 @@ def _describe_snapshot(path: Path) -> SnapshotInfo:
         memory=saved.config.memory,
         net=saved.config.net,
         dropped=saved.dropped,
+        labels=saved.labels,
+        has_memory=saved.has_memory,
+        source=saved.config.source or saved.config.image_name,
+        parent=saved.config.parent,
+        last_used=path.stat().st_mtime,
+        options=options.to_listed(saved.config),
     )
 
 

@@ -12,6 +12,7 @@ from harness_loader import image
 from keelvm_build import cache, disks, results, store
 from keelvm_build.host import locks
 from keelvm_build.host.tools import BuildError
+from keelvm_build.images import tags
 from vsock_rpc import InvalidArgument
 from vsock_rpc.internal import parse_size
 
@@ -51,6 +52,7 @@ def remove_unused(kinds: Collection[str] = KINDS) -> int:
         if "warm" in kinds:
             warm.forget_wanted()
     cache.drop_scratch()
+    tags.drop_drafts()
     for folder in (None, *folders.every()):
         snapshots.drop_drafts(folder)
     return freed + sum(map(_merge_layers, folders.every() if "disks" in kinds else ()))

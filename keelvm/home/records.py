@@ -2,8 +2,9 @@
 
 import os
 import stat
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -26,6 +27,17 @@ class Config(StoredOptions, kw_only=True):
 
     format: int = FORMAT
     source: str | None = None  # What it was made from: an image's name or reference, or a disk.
+    image_name: str | None = None  # For listings, if its image was given as a file.
+    parent: str | None = None  # The snapshot or the sandbox that it is a copy of.
+    pending: dict[str, Any] = {}  # Fields, as in JSON, that take these values at its next boot.
+
+    def with_fields(self, fields: Mapping[str, object]) -> "Config":
+        """They are as in JSON."""
+        return msgspec.convert(msgspec.to_builtins(self) | {**fields}, Config)
+
+    @property
+    def at_next_boot(self) -> "Config":
+        return self.with_fields(self.pending | {"pending": {}}) if self.pending else self
 
     @property
     def architecture(self) -> architectures.Arch:
@@ -46,7 +58,8 @@ class Config(StoredOptions, kw_only=True):
         return self.privileged or self.docker
 
     def digests(self) -> set[str | None]:
-        return {self.image, self.kernel, *self.harnesses.values()}
+        both = self, self.at_next_boot
+        return {d for one in both for d in (one.image, one.kernel, *one.harnesses.values())}
 
 
 class Lease(Struct, kw_only=True, frozen=True):
@@ -81,11 +94,13 @@ class SavedMachine(Struct, kw_only=True):
     forked: bool = False  # Its guest does not know yet that it is a copy.
     wakes: Waking | None = None
     dropped: list[str] = []  # What its import has left out, as flags.
+    labels: dict[str, str] = {}  # The snapshot's own.
+    was_stopped: bool = False
 
     @property
     def has_memory(self) -> bool:
-        """False if its import has dropped that, so that it can only boot."""
-        return MEMORY in self.sizes or not self.dropped
+        """False if it can only boot: its sandbox was stopped, or its import has dropped that."""
+        return MEMORY in self.sizes or not (self.dropped or self.was_stopped)
 
 
 class RunState(Struct, kw_only=True):
@@ -101,6 +116,7 @@ class RunState(Struct, kw_only=True):
     origin: int | None = None  # After a restore or a wake: the supervisor that began this run.
     stopping: str | None = None  # Why.
     forced: bool = False  # It was told to stop, and had to be killed.
+    visitor: str | None = None  # The id of the visit that it runs for.
     protocol: int = 0  # The version of the control requests that its supervisor takes.
 
 

@@ -3,7 +3,8 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Literal
@@ -19,7 +20,7 @@ from ..vmm import layers
 from ..vmm.machine import MEMORY, STATE, Machine
 from . import check_name, records, subfolder
 from .folders import CA, SAVED, Folder
-from .records import SavedMachine
+from .records import Config, SavedMachine
 
 # What an export leaves out: the image, or each read-only file that its host can hand out.
 LeftOut = Literal["image", "stored"]
@@ -121,6 +122,24 @@ def link_fixed_files(source: Path, machine: Machine, target: Path) -> None:
     _link(source, machine.read_only_files, target)
     if (source / CA).exists():  # Programs that are running have read it already.
         _link(source, [CA], target)
+
+
+def describe_files(
+    path: Path, folder: Folder, config: Config, machine: Machine, disk: Sequence[Path] = ()
+) -> SavedMachine:
+    """The record for what has just been saved of a sandbox into `path`. `disk` has the layers."""
+    own = [file for file in (path / MEMORY, path / STATE) if file.exists()]
+    files = [*own, *(folder.path / name for name in machine.read_only_files)]
+    sizes = {file.name: file.stat().st_size for file in files}
+    sizes |= {layers.name_of(file): file.stat().st_size for file in disk[1:]}
+    return SavedMachine(
+        config=structs.replace(config, pending={}),
+        machine=machine,
+        sandbox=folder.name,
+        created=time.time(),
+        sizes=sizes,
+        was_stopped=not own,
+    )
 
 
 def link_memory(source: Path, saved: SavedMachine, folder: Folder, *, copy: bool) -> None:

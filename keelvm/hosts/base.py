@@ -3,15 +3,17 @@
 # mypy: disable-error-code="empty-body"
 
 import builtins
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from keelvm_build.host.tools import BuildError
 from vsock_rpc import AsyncGuest, InvalidArgument
-from vsock_rpc.internal import Address
+from vsock_rpc.internal import Address, uninterrupted
 
 from ..config.generated import VmOptions
 from ..config.policy import Policy
@@ -19,10 +21,11 @@ from ..config.secrets import News
 from ..egress.approvals import EgressRequest
 from ..egress.log import EgressRecord
 from ..errors import NoSuchSandbox, SandboxError
+from ..history import HistoryRecord
 from ..home.listing import SandboxInfo, SnapshotInfo
 from ..home.records import Lease
 from ..home.snapshots import LeftOut
-from .verbs import Names, Rules, Seconds, Text, Values, verb
+from .verbs import Labels, Names, Rules, Seconds, Text, Values, verb
 
 
 class Start(NamedTuple):
@@ -74,6 +77,22 @@ class Handle(ABC):
         """Put one that was started on hold to use. With a `name`, this handle is spent."""
 
     @abstractmethod
+    async def update(self, given: VmOptions, unlabel: Sequence[str] = ()) -> builtins.list[str]:
+        """Returns the options that wait for its next boot. Secrets take their values from ours."""
+
+    @asynccontextmanager
+    async def visit(self) -> AsyncIterator[AsyncGuest]:
+        """Its guest, for file calls. One that is stopped or paused is so again afterwards."""
+        visitor = os.urandom(8).hex()
+        try:
+            await self.begin_visit(visitor)
+            async with AsyncGuest(self.address) as guest:
+                self.prepare_client(guest)
+                yield guest
+        finally:
+            await uninterrupted(partial(self.end_visit, visitor))
+
+    @abstractmethod
     async def export(self, path: Path) -> None: ...
 
     @verb(reads=True)
@@ -87,6 +106,15 @@ class Handle(ABC):
     @verb(reads=True)
     async def egress_log(self, since: float | None = None) -> builtins.list[EgressRecord]:
         """With `since`, a Unix time, only the end of the log is read."""
+
+    @verb(reads=True)
+    async def history(self) -> builtins.list[HistoryRecord]: ...
+
+    @verb(starts=True)
+    async def begin_visit(self, visitor: Text) -> None: ...
+
+    @verb(reads=True)
+    async def end_visit(self, visitor: Text) -> None: ...
 
     @verb(reads=True)
     async def next_refusal(self, asker: Text, wait: Seconds) -> EgressRequest | None:
@@ -118,7 +146,7 @@ class Handle(ABC):
         """Resume it if it has paused itself. Returns whether a call should try again."""
 
     @verb()
-    async def snapshot(self, name: str, *, replace: bool = False) -> None: ...
+    async def snapshot(self, name: str, *, replace: bool = False, labels: Labels = {}) -> None: ...
 
     @verb(starts=True)
     async def restore(self, name: str, *, cold: bool) -> None: ...
@@ -143,9 +171,6 @@ class Handle(ABC):
     @verb()
     async def set_rules(self, rules: Rules) -> None:
         """Replace a running sandbox's rules, in one step."""
-
-    @verb(reads=True)
-    async def add_labels(self, labels: Values) -> None: ...
 
     @verb()
     async def stop(self, *, force: bool) -> None: ...

@@ -6,13 +6,14 @@ handle inherits a method that sends that request, so only a local one has to imp
 """
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import cached_property, wraps
 from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 from msgspec import Meta
 
+from ..config.labels import MAX_LABELS
 from ..config.rules import MAX_RULES, Rule
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
@@ -21,6 +22,7 @@ Rules = Annotated[list[Rule], Meta(max_length=MAX_RULES)]
 Names = Annotated[list[str], Meta(max_length=MAX_RULES)]
 Text = Annotated[str, Meta(max_length=2048)]
 Values = Annotated[dict[str, str], Meta(max_length=MAX_RULES)]
+Labels = Annotated[Mapping[str, str], Meta(max_length=MAX_LABELS)]
 Seconds = Annotated[float, Meta(ge=0, le=10**9)]
 
 
@@ -44,6 +46,7 @@ class Verb:
             Rules: [],
             Names: [],
             Values: {},
+            Labels: {},
         }
         fields = [(one.name, one.annotation, empty.get(one.annotation)) for one in parameters]
         return msgspec.defstruct(self.method, fields)

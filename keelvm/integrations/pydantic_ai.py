@@ -33,17 +33,11 @@ class KeelvmWorkspace:
     By default it pauses after ten idle minutes, and the next call wakes it.
     """
 
-    def __init__(
-        self,
-        ref: WorkspaceRef | None = None,
-        *,
-        user: str | None = None,
-        **options: Unpack[VmOptions],
-    ) -> None:
+    def __init__(self, ref: WorkspaceRef | None = None, **options: Unpack[VmOptions]) -> None:
         if ref and ref.provider != PROVIDER:
             raise ValueError(f"this workspace is {ref.provider}'s, and not {PROVIDER}'s")
         self._ref = ref
-        self._user = user
+        self._user = options.pop("user", None)  # For each call, since it may not exist yet.
         self._options = options
         self._box: AsyncSandbox | None = None
         self._opening = anyio.Lock()

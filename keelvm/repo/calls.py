@@ -125,7 +125,7 @@ class AsyncRepo:
         if not known and str(repository.top) != placed.source:
             raise RepoError(f"this sandbox's clone is of {placed.source}, not of {repository.top}")
         script = Path(__file__).with_name("gather.sh").read_text()
-        command = ["sh", "-c", script, "sh", placed.base or ""]
+        command = ["sh", "-c", script, "keelvm: commit the work", placed.base or ""]
         try:
             done = await self._guest.run(
                 command, workdir=placed.path, user=placed.user, max_output=1 << 17
@@ -174,12 +174,13 @@ async def send(repo: AsyncRepo, clone: Clone, destination: str | None, user: str
     path = (await guest.files.stat(wanted, user=user)).path
     try:
         await guest.files.upload(clone.folder, path, sync=False, user=user)
-        command = ["sh", "-c", _CHECK_OUT, "sh", *["."] * bool(clone.base), *clone.submodules]
+        command = ["sh", "-c", _CHECK_OUT, "keelvm: check out the clone"]
+        command += [*["."] * bool(clone.base), *clone.submodules]
         _checked(await guest.run(command, workdir=path, user=user, max_output=4096))
         if clone.source.prefix:  # It may hold nothing that git tracks.
             await guest.files.mkdir(posixpath.join(path, clone.source.prefix), user=user)
         placed = Placed(path, user, str(clone.source.top), clone.head, clone.base)
-        await repo._handle.add_labels({LABEL: json.dumps(msgspec.to_builtins(placed))})
+        await repo._handle.update({"labels": {LABEL: json.dumps(msgspec.to_builtins(placed))}})
     except BaseException:
         with suppress(Exception):  # So that a second try finds the folder free.
             await uninterrupted(partial(guest.files.remove, path, recursive=True, user=user))

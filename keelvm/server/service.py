@@ -94,6 +94,7 @@ class Service:
             saved = [one.memory for one in await self.host.list_snapshots() if one.name == snapshot]
         asked: Any = to_stored({"memory": options.get("memory")}).get("memory")
         kept = [info.memory] if info and not (asked and info.state == "stopped") else []
+        kept += [info.pending["memory"]] if info and "memory" in info.pending else []
         return int(max([*kept, *([asked] if asked else saved)], default=_DEFAULT_MEMORY))
 
     def _secrets(self, given: Mapping[str, str]) -> secrets.Complete:

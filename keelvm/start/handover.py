@@ -46,10 +46,7 @@ async def assign(
 
     With a `name` it becomes a named sandbox. Returns its folder from then on.
     """
-    before = client.config_of(folder)
-    config = resolve(
-        given | {"labels": {**before.labels, **(given.get("labels") or {})}}, before, policy
-    )
+    config = resolve(given, client.config_of(folder), policy)
     request = Assign(
         name=name or folder.name,
         config=config,
@@ -109,6 +106,7 @@ class Restore:
             raise self._other.not_running()
         current = client.config_of(folder)  # Its rules may have changed during the start.
         config = structs.replace(client.config_of(self._other), **options.settings_of(current))
+        config.pending = current.pending
         records.save(self._other.config_file, config, durable=not folder.is_throwaway)
         lifetime, ports = config.lifetime, config.ports
         old = folder.supervisor_pid() if folder.in_use() else None

@@ -12,7 +12,7 @@ from keelvm_build import cache
 from keelvm_build.qemu import named_by
 from vsock_rpc.internal import encode_env
 
-from .. import home, linux
+from .. import history, home, linux
 from ..errors import BootError
 from ..home import records
 from ..home.folders import Folder, Lock
@@ -67,13 +67,15 @@ def launch(folder: Folder, lock: Lock, plan: Plan, request: Request) -> Launched
         config=plan.config,
         machine=plan.machine,
         purpose=request.purpose,
+        visitor=request.visitor,
+        event=_event(plan, request),
         harness_env={name: encode_env(values) for name, values in harness_env.items()},
         secrets=plan.secrets,
         folder_servers=plan.folder_servers,
         lock_fd=lock.fd,
     )
     with ExitStack() as stack:
-        if folder.is_throwaway or request.purpose == "bare":
+        if folder.is_throwaway or request.purpose in ("bare", "visit"):
             message.owner_fd = linux.pidfd_open(os.getpid())
             stack.callback(os.close, message.owner_fd)
         stderr = stack.enter_context(open(folder.log_file, "wb"))
@@ -90,6 +92,14 @@ def launch(folder: Folder, lock: Lock, plan: Plan, request: Request) -> Launched
         pairs = [[*map(os.fsencode, pair)] for pair in _environment(message).items()]
         stdin.write(msgspec.json.encode(pairs) + b"\n" + msgspec.json.encode(message) + b"\n")
     return Launched(folder, pid, report)
+
+
+def _event(plan: Plan, request: Request) -> str:
+    if request.replaces and request.snapshot:
+        return f"{history.RESTORED} to the snapshot {home.without_owner(request.snapshot.name)}"
+    if request.snapshot and plan.source:
+        return f"started as a copy of {plan.config.parent}"
+    return "resumed" if plan.restores and not plan.source else history.BOOTED
 
 
 def _spawn(

@@ -5,6 +5,7 @@ from keelvm_build.images import settings
 
 from ..config import mounts
 from ..config.generated import VmOptions
+from ..errors import SandboxError
 from ..home.records import Config
 from ..vmm import virtiofs
 
@@ -23,6 +24,14 @@ def check(config: Config, given: VmOptions) -> None:
         mounts.check_unmoved(mount)
 
 
+def are_there(config: Config) -> bool:
+    try:
+        check(config, {})
+    except SandboxError:
+        return False
+    return True
+
+
 def kernel_argument(config: Config) -> str:
     paths = (mounts.parse(text).guest.encode().hex() for text in config.mounts)
     return f"keelvm.mounts={','.join(paths)}"
@@ -31,7 +40,7 @@ def kernel_argument(config: Config) -> str:
 def servers(config: Config) -> list[list[str]]:
     """The command of each one's virtiofsd."""
     image = store.path(config.image) if config.image else None
-    default = settings.read_user(image) if image and image.exists() else (0, 0)
+    default = settings.read_user(image if image and image.exists() else None, config.user)
     commands = []
     for mount in map(mounts.parse, config.mounts):
         uid, gid = default if mount.uid is None else (mount.uid, mount.uid)

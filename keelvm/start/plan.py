@@ -6,6 +6,7 @@ mistake in the options costs nothing, and the work can be abandoned at any point
 
 import logging
 import os
+import shutil
 import socket
 import threading
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from keelvm_build import accel, disks, initramfs, layered, store
 from keelvm_build.images import bases, making, stacking
 from keelvm_build.kernels import drivers, kernel
 from keelvm_build.qemu import series
+from vsock_rpc.internal import format_size
 
 from .. import home
 from ..config import nic, options, ports, proxy, secrets
@@ -31,7 +33,7 @@ from ..home import keys, snapshots
 from ..home.folders import Folder
 from ..home.records import Config, SavedMachine
 from ..vmm import choice
-from ..vmm.machine import IMAGE, INITRAMFS, KERNEL, Machine, layer_file
+from ..vmm.machine import IMAGE, INITRAMFS, KERNEL, MEMORY, Machine, layer_file
 from . import mounting, privileged
 from .request import Request
 from .resolve import UNBUILT, resolve
@@ -84,19 +86,20 @@ def make_plan(folder: Folder, request: Request) -> Plan:
 
 def _new(folder: Folder, request: Request) -> Plan:
     if not request.snapshot:
-        return _cold(request, None)
+        return cold_plan(request, None)
     source = Source(request.snapshot, snapshots.read(request.snapshot))
     is_fork = source.path.name.startswith(".")
     title = f"sandbox {source.saved.sandbox!r}" if is_fork else f"snapshot {source.path.name!r}"
     snapshots.check_disks(source.path, source.saved, title)
     config = source.saved.config
     _check_arch(request.options.get("arch"), config, title)
-    config = structs.replace(config, ports=ports.not_fixed(config.ports))
+    parent = home.without_owner(source.saved.sandbox if is_fork else source.path.name)
+    config = structs.replace(config, ports=ports.not_fixed(config.ports), parent=parent)
     if request.replaces and (current := request.replaces.config()):
         _check_arch(current.arch, config, title)
         config = structs.replace(config, **options.settings_of(current))
     if request.options.get("cold") or not source.saved.has_memory:
-        plan = _cold(request, config, source.path)
+        plan = cold_plan(request, config, source.path)
     else:
         saved = structs.replace(source.saved, config=config)
         plan = _restore(request, source.path, saved, title)
@@ -121,14 +124,25 @@ def _existing(folder: Folder, request: Request) -> Plan:
     is_paused = folder.paused.exists()
     if request.resume_only and not is_paused:
         raise NotRunning(f"sandbox {folder.name!r} is not paused")
-    if request.purpose == "bare" and is_paused:  # It would be shut down afterwards.
-        raise folder.not_running()
     if not is_paused or request.options.get("cold"):
-        return _cold(request, config, folder.path)
+        is_changed = request.purpose == "use"
+        return cold_plan(request, config.at_next_boot if is_changed else config, folder.path)
+    if request.purpose == "visit":
+        _check_room_to_pause_again(folder)
     # With the sandbox's own record, since its rules may have changed during the pause.
     saved = structs.replace(snapshots.read(folder.paused), config=config)
     snapshots.check_disks(folder.path, saved, title)
     return _restore(request, folder.paused, saved, title)
+
+
+def _check_room_to_pause_again(folder: Folder) -> None:
+    """The saved memory is used up by then, so a failure would lose it."""
+    needed = 2 * (folder.paused / MEMORY).stat().st_blocks * 512 + (64 << 20)
+    if shutil.disk_usage(folder.path).free < needed:
+        raise SandboxError(
+            f"sandbox {folder.name!r} is paused, and saving its memory again afterwards takes "
+            f"{format_size(needed)} of free disk: make room, or resume it"
+        )
 
 
 def _check_arch(asked: str | None, stored: Config, title: str) -> None:
@@ -147,14 +161,14 @@ def _restore(request: Request, path: Path, saved: SavedMachine, title: str) -> P
     return Plan(config, machine, restores=title)
 
 
-def _cold(request: Request, stored: Config | None, holder: Path | None = None) -> Plan:
+def cold_plan(request: Request, stored: Config | None, holder: Path | None = None) -> Plan:
     """`holder` is the folder of the sandbox or the snapshot that is `stored`."""
-    given, is_bare = request.options, request.purpose == "bare"
+    given, is_visit = request.options, request.purpose == "visit"
     config = resolve(given, stored, request.policy)  # First: a mistake need not wait for a build.
-    arch, network = config.architecture, nic.parse(config.net)
+    arch, network = config.architecture, None if is_visit else nic.parse(config.net)
     if config.net == nic.NAT and config.vmm == "firecracker":
         raise SandboxError("Firecracker has no NAT of its own: give it a tap, as in --net tap:tap0")
-    if has_mounts := bool(config.mounts and not is_bare):
+    if has_mounts := bool(config.mounts) and (not is_visit or mounting.are_there(config)):
         mounting.check(config, given)
     has_layered_harness = any(map(store.layers, config.harnesses.values()))
     needs_qemu = config.net == nic.NAT or config.mounts or has_layered_harness
@@ -189,9 +203,9 @@ def _cold(request: Request, stored: Config | None, holder: Path | None = None) -
         arguments += [*kernel.EMULATED, *arch.board.emulated_arguments]
         if series(chosen.version) < (8, 0):
             arguments += arch.board.qemu_7_arguments
-    if config.guest_init != "none":
+    if config.guest_init != "none" and not is_visit:
         arguments.append(f"keelvm.guest_init={config.guest_init}")
-    if config.has_gateway:  # So a warm guest has the slow part behind it.
+    if config.has_gateway and not is_visit:  # So a warm guest has the slow part behind it.
         arguments.append("keelvm.egress")
     machine = Machine(
         **chosen._asdict(),

@@ -40,6 +40,8 @@ def _copy(source: Source, folder: Folder, plan: Plan) -> None:
             layers.tidy(folder.path)
         else:
             layers.copy(source.path, folder.path / ROOT_DISK)
+        if source.is_shared:
+            os.utime(source.path)  # Its last use.
         if plan.restores:
             snapshots.link_memory(source.path, source.saved, folder, copy=source.is_anothers)
     finally:

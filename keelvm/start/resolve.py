@@ -13,9 +13,9 @@ from keelvm_build.images import bases, making, pulling, references, roots, stack
 from keelvm_build.kernels import kernel
 from vsock_rpc.internal import format_size
 
-from ..config import rules, secrets
+from ..config import labels, rules, secrets
 from ..config.generated import VmOptions
-from ..config.kinds import MIB, File
+from ..config.kinds import MIB, File, NamedFile
 from ..config.options import to_stored
 from ..config.policy import Policy
 from ..desktop import session
@@ -40,6 +40,8 @@ def resolve(options: VmOptions, saved: Config | None, policy: Policy | None = No
     if (choice := options.get("kernel")) is not None:
         settings["kernel"] = _kernel(choice, arch)
     base = _same_root(options, saved) if saved else _new_root(options, arch)
+    if given_labels := options.get("labels"):
+        settings["labels"] = labels.changed(base.labels, given_labels)
     config = structs.replace(base, **settings)
     config = policy.apply(config, settings) if policy else config
     if (saved or not config.has_image) and config.disk_size < base.disk_size:
@@ -81,7 +83,10 @@ def _new_root(options: VmOptions, arch: Arch) -> Config:
     if image is None:
         return Config(image=UNBUILT, source=bases.DEFAULT.name)
     if not (base := bases.named(image)):
-        return Config(image=_image(image, options, arch), source=_name(image))
+        config = Config(image=_image(image, options, arch), source=_name(image))
+        title = image.name if isinstance(image, NamedFile) else Path(image).name
+        config.image_name = None if config.source else os.fsencode(title).decode(errors="replace")
+        return config
     if images.find(base.name):  # It was named before there was a built-in one.
         raise SandboxError(
             f"{base.name} is a built-in image, and also one of yours. Write {base.name}:latest "

@@ -88,6 +88,7 @@ class _Attempt:
                 await in_thread(partial(prepare, self._folder, self._plan))
             if old := self._request.replaces:
                 await in_thread(partial(logfiles.link, old.egress_log, self._folder.egress_log))
+                await in_thread(partial(logfiles.link, old.history_log, self._folder.history_log))
             await in_thread(self._launch)
             assert self._supervisor
             await in_thread(prune.keep_limit)  # While the guest boots.

@@ -21,7 +21,7 @@ from ..config.rules import Rule
 from ..errors import AlreadyRunning, NoSuchSandbox, SandboxError
 from ..home import records, snapshots
 from ..home.folders import Folder
-from .protocol import DONE, VERSION, AddLabels, ChangeRules, ControlRequest, Save, UpdateLog
+from .protocol import DONE, VERSION, ChangeRules, ControlRequest, Save, UpdateLog
 
 log = logging.getLogger("keelvm")
 
@@ -102,19 +102,6 @@ async def change_rules(
     await warn_of_unusable_rules(folder, added)
 
 
-async def add_labels(folder: Folder, labels: dict[str, str]) -> None:
-    def store() -> None:
-        folder.require()
-        with folder.locked():
-            folder.add_labels(config_of(folder), labels)
-
-    while not await wait_until_ready(folder):
-        with suppress(AlreadyRunning):
-            await in_thread(store)
-            return
-    await send(folder, AddLabels(labels), "took no label")
-
-
 async def warn_of_unusable_rules(folder: Folder, allow: Iterable[Rule]) -> None:
     """A guest whose memory an older keelvm saved leads only port 443 to the gateway."""
     if not (unusable := next((rule for rule in allow if rule.port != rules.HTTPS_PORT), None)):
@@ -132,8 +119,8 @@ async def warn_of_unusable_rules(folder: Folder, allow: Iterable[Rule]) -> None:
                 )
 
 
-async def update_egress_log(folder: Folder) -> None:
-    """If the sandbox runs, have its log catch up with what the guest has refused."""
+async def update_logs(folder: Folder) -> None:
+    """If the sandbox runs, have its logs catch up with the guest."""
     if (run := folder.run_state()) and run.ready:
         with suppress(SandboxError):  # The log is then as complete as it can be.
             await send(folder, UpdateLog(), "could not update its log")

@@ -4,10 +4,11 @@ A supervisor outlives an upgrade of keelvm. SIGTERM stops one of any version, an
 only if its `RunState` has this `VERSION`.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
+from ..config.labels import changed
 from ..config.rules import Rule
 from ..home.records import Config
 from ..vmm.machine import Machine
@@ -21,7 +22,10 @@ DONE = b"done\n"  # On the control socket, before any result. Another answer say
 # "stop": a paused sandbox that is resumed only to be shut down, which its supervisor does at once.
 # "bare": a guest that is not configured, so it has no name, gateway or service. No one else may
 # join it, and it ends with the process that started it.
-Purpose = Literal["use", "stop", "bare"]
+# "visit": a stopped or paused sandbox that runs only for someone's file calls. It is not configured
+# either, so its jobs stay frozen. It is stopped or paused again at a signal, when it is idle, or
+# when the process that started it ends.
+Purpose = Literal["use", "stop", "bare", "visit"]
 
 
 class Fork(Struct):
@@ -39,6 +43,8 @@ class Launch(Struct, kw_only=True):
     config: Config
     machine: Machine
     purpose: Purpose
+    visitor: str | None
+    event: str  # For its history.
     on_hold: bool  # Its time limits and its ports wait for an `Assign`.
     harness_env: dict[str, dict[bytes, bytes]]
     secrets: dict[str, str]
@@ -57,8 +63,13 @@ class ChangeRules(Struct, tag="ChangeRules"):
     offered: list[Rule] = []  # A server's, whose limits on paths stay in force.
 
 
-class AddLabels(Struct, tag="AddLabels"):
-    labels: dict[str, str]
+class Update(Struct, tag="Update"):
+    fields: dict[str, Any]  # Of its record, as in JSON.
+    labels: dict[str, str | None]  # None removes one.
+    secrets: dict[str, str] = {}  # The values of those whose hosts change.
+
+    def apply(self, config: Config) -> Config:
+        return config.with_fields(self.fields | {"labels": changed(config.labels, self.labels)})
 
 
 class Extend(Struct, tag="Extend"):
@@ -84,7 +95,7 @@ class Assign(Struct, tag="Assign", kw_only=True):
 
 
 class UpdateLog(Struct, tag="UpdateLog"):
-    """Answered once the egress log has all that the guest has refused so far."""
+    """Answered once the logs have all that the guest has run and refused so far."""
 
 
 class NextRefusal(Struct, tag="NextRefusal"):
@@ -123,5 +134,5 @@ class WatchSecret(Struct, tag="WatchSecret"):
 GatewayRequest = NextRefusal | StopAsking | AllowOnce | Refuse | SetSecrets | WatchSecret
 # Each is sent as one line of JSON, on a connection of its own to the control socket.
 ControlRequest = (
-    Save | ChangeRules | AddLabels | Extend | ReadLease | Assign | UpdateLog | GatewayRequest
+    Save | ChangeRules | Update | Extend | ReadLease | Assign | UpdateLog | GatewayRequest
 )

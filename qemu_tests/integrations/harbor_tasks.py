@@ -8,7 +8,8 @@ from keelvm_build import cache, store
 from keelvm_build.images import making
 
 VERIFY = """#!/bin/bash
-if ( set -ex; {} ); [ $? = 0 ]; then echo 1; else echo 0; fi > /logs/verifier/reward.txt
+( set -ex; {} )
+if [ $? = 0 ]; then echo 1; else echo 0; fi > /logs/verifier/reward.txt
 """
 SETTINGS = """schema_version = "1.4"
 {top}

@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shlex
 import subprocess
 import sys
 import time
@@ -72,14 +73,16 @@ def test_a_run_that_is_killed_leaves_nothing(tmp_path):
 
 def test_it_runs_on_a_server_that_has_none_of_the_images(tmp_path, monkeypatch):
     names = [make(tmp_path / "set").name for make in (tasks.database, tasks.heredocs)]
-    monkeypatch.setenv("KEELVM_API_KEY", key := "k" * 32)
     program = Path(sys.prefix).parent / "bin/keelvm"  # That environment has the server's packages.
     serve = [program, "serve", "--listen", "127.0.0.1:0", "--allow", "*"]
-    env = os.environ | {"KEELVM_HOME": str(tmp_path / "server"), "KEELVM_API_KEY": key}
+    env = os.environ | {"KEELVM_HOME": str(tmp_path / "server")}
     with subprocess.Popen(serve, env=env, stdout=subprocess.PIPE, text=True) as server:
         try:
-            line = next(line for line in server.stdout if "KEELVM_HOST=" in line)
-            url = line.partition("KEELVM_HOST=")[2].split()[0]
+            given = {}
+            while not given.keys() >= {"KEELVM_HOST", "KEELVM_API_KEY"}:
+                given.update([shlex.split(server.stdout.readline())[1].split("=", 1)])
+            url = given["KEELVM_HOST"]
+            monkeypatch.setenv("KEELVM_API_KEY", given["KEELVM_API_KEY"])
             assert run(tmp_path / "set", "oracle", "-k2", "-n2", "--ek", f"host={url}") == sorted(
                 (name, "{'reward': 1.0}") for name in names * 2
             )

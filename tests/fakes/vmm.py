@@ -168,7 +168,8 @@ class Guest:
                 list(incoming)
             self._waiting.remove(method)
             return b""
-        if method == "refusals" and call.get("wait"):  # Only a call that does not wait gets any.
+        if method in ("refusals", "records") and call.get("wait"):
+            # Only a call that does not wait gets any.
             with suppress(OSError):
                 list(incoming)
             return b""
@@ -182,6 +183,8 @@ class Guest:
                     return b""
                 if method == "refusals":
                     return frames.encode(Kind.REPLY, self._refusals(call.get("offset", 0)))
+                if method == "records":
+                    return frames.encode(Kind.REPLY, {"jobs": [], "offset": 0})
                 return self._carry_out(call, content) + frames.encode(Kind.REPLY, {})
         except OSError as error:
             return frames.encode(Kind.ERROR, to_failure(error, method))

@@ -67,7 +67,9 @@ class Unpacker:
         sync: Callable[[int], None] | None = None,
         counts_holes: bool = True,
         screen: Screen | None = None,
+        owner: tuple[int, int] | None = None,
     ) -> None:
+        self._owner = owner  # Of all that it makes.
         self._screen = screen or Screen()
         self._left_out: int | None = None  # The depth of the entry that is being passed over.
         self._counts_holes = counts_holes
@@ -173,6 +175,8 @@ class Unpacker:
             if entry.type == "fifo":
                 create = partial(os.mkfifo, mode=entry.mode & 0o777, dir_fd=folder)
             place(create, entry.name, folder)
+            if self._owner:
+                os.chown(entry.name, *self._owner, dir_fd=folder, follow_symlinks=False)
             os.utime(entry.name, ns=self._times(entry), dir_fd=folder, follow_symlinks=False)
         else:
             raise ProtocolError(f"a folder stream has an entry of type {entry.type[:32]!r}")
@@ -242,6 +246,8 @@ class Unpacker:
             os.close(self._stack.pop().fd)
 
     def _set_attributes(self, fd: int, entry: Entry) -> None:
+        if self._owner:
+            os.fchown(fd, *self._owner)  # First, since it clears the set-id bits.
         os.fchmod(fd, entry.mode & self._mode_mask)
         os.utime(fd, ns=self._times(entry))
 

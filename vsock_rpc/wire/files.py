@@ -82,7 +82,17 @@ class Export(Call, tag="export"):
     streams = True
 
 
+class Changes(Call, tag="changes"):
+    """Its data is A, C or D and then a path and a NUL, for each that differs from the image."""
+
+    offset: Count = 0  # As for `Pack`.
+    crc: Count = 0
+
+    streams = True
+
+
 class Unpack(Upload, tag="unpack"):
+    chown: str | None = None
     name: bytes = b""  # The source's, for when `path` is a folder to put it in.
     into: bool = False
     parents: bool = True

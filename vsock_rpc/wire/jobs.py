@@ -6,6 +6,9 @@ from msgspec import Meta
 
 from .base import Call, Change, Count, Id, Message, Offset, Seconds
 
+MAX_RECORDED = 500  # In one reply.
+MAX_TITLE = 1024
+
 Cells = Annotated[int, Meta(ge=0, le=0xFFFF)]
 
 # Decoded as any string, so that a value from a newer guest is no protocol error.
@@ -153,3 +156,31 @@ class GetJob(Call, tag="job"):
 
 class ListJobs(Call, tag="jobs"):
     reply_type = JobList
+
+
+class Recorded(Message):
+    jobs: Annotated[list[JobInfo], Meta(max_length=MAX_RECORDED)]  # Each start, and each end.
+    offset: Count  # Of the first. One above that which was asked for means that some were dropped.
+
+
+class GetRecords(Call, tag="records"):
+    """The guest keeps each until a later call's `offset` is past it."""
+
+    offset: Count = 0
+    wait: bool = False
+
+    reply_type = Recorded
+
+    @property
+    def waits(self) -> bool:
+        return self.wait
+
+
+class Record(Call, tag="record"):
+    """Adds a command that runs inside another job, as those of a shell do."""
+
+    job: Id
+    id: Id
+    command: bytes
+    started: float
+    outcome: Outcome | None = None

@@ -34,6 +34,12 @@ class Configure(Call, tag="configure"):
     ca_variables: CaVariables = []
 
 
+class SetUser(Call, tag="user"):
+    """Whom later calls act as if they name no one. None is the image's user."""
+
+    user: str | None = None
+
+
 class Sync(Call, tag="sync"):
     untouched: Count | None = None  # Before a save: the bytes of RAM that the host does not hold.
     preload: list[bytes] = []  # Then the files whose paths begin so are read into the page cache.

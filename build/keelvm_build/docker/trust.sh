@@ -66,13 +66,17 @@ add() {
     fi
 }
 
-if [ "$1" = keelvm-remove ]; then
-    root=$2
+remove() {
     rewrite_bundles /dev/null
     if has_no_link "$root$hooks" && [ -L "$root$hooks/keelvm" ]; then
         rm "$root$hooks/keelvm"
         [ -e "$root/usr/sbin/update-ca-certificates" ] || rmdir "$root$hooks" "$root${hooks%/*}" || :
     fi
+}
+
+if [ "$1" = keelvm-remove ]; then
+    root=$2
+    remove
     exit
 fi
 
@@ -87,6 +91,12 @@ for word; do
     elif [ "$before" = --process ] && [ -e /run/trust/ca.pem ]; then  # As by `docker exec`.
         edit "$word" "$variables trusting"
     fi
+    [ "$word" != run ] || is_waited_for=1
     before=$word
 done
-exec "$runtime" "$@"
+[ "$root" ] && [ "$is_waited_for" ] || exec "$runtime" "$@"
+# BuildKit takes the step's layer before it deletes the container, and so before that hook runs.
+code=0
+"$runtime" "$@" || code=$?
+remove 2> /dev/null || :
+exit $code

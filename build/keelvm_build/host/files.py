@@ -9,6 +9,8 @@ from pathlib import Path
 from .locks import held_folder
 from .tools import BuildError
 
+DRAFT = ".keelvm-draft-"
+
 
 def home_folder() -> Path:
     return _xdg_folder("KEELVM_HOME", "XDG_DATA_HOME", "~/.local/share")
@@ -39,7 +41,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
         raise BuildError(f"cannot write {path}: it is not a regular file")
     if not (path := path.resolve()).parent.is_dir():
         raise BuildError(f"cannot write {path}: there is no folder {path.parent}")
-    with held_folder(path.parent, ".keelvm-draft-") as work:
+    with held_folder(path.parent, DRAFT) as work:
         draft = work / "draft"
         yield draft
         sync(draft)

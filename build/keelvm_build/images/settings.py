@@ -66,12 +66,13 @@ def read(disk: Path) -> Settings:
     return structs.replace(settings, Env=env, User=defaults.user, WorkingDir=defaults.workdir)
 
 
-def read_user(disk: Path) -> tuple[int, int]:
-    """The uid and the gid that an image's jobs have by default. Root's if it does not say."""
-    if not (user := (read(disk).User or "").partition(":")[0]):
-        return 0, 0
-    for line in disks.read_file(disk, USERS).decode(errors="replace").splitlines():
+def read_user(disk: Path | None, chosen: str | None = None) -> tuple[int, int]:
+    """The uid and the gid of `chosen` or else of the image's user. Root's for an unknown name."""
+    user, _, group = (chosen or (disk and read(disk).User) or "0").partition(":")
+    ids = int(user) if user.isdecimal() else 0, 0
+    for line in disks.read_file(disk, USERS).decode(errors="replace").splitlines() if disk else ():
         name, _, uid, gid, *_ = [*line.split(":"), "", "", ""]
         if user in (name, uid) and uid.isdecimal() and gid.isdecimal():
-            return int(uid), int(gid)
-    return int(user) if user.isdecimal() else 0, 0
+            ids = int(uid), int(gid)
+            break
+    return ids[0], int(group) if group.isdecimal() else ids[1]

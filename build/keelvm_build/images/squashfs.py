@@ -80,10 +80,9 @@ def write(tree: Tree, layers: Sequence[Layer], out: IO[bytes]) -> None:
     inodes, folders = put(tables.inodes.finish()), put(tables.folders.finish())
     fragment_table = put_indexed(b"".join(struct.pack("<QI4x", *one) for one in fragments))
     exports = put_indexed(_numbers("Q", tables.references))
-    ids, xattrs = put_indexed(_numbers("I", list(tables.ids))), 2**64 - 1
-    if tables.xattr_sets:
-        head = struct.pack("<QI4x", put(tables.xattrs.finish()), len(tables.xattr_sets))
-        xattrs = put_indexed(b"".join(tables.xattr_sets), head)
+    ids = put_indexed(_numbers("I", list(tables.ids)))
+    head = struct.pack("<QI4x", put(tables.xattrs.finish()), len(tables.xattr_sets))
+    xattrs = put_indexed(b"".join(tables.xattr_sets), head)
     superblock = _SUPERBLOCK.pack(
         *(b"hsqs", len(tables.references), 0, BLOCK, len(fragments)),
         *(_LZ4, BLOCK.bit_length() - 1, _FLAGS, len(tables.ids), 4, 0),
@@ -148,6 +147,8 @@ class _Tables:
         self.xattr_sets: list[bytes] = []
         self._known_xattrs: dict[object, int] = {(): _ABSENT}
         self._places, self._packer, self._own_place = places, packer, own_place
+        # No file has this. With no table, listing a file's attributes would fail, and BuildKit too.
+        self._add_xattrs(((b"user.keelvm", b""),))
 
     def add_tree(self, tree: Tree) -> int:
         """Returns the root's reference."""
@@ -174,7 +175,7 @@ class _Tables:
 
     def _add_file(self, node: Node, links: int) -> _Written:
         entry, number = node.entry, len(self.references) + 1
-        kind, xattrs = _TYPES[entry.mode & 0o170000], self._add_xattrs(entry)
+        kind, xattrs = _TYPES[entry.mode & 0o170000], self._add_xattrs(entry.xattrs)
         if kind == _TYPES[stat.S_IFREG]:
             if not (place := self._places.get(node.source)):
                 entry, place = self._packer.add(entry, node.source.blocks(entry)), self._own_place
@@ -211,7 +212,7 @@ class _Tables:
         kind = _TYPES[stat.S_IFDIR]
         links = 2 + sum(inode[2] == kind for _, inode in listed)
         fields = links, size + 3, start >> 16, parent, len(shortcuts), start & 0xFFFF
-        data = self._head(entry, number) + _FOLDER.pack(*fields, self._add_xattrs(entry))
+        data = self._head(entry, number) + _FOLDER.pack(*fields, self._add_xattrs(entry.xattrs))
         self.references[number - 1] = reference = self.inodes.add(data + b"".join(shortcuts))
         return reference, number, kind
 
@@ -221,17 +222,17 @@ class _Tables:
             kind, mode, self.ids[entry.uid], self.ids[entry.gid], entry.mtime, number
         )
 
-    def _add_xattrs(self, entry: Entry) -> int:
-        if entry.xattrs not in self._known_xattrs:
+    def _add_xattrs(self, xattrs: tuple[tuple[bytes, bytes], ...]) -> int:
+        if xattrs not in self._known_xattrs:
             data = b""
-            for full_name, value in entry.xattrs:
+            for full_name, value in xattrs:
                 namespace, _, name = full_name.partition(b".")
                 data += _numbers("H", [_NAMESPACES[namespace], len(name)]) + name
                 data += _numbers("I", [len(value)]) + value
-            self._known_xattrs[entry.xattrs] = len(self.xattr_sets)
+            self._known_xattrs[xattrs] = len(self.xattr_sets)
             reference = self.xattrs.add(data)
-            self.xattr_sets.append(struct.pack("<QII", reference, len(entry.xattrs), len(data)))
-        return self._known_xattrs[entry.xattrs]
+            self.xattr_sets.append(struct.pack("<QII", reference, len(xattrs), len(data)))
+        return self._known_xattrs[xattrs]
 
 
 def _runs(listed: Sequence[tuple[bytes, _Written]]) -> list[tuple[bytes, bytes]]:

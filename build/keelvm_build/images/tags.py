@@ -14,9 +14,10 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from .. import cache, results
+from .. import architectures, cache, results
 from ..architectures import Arch
-from ..host.files import atomic_write, home_subfolder
+from ..host import locks
+from ..host.files import DRAFT, atomic_write, home_subfolder
 from ..host.tools import BuildError
 
 Pull = Literal["always", "missing", "never"]
@@ -82,6 +83,12 @@ def known(arch: Arch) -> list[Tag]:
 
 def forget(tag: Tag, arch: Arch) -> None:
     _note(tag, arch).unlink(missing_ok=True)
+
+
+def drop_drafts() -> None:
+    """Remove those whose writers were killed."""
+    for arch in architectures.ALL:
+        locks.drop_unheld(_notes(arch), DRAFT)
 
 
 def _read(note: Path) -> Tag | None:

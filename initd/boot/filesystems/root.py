@@ -13,6 +13,7 @@ from harness_loader import image
 from harness_loader.disks import Harness
 
 from ... import console
+from ...files.comparing import Layers
 from ...linux import syscalls
 from ...linux.fds import read_file
 from ...linux.syscalls import MS_NOATIME, MS_NODEV, MS_RDONLY, MS_REMOUNT
@@ -35,7 +36,7 @@ _REPAIRED = (0, 1, 2, 3)  # e2fsck's exit codes that leave a sound filesystem.
 class Layout(NamedTuple):
     path: str  # What will become `/`.
     baked: bool
-    has_image: bool
+    layers: Layers | None  # If there is an image.
     defaults: image.Defaults
     harnesses: list[Harness]
     folders: dict[str, str]  # Where each read-only disk is mounted.
@@ -76,8 +77,12 @@ class Root:
         reserve.release()
         _grow(self._fd, persistent)
         defaults = _read_defaults(folders[images[0]] if images else path)
-        path = _overlay(folders[images[0]], path, hidden) if images else path
-        return Layout(path, baked, bool(images), defaults, harnesses, folders, reserve)
+        layers = None
+        if images:
+            lower, upper = folders[images[0]], f"{path}/upper"
+            path = _overlay(lower, path, hidden)
+            layers = Layers(*(mounts.open_read_only(one, hidden) for one in (path, lower, upper)))
+        return Layout(path, baked, layers, defaults, harnesses, folders, reserve)
 
     def freeze(self) -> None:
         """Leave ext4 clean. Unlike an unmount, a freeze cannot be refused for being busy."""

@@ -10,11 +10,11 @@ from vsock_rpc.disk.pack import Pieces, pack
 from vsock_rpc.disk.unpack import Destination, Unpacker
 from vsock_rpc.wire import frames
 from vsock_rpc.wire.errors import Conflict, os_error
-from vsock_rpc.wire.files import Export, Pack, Unpack
+from vsock_rpc.wire.files import Changes, Export, Pack, Unpack
 from vsock_rpc.wire.frames import Kind
 
 from ...linux import syscalls
-from ...linux.accounts import Account
+from ...linux.accounts import Account, parse_owner
 from ...threads import check_cancelled
 from .downloads import Batches
 
@@ -24,7 +24,8 @@ _BATCH = 1 << 20
 class TreeSink(Unpacker):
     def __init__(self, call: Unpack, account: Account) -> None:
         to = Destination(account.resolve(call.path), call.name, call.into, call.parents)
-        super().__init__(to, mode_mask=0o7777, sync=_sync if call.sync else None)
+        owner = parse_owner(call.chown) if call.chown else None
+        super().__init__(to, mode_mask=0o7777, sync=_sync if call.sync else None, owner=owner)
 
 
 def pack_batches(call: Pack, account: Account) -> Batches:
@@ -32,7 +33,7 @@ def pack_batches(call: Pack, account: Account) -> Batches:
     return resumable(call, path, pack(path, call.exclude, follow=call.follow, holes=call.holes))
 
 
-def resumable(call: Pack | Export, path: bytes, pieces: Pieces) -> Batches:
+def resumable(call: Pack | Export | Changes, path: bytes, pieces: Pieces) -> Batches:
     """To resume, the stream is made again, and must begin as it did before."""
     skip, crc = call.offset, 0
     batch: list[bytes] = []

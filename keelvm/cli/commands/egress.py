@@ -166,7 +166,5 @@ def _as_json(record: EgressRecord) -> str:
 
 
 def _as_row(record: EgressRecord) -> tuple[object, ...]:
-    port = "" if record.port in (None, HTTPS_PORT) else f":{record.port}"
-    target = f"{record.host or ''}{port}{record.path or ''}"
     status, method = record.status or "-", record.method or "-"
-    return moment(record.time), status, method, target, record.problem or record.note or ""
+    return moment(record.time), status, method, record.target, record.problem or record.note or ""

@@ -13,6 +13,7 @@ import click
 from msgspec import structs
 
 from vsock_rpc import Job, JobInfo, NoSuchJob
+from vsock_rpc.internal import seal_hint
 
 from ...blocking import Sandbox
 from ...login import LOGIN_SHELL
@@ -21,7 +22,8 @@ from ..output import moment, say, show, show_json, show_table
 
 
 @click.command("exec", cls=params.NameThenCommand)
-@params.exec_options
+@params.user_option
+@params.job_options
 @params.name_argument
 @click.argument("command", nargs=-1, required=True)
 def exec_(name: str, command: Sequence[str], **options: Any) -> int:
@@ -32,6 +34,7 @@ def exec_(name: str, command: Sequence[str], **options: Any) -> int:
 
 
 @click.command()
+@params.user_option
 @params.login_options
 @params.name_argument
 def shell(name: str, **options: Any) -> int:
@@ -141,7 +144,8 @@ def execute(
         options["tty"] = terminal.size()
         env = {"TERM": os.environ["TERM"], **env} if os.environ.get("TERM") else env
     try:
-        job = box.spawn(command, stdin=interactive, detach=detach, env=env, max_output=0, **options)
+        options |= {"env": env, "max_output": 1000}  # Its last words may call for a hint.
+        job = box.spawn(command, stdin=interactive, detach=detach, **options)
     except OSError as error:
         if getattr(error, "operation", None) == "chdir":
             error.strerror = f"cannot be the workdir: {error.strerror}"
@@ -163,6 +167,9 @@ def _exit_code(job: Job) -> int:
     result = job.wait()
     if result.outcome == "out_of_memory":
         say("the job was killed for using too much memory")
+    last_words = (result.stderr or result.stdout).decode(errors="replace")
+    if result.exit_code and (hint := seal_hint(last_words)):
+        say(hint)
     return result.exit_code
 
 

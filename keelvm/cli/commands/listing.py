@@ -18,10 +18,9 @@ from ...home.listing import SandboxInfo
 from ...hosts.local import LocalHost
 from ...vmm import usage
 from .. import params, selecting
-from ..output import say, show, show_json, show_table
+from ..output import age, say, show, show_json, show_table
 
 _SAMPLE = 1.0
-_UNITS = {"d": 86400, "h": 3600, "m": 60}
 
 
 @click.command()
@@ -37,18 +36,17 @@ def ls(labels: Mapping[str, str | None], quiet: bool, as_json: bool) -> None:
         for box in boxes:
             show(box.name)
     else:
-        header = "NAME STATE CPUS MEMORY HARNESSES IMAGE AGE DISK PORTS LABELS"
+        header = "NAME STATE CPUS MEMORY HARNESSES IMAGE PARENT AGE USED DISK PORTS LABELS"
         has_nodes = any(box.node for box in boxes)
         rows = [[cell or "-" for cell in _row(box) + [box.node] * has_nodes] for box in boxes]
         show_table(header.split() + ["NODE"] * has_nodes, rows)
 
 
 def _row(box: SandboxInfo) -> list[object]:
-    seconds = max(0, int(time.time() - box.created))
-    age = next((f"{seconds // n}{u}" for u, n in _UNITS.items() if seconds >= n), f"{seconds}s")
     return [
         *(box.name, box.state, box.cpus, format_size(box.memory), ",".join(box.harnesses)),
-        *(box.source or (box.image or "")[:12], age, format_size(box.disk_used)),
+        *(box.source or (box.image or "")[:12], box.parent),
+        *(age(box.created), age(box.last_used), format_size(box.disk_used)),
         ",".join(box.ports),
         ",".join(f"{k}={v}" for k, v in box.labels.items() if k != "keelvm.repo"),  # It is long.
     ]

@@ -24,7 +24,7 @@ def repo() -> None:
 @click.argument("destination", required=False)
 @_here
 @params.include_option
-@click.option("-u", "--user", metavar="USER[:GROUP]", help="[default: the image's, or root]")
+@params.user_option
 def put(
     name: str, destination: str | None, folder: Path, include: Sequence[str], user: str | None
 ) -> None:

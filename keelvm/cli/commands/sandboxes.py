@@ -11,6 +11,7 @@ from vsock_rpc.internal import format_size, printable_lines, run_blocking
 
 from ...blocking import Sandbox
 from ...config import secrets
+from ...config.options import BY_NAME
 from ...errors import SandboxError, SandboxRemoved
 from ...hosts.base import Handle
 from ...hosts.local import LocalHandle
@@ -22,14 +23,16 @@ from . import jobs
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @vm.options
-@params.exec_options
+@params.job_options
 @click.argument("command", nargs=-1, required=True)
 def run(command: Sequence[str], **options: Any) -> int:
     """Run COMMAND in a throwaway VM."""
     if options["detach"]:
         raise click.UsageError("a throwaway VM ends with this command: use start, then exec -d")
     machine = vm.take(options)
-    options = jobs.with_environment(**options)
+    # A snapshot has no mounts, so there the user matters only to the job.
+    user = machine.pop("user", None) if machine.get("snapshot") else machine.get("user")
+    options = jobs.with_environment(user=user or None, **options)
     with Sandbox.start(**machine) as box:
         execute = partial(jobs.execute, box, command, detachable=False, **options)
         return refusals.explained(box, execute, is_kept=False)
@@ -63,19 +66,23 @@ def extend(name: str, lifetime: float | None, idle_timeout: float | None) -> Non
 
 @click.command()
 @params.name_argument
-@click.option("--secret", "names", multiple=True, metavar="NAME", help="Take it from your $NAME.")
-@secret_commands.option
-def update(name: str, names: Sequence[str], **arguments: Sequence[str]) -> None:
-    """Replace the values of a running sandbox's secrets."""
-    if not (names or arguments["secret_commands"]):
-        raise click.UsageError("give --secret or --secret-command")
-    with Sandbox.connect(name) as box:
-        info = run_blocking(handle_of(box).describe)
-        given = secret_commands.added(
-            names, arguments["secret_commands"], info.mounts if info else ()
-        )
-        box.update(secrets=given)
-    secret_commands.hand_over(name, given)
+@click.option("--unlabel", multiple=True, metavar="KEY", help="Remove this label.")
+@vm.options
+def update(name: str, unlabel: Sequence[str], **arguments: Any) -> None:
+    """Change a sandbox's options, at once or else at its next boot.
+
+    Labels and secrets are added. --secret NAME takes a new value from your $NAME.
+    """
+    if not ((given := vm.take(arguments, name)) or unlabel):
+        raise click.UsageError("give an option to change")
+    with Sandbox.connect(name, stopped_ok=True) as box:
+        later = box.update(unlabel=unlabel, **given)
+        if is_running := selecting.is_running(handle_of(box)):
+            secret_commands.hand_over(name, given.get("secrets"))
+    for names, when in (([n for n in given if n not in later], "now"), (later, "at its next boot")):
+        if names:
+            flags = ", ".join(BY_NAME[option].long_flag for option in names)
+            say(f"{when}: {flags}" + f" (keelvm restart {name})" * (is_running and names is later))
 
 
 @click.command()

@@ -1,6 +1,6 @@
 """The commands that save a running sandbox."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -10,11 +10,13 @@ from vsock_rpc.internal import format_size, run_blocking
 
 from ... import hosts
 from ...blocking import Sandbox
+from ...config.labels import match
 from ...errors import NoSuchSnapshot
 from ...home import check_name
+from ...home.listing import SnapshotInfo
 from ...sandbox import handle_of
-from .. import params
-from ..output import moment, say, show_json, show_table
+from .. import params, selecting
+from ..output import age, say, show_json, show_table
 
 
 @click.group()
@@ -25,10 +27,11 @@ def snapshot() -> None:
 @snapshot.command()
 @params.name_argument
 @click.argument("snapshot", shell_complete=params.snapshot_names)
-def create(name: str, snapshot: str) -> None:
-    """Save a sandbox's memory and disk. It goes on running."""
-    with Sandbox.connect(name) as box:
-        box.snapshot(snapshot)
+@click.option("-l", "--label", "labels", multiple=True, metavar="KEY=VALUE", help="To find it by.")
+def create(name: str, snapshot: str, labels: Sequence[str]) -> None:
+    """Save a sandbox's memory and disk. It stays running, paused or stopped."""
+    with Sandbox.connect(name, stopped_ok=True) as box:
+        box.snapshot(snapshot, labels=dict(text.partition("=")[::2] for text in labels))
     size = sum(info.size for info in Sandbox.list_snapshots() if info.name == snapshot)
     say(f"saved {snapshot} ({format_size(size)})")
 
@@ -45,18 +48,34 @@ def restore(name: str, snapshot: str, cold: bool) -> None:
 
 
 @snapshot.command()
+@selecting.label_option
 @params.json_option
-def ls(as_json: bool) -> None:
+def ls(labels: Mapping[str, str | None], as_json: bool) -> None:
     """List snapshots."""
-    found = Sandbox.list_snapshots()
+    found = [info for info in Sandbox.list_snapshots() if match(info.labels, labels)]
     if as_json:
         show_json(found)
-        return
-    rows = [
-        (s.name, s.sandbox, moment(s.created), format_size(s.size), f"{s.vmm} {s.vmm_version}")
-        for s in found
+    else:
+        header = "NAME SANDBOX IMAGE PARENT AGE USED SIZE VMM LABELS"
+        show_table(header.split(), [[cell or "-" for cell in _row(info)] for info in found])
+
+
+def _row(info: SnapshotInfo) -> list[object]:
+    return [
+        *(info.name, info.sandbox, info.source, info.parent),
+        *(age(info.created), age(info.last_used), format_size(info.size)),
+        f"{info.vmm} {info.vmm_version}" * info.has_memory,
+        ",".join(f"{key}={value}" for key, value in info.labels.items()),
     ]
-    show_table(("NAME", "SANDBOX", "CREATED", "SIZE", "VMM"), rows)
+
+
+@snapshot.command()
+@click.argument("name", metavar="SNAPSHOT", shell_complete=params.snapshot_names)
+def inspect(name: str) -> None:
+    """Print all about a snapshot, with the options that its copies get, as JSON."""
+    if not (found := [info for info in Sandbox.list_snapshots() if info.name == name]):
+        raise NoSuchSnapshot(f"no snapshot is named {name!r}")
+    show_json(found[0])
 
 
 @snapshot.command()

@@ -13,7 +13,7 @@ from vsock_rpc.internal import format_size, run_blocking
 
 from ...blocking import Sandbox
 from ...sandbox import handle_of
-from .. import params
+from .. import params, selecting
 from ..output import say, write
 
 _REMOTE = re.compile(r"([A-Za-z0-9_][^/:]*):(.*)", re.DOTALL)
@@ -30,16 +30,18 @@ _REVERSE_FORWARD = re.compile(rf"(\d{{1,5}}):{_HOST}:(\d{{1,5}})")
 @click.option("-L", "--follow-link", is_flag=True, help="If SOURCE is a symlink, go through it.")
 @click.option("--outside-links", is_flag=True, help="Take symlinks that lead out of the copy.")
 @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave out what matches.")
-@click.option("-u", "--user", help="Act as this user in the guest.  [default: root]")
+@click.option("--chown", metavar="USER[:GROUP]", help="Who gets the copy in the guest.")
+@params.user_option
 def cp(
     source: str,
     destination: str,
     follow_link: bool,
     outside_links: bool,
     exclude: Sequence[str],
+    chown: str | None,
     user: str | None,
 ) -> None:
-    """Copy a file or a folder. One side is NAME:PATH.
+    """Copy a file or a folder. One side is NAME:PATH, which need not be running.
 
     As with docker cp, SOURCE goes into DESTINATION if that is a folder, and becomes it
     otherwise. SOURCE/. copies only a folder's content. Write ./a:b for a local name with a colon.
@@ -50,19 +52,26 @@ def cp(
         raise click.UsageError("exactly one of SOURCE and DESTINATION must be NAME:PATH")
     if "-" in (source, destination):
         raise click.UsageError("for standard streams, use keelvm exec -i with cat or tar")
-    path = remote[2] or "~"
-    with Sandbox.connect(remote[1]) as box, _progress() as progress:
-        download = partial(box.files.download, outside_links=outside_links)
-        (download if outward else box.files.upload)(
-            path if outward else source,
-            destination if outward else path,
-            exclude=exclude,
-            into=True,
-            parents=False,
-            follow=follow_link,
-            progress=progress,
-            user=user,
-        )
+    if chown and outward:
+        raise click.UsageError("--chown is for a copy into the guest")
+    path, handle = remote[2] or "~", selecting.handle_of(remote[1])
+
+    async def copy() -> None:
+        async with handle.visit() as guest:
+            download = partial(guest.files.download, outside_links=outside_links)
+            await (download if outward else partial(guest.files.upload, owner=chown))(
+                path if outward else source,
+                destination if outward else path,
+                exclude=exclude,
+                into=True,
+                parents=False,
+                follow=follow_link,
+                progress=progress,
+                user=user or ("0" if chown else None),
+            )
+
+    with _progress() as progress:
+        run_blocking(copy)
 
 
 @click.command()

@@ -9,12 +9,14 @@ from importlib import import_module
 from pathlib import Path
 
 import anyio
+from msgspec import structs
 
 from keelvm_build.host.files import atomic_write
 from vsock_rpc import AsyncGuest, internal
 from vsock_rpc.internal import Address, helper_tasks, in_thread, uninterrupted
 
-from ... import linux
+from ... import history, linux
+from ...config import labels as label_rules
 from ...config import mounts, secrets
 from ...config.generated import VmOptions
 from ...config.rules import Rule, require_gateway
@@ -23,14 +25,16 @@ from ...egress import log as egress_log
 from ...egress.approvals import EgressRequest
 from ...egress.log import EgressRecord
 from ...errors import AlreadyRunning, NotRunning, SandboxError
-from ...home import listing, snapshots
-from ...home.folders import Folder
+from ...history import HistoryRecord
+from ...home import listing, records, snapshots, without_owner
+from ...home.folders import SAVED, Folder
 from ...home.listing import SandboxInfo
 from ...home.records import Lease
 from ...start.request import Request
 from ...supervisor import client, protocol
 from ...tasks import threaded
 from ..base import Handle, explained
+from ..verbs import Labels
 
 
 class LocalHandle(Handle):
@@ -86,13 +90,28 @@ class LocalHandle(Handle):
         await self.resume(cold=False)
         return True
 
-    async def snapshot(self, name: str, *, replace: bool = False) -> None:
+    async def snapshot(self, name: str, *, replace: bool = False, labels: Labels = {}) -> None:
+        def add() -> None:
+            saved = structs.replace(snapshots.read(draft), labels=own)
+            records.save(draft / SAVED, saved)
+            snapshots.add(draft, name, replace=replace)
+            history.add_event(self.folder, f"saved as the snapshot {without_owner(name)}")
+
+        own = label_rules.check("labels", labels)
         if not replace:
             snapshots.check_free(name)
-        await self._require_running()
         async with threaded(snapshots.draft()) as draft:
-            await client.snapshot(self.folder, draft)
-            await in_thread(partial(snapshots.add, draft, name, replace=replace))
+            while not await client.wait_until_ready(self.folder):
+                self._require_own()
+                await _import_start()
+                from ...start import stopped
+
+                with explained(), suppress(AlreadyRunning):
+                    await in_thread(partial(stopped.snapshot, self.folder, draft))
+                    break
+            else:
+                await client.snapshot(self.folder, draft)
+            await in_thread(add)
 
     async def fork(
         self, names: Sequence[str | None], leases: Mapping[str, Lease] = {}
@@ -207,12 +226,35 @@ class LocalHandle(Handle):
             change = protocol.ChangeRules(allow, sorted(dropped), self._path_limits())
             await client.send(self.folder, change, "could not change its rules")
 
-    async def add_labels(self, labels: dict[str, str]) -> None:
-        await client.add_labels(self.folder, labels)
+    async def update(self, given: VmOptions, unlabel: Sequence[str] = ()) -> builtins.list[str]:
+        await _import_start()
+        from ...start.updating import update
+
+        with explained():
+            return await update(self.folder, given, unlabel, self.secrets, self.policy)
+
+    async def history(self) -> builtins.list[HistoryRecord]:
+        await client.update_logs(self.folder)
+        found = await in_thread(partial(history.read, self.folder))
+        self._check_not_replaced()
+        return found
+
+    async def begin_visit(self, visitor: str) -> None:
+        request = Request({}, purpose="visit", visitor=visitor)
+        while not await client.wait_until_ready(self.folder):
+            self._require_own()
+            with explained(), suppress(AlreadyRunning):
+                await start_in(self.folder, request)
+                return
+
+    async def end_visit(self, visitor: str) -> None:
+        pid = self.folder.supervisor_pid()
+        if pid and (run := self.folder.run_state()) and run.visitor == visitor:
+            await client.stop(self.folder, force=False, only=pid)
 
     async def egress_log(self, since: float | None = None) -> builtins.list[EgressRecord]:
         path = self.folder.egress_log
-        await client.update_egress_log(self.folder)
+        await client.update_logs(self.folder)
         records = await in_thread(
             lambda: egress_log.read(path) if since is None else egress_log.read_since(path, since)
         )
@@ -249,30 +291,20 @@ class LocalHandle(Handle):
         return await in_thread(self.folder.console)
 
     async def export(self, path: Path) -> None:
-        folder = self.folder
         with explained():
-            async with threaded(atomic_write(path)) as draft:
+            async with threaded(atomic_write(path)) as draft, self.visit() as guest:
                 draft.touch(0o600)  # It has the guest's secrets.
-                booted = None
-                await self.wake()
-                if not await client.wait_until_ready(folder):
-                    if folder.paused.exists() or not folder.config():
-                        raise folder.not_running()
-                    booted = await start_in(folder, Request({}, purpose="bare"))
-                try:
-                    async with AsyncGuest(self.address) as guest:
-                        self.prepare_client(guest)
-                        await internal.export(guest, draft)
-                finally:
-                    if booted:
-                        await uninterrupted(partial(client.stop, folder, force=False, only=booted))
+                await internal.export(guest, draft)
 
     async def stop(self, *, force: bool) -> None:
         if self.is_throwaway:  # No one will read its disk again, so it need not be clean.
             await uninterrupted(self.remove)
             return
         self._check_not_replaced()
+        was_killed = force and self.folder.is_ready()
         await client.stop(self.folder, force=force)
+        if was_killed:
+            history.add_event(self.folder, f"{history.STOPPED} by force")
         while self.folder.is_paused():
             with suppress(AlreadyRunning, NotRunning):  # Someone else was quicker.
                 await (in_thread(self._discard_memory) if force else self._resume_to_stop())
@@ -311,6 +343,12 @@ class LocalHandle(Handle):
     async def _require_running(self) -> None:
         await self.wake()
         await client.require_running(self.folder)
+
+    def _require_own(self) -> None:
+        """For one that does not run. A throwaway is then its owner's alone."""
+        self.folder.require()
+        if (self.is_throwaway and not self.run) or not self.folder.config():
+            raise self.folder.not_running()
 
     def _check_not_replaced(self) -> None:
         """For the calls that have nothing to do, and so succeed, if the sandbox is simply gone."""

@@ -26,7 +26,7 @@ from ...home.records import Lease
 from ...home.snapshots import LeftOut
 from ...tasks import threaded
 from ..base import Handle, Host, Start, explained
-from ..verbs import Verb
+from ..verbs import Labels, Verb
 from . import leases, options, protocol
 from .calls import PATIENCE, Caller, Line, in_own_thread
 from .options import Encoded
@@ -71,7 +71,7 @@ class RemoteHost(Host):
         name = (throwaway or throwaway_name()) if request.name is None else check_name(request.name)
         encoded = encoded or await options.for_start(self, request)
         for digest, path in encoded.sources.items():
-            await self._upload(digest, path)
+            await self.upload(digest, path)
         secrets = options.secret_values(request.options, request.secrets)
         call = Call(
             options=encoded.options,
@@ -143,11 +143,11 @@ class RemoteHost(Host):
                 draft.touch(0o600)
                 await self.call("GET", source, into=draft)
 
-    async def _upload(self, digest: str, path: Path) -> None:
+    async def upload(self, digest: str, path: Path) -> None:
         """Unless the server has it. Of a layered image, it gets the layers that it lacks."""
         if not await self._has(digest):
             for layer in await in_own_thread(partial(store.layers, digest)):
-                await self._upload(layer, store.path(layer))
+                await self.upload(layer, store.path(layer))
             await self.call("PUT", f"/files/{digest}", path)
 
     async def _has(self, digest: str) -> bool:
@@ -205,9 +205,9 @@ class RemoteHandle(Handle):
             leases.hold(self.host.server, self.name, is_started=True)
         return is_awake
 
-    async def snapshot(self, name: str, *, replace: bool = False) -> None:
+    async def snapshot(self, name: str, *, replace: bool = False, labels: Labels = {}) -> None:
         with self._saving():
-            await super().snapshot(check_name(name), replace=replace)
+            await super().snapshot(check_name(name), replace=replace, labels=labels)
 
     async def fork(
         self, names: Sequence[str | None], leases: Mapping[str, Lease] = {}
@@ -221,6 +221,14 @@ class RemoteHandle(Handle):
         for one in copies:
             one.secrets = self.secrets
         return [*copies]
+
+    async def update(self, given: VmOptions, unlabel: Sequence[str] = ()) -> builtins.list[str]:
+        encoded = await in_own_thread(partial(options.encode, given))
+        for digest, path in encoded.sources.items():
+            await self.host.upload(digest, path)
+        fields = {"options": encoded.options, "names": unlabel}
+        later: builtins.list[str] = await self._post("update", fields, list[str])
+        return later
 
     async def export(self, path: Path) -> None:
         await self.host.download(f"{self._path}/root?{self._query}", path)

@@ -12,6 +12,7 @@ from keelvm_build.images import bases
 
 from ...config import rulefiles, rulesets, secrets
 from ...config.generated import VmOptions
+from ...config.kinds import NamedFile
 from ...config.options import check
 from ...errors import NoSuchSandbox
 from ...home import check_name, images
@@ -51,9 +52,14 @@ def encode(given: VmOptions) -> Encoded:
         encoded.sources.update(zip(digests, map(Path, paths), strict=True))
         encoded.options.files[option] = digests
 
-    is_name = not _is_file("image", image := plain.get("image"))
-    if is_name and plain.get("pull") != "always" and (digest := images.find(str(image))):
+    is_name = not _is_file("image", image := plain.get("image") or "")
+    if image and is_name and plain.get("pull") != "always" and (digest := images.find(str(image))):
         plain["image"] = store.path(digest)
+    if _is_file("image", plain.get("image") or ""):
+        title = (
+            image if is_name else image.name if isinstance(image, NamedFile) else Path(image).name
+        )
+        encoded.options.image_name = os.fsencode(title).decode(errors="replace")[:255]
     for option in ("image", "root_disk", "kernel"):
         if (value := plain.get(option)) is not None and _is_file(option, value):
             add(option, [plain.pop(option)])

@@ -27,6 +27,7 @@ Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 class Options(Struct, kw_only=True, omit_defaults=True):
     plain: dict[str, Any] = {}  # As `Sandbox.start` takes them.
     files: dict[str, list[Digest]] = {}  # The options that name files, which have been uploaded.
+    image_name: Annotated[str, Meta(max_length=255)] = ""  # Of one of those, for listings.
     allow: Rules | None = None
     secrets: list[str] | None = None  # Each is NAME@HOST.
 
@@ -42,7 +43,7 @@ class Call(Struct, kw_only=True, omit_defaults=True):
     on_hold: bool = False
     stopped_ok: bool = False
     name: str | None = None  # The sandbox's new one.
-    names: Names = []  # Of a fork's copies.
+    names: Names = []  # Of a fork's copies, or of the labels that an update removes.
     lease: Lease | None = None  # These two only a node takes, from the server in front of it.
     policy: Policy | None = None
 

@@ -12,6 +12,7 @@ from keelvm_build.kernels import kernel
 
 from ...config import rules
 from ...config.generated import VmOptions
+from ...config.kinds import NamedFile
 from ...config.options import BY_NAME, check
 from ...errors import NoSuchSandbox, NotOffered, SandboxError, SandboxRemoved
 from ...home import check_name
@@ -55,6 +56,8 @@ class Verbs:
             return await self._fork(handle, [*map(self._stored, call.names)], is_repeat=is_repeat)
         if word == "assign":
             return await self._assign(handle, call)
+        if word == "update":
+            return await handle.update(self._options(call.options), call.names)
         if not (verb := VERBS.get(word)):
             raise SandboxError(f"there is no call {word[:100]!r}")
         arguments = structs.asdict(msgspec.json.decode(body, type=verb.arguments))
@@ -169,6 +172,8 @@ class Verbs:
                 raise SandboxError(f"the file {missing} has not been uploaded")
             paths = [store.path(digest) for digest in digests]
             found[name] = paths if option.kind.repeated else paths[0]
+        if given.image_name and "image" in given.files:
+            found["image"] = NamedFile(found["image"], given.image_name)
         _check_rules(given.allow or ())
         return cast(VmOptions, found | check({"allow": given.allow, "secrets": given.secrets}))
 

@@ -11,9 +11,11 @@ import anyio
 
 import vsock_rpc
 from keelvm_build.host.files import sync
-from vsock_rpc import AsyncGuest
+from vsock_rpc import AsyncGuest, internal
 from vsock_rpc.internal import in_thread
 
+from ... import history
+from ...errors import SandboxError
 from ...home import snapshots
 from ...home.folders import Folder
 from ...home.records import SavedMachine
@@ -58,9 +60,29 @@ async def run_restored(folder: Folder, vmm: Vmm) -> None:
             raise
 
 
-async def configure(
+async def set_user(guest: AsyncGuest, user: str | None) -> None:
+    try:
+        await internal.set_user(guest, user)
+    except vsock_rpc.Unsupported:
+        raise SandboxError(
+            "its guest was booted by an older keelvm, and takes a user only after a cold boot"
+        ) from None
+
+
+async def set_up(
     guest: AsyncGuest, folder: Folder, launch: Launch, saved: SavedMachine | None
 ) -> None:
+    """As far as its purpose asks. Until it is configured, no service starts and no job thaws."""
+    if launch.purpose == "bare":
+        return
+    if launch.purpose == "visit":
+        await internal.freeze_jobs(guest)  # An older keelvm paused them as they ran.
+        with suppress(vsock_rpc.UnknownUser, SandboxError):  # Root may be about to mend that.
+            await set_user(guest, launch.config.user)
+        return
+    if launch.purpose == "use" and (launch.config.user or (saved and saved.config.user)):
+        await set_user(guest, launch.config.user)
+    history.add_event(folder, launch.event)
     forked = bool(saved and saved.forked)
     call = partial(guest.configure, harness_env=launch.harness_env, forked=forked)
     try:

@@ -8,20 +8,17 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import anyio
 import msgspec
 from anyio.abc import ByteStream, SocketListener
 from anyio.streams.buffered import BufferedByteReceiveStream
-from msgspec import structs
 
 import vsock_rpc
-from keelvm_build.host.tools import BuildError
 from vsock_rpc.internal import helper_tasks
 
-from ...config import mounts, rulesets
-from ...config.rules import Rule
+from ... import history
+from ...config import mounts
 from ...errors import SandboxError
 from ...home import logfiles, records, snapshots
 from ...home.folders import Folder
@@ -33,7 +30,6 @@ from ..protocol import (
     DONE,
     READY,
     VERSION,
-    AddLabels,
     Assign,
     ChangeRules,
     ControlRequest,
@@ -42,21 +38,18 @@ from ..protocol import (
     NextRefusal,
     ReadLease,
     Save,
+    Update,
     UpdateLog,
 )
-from . import booting, console, endpoint, publishing
+from . import booting, console, endpoint, following
 from .lifespan import Lifespan
-from .refusals import RefusalLog
 from .saving import CannotContinue, Saver, insist
+from .settings import FAILURES, Settings
 from .space import SpaceCheck
-
-if TYPE_CHECKING:
-    from .egress import Egress
 
 STOP_TIMEOUT = 60
 _MAX_REQUEST = 64 << 20
-
-_FAILURES = (vsock_rpc.GuestError, SandboxError, BuildError, OSError)
+_VISIT_IDLE_TIMEOUT = 60  # A remote visitor may have gone.
 
 
 async def main() -> None:
@@ -68,7 +61,7 @@ async def main() -> None:
         return  # Our starter has failed, or was killed.
     try:
         supervisor = Supervisor(msgspec.json.decode(line, type=Launch))
-    except _FAILURES as error:
+    except FAILURES as error:
         _report(str(error).encode(errors="replace"))
         return
     await supervisor.supervise()
@@ -76,19 +69,19 @@ async def main() -> None:
 
 class Supervisor:
     def __init__(self, launch: Launch) -> None:
-        self._folder = folder = Folder(Path(), launch.name)  # Relative, since it may be renamed.
+        folder = Folder(Path(), launch.name)
         self._lifespan = Lifespan()
         self._launch = launch
         self._failure: str | None = None
         self._booted = False
-        self._egress: Egress | None = None
-        self._refusals = RefusalLog(folder.egress_log)
+        self._jobs = following.Jobs(folder, lambda: launch.secrets.values())
         self._listening = anyio.Event()
         self._exclusive = anyio.Lock()  # Held to save the VM, change its rules or stop it.
         saved = folder.paused if folder.paused.exists() else None
         self._saved = snapshots.read(saved) if saved else None
         self._space = SpaceCheck(folder)
-        logfiles.clear(folder.console_file)
+        if launch.purpose != "visit":
+            logfiles.clear(folder.console_file)
         machine = launch.machine
         with ExitStack() as ours:
             served = [ours.enter_context(virtiofs.serve(c)).fileno() for c in launch.folder_servers]
@@ -98,7 +91,13 @@ class Supervisor:
         self._run = RunState(
             vmm=machine.vmm, vmm_pid=self._process.pid, accel=machine.accel, protocol=VERSION
         )
+        self._run.visitor = launch.visitor
+        self._settings = Settings(launch, self._run, self._lifespan)
         self._save_run_state()
+
+    @property
+    def _folder(self) -> Folder:
+        return self._settings.folder
 
     async def supervise(self) -> None:
         async with helper_tasks() as group:
@@ -115,13 +114,16 @@ class Supervisor:
         code = self._process.wait()
         if not self._booted:
             _report(console.explain(self._folder, self._failure, code).encode())
+        elif self._launch.purpose in ("use", "stop"):
+            event = "paused" if self._folder.paused.exists() else history.STOPPED
+            history.add_event(self._folder, ": ".join(filter(None, (event, self._run.stopping))))
 
     async def _boot_then_stop(self) -> None:
         with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
             try:
                 control = await anyio.create_unix_listener(self._folder.control_socket.name)
                 await self._boot()
-            except _FAILURES as error:
+            except FAILURES as error:
                 self._failure = str(error)
                 if not isinstance(error, vsock_rpc.GuestLost | VmmError):
                     await self._pause_again()
@@ -151,14 +153,19 @@ class Supervisor:
             group.start_soon(on_signal)
             if self._launch.purpose == "use":
                 group.start_soon(self._lifespan.watch, end)
-                group.start_soon(self._refusals.follow)
+                group.start_soon(self._settings.refusals.follow)
+                group.start_soon(self._jobs.follow)
                 group.start_soon(self._lifespan.watch_lease, self._folder, end)
+            elif self._launch.purpose == "visit":
+                self._lifespan.idle_timeout = _VISIT_IDLE_TIMEOUT
+                group.start_soon(self._lifespan.watch, lambda _: end(""))
             elif self._launch.purpose == "stop":
                 end("")
             await ending.wait()
             async with self._exclusive:
-                if self._run.stopping and self._lifespan.pauses:
-                    with suppress(*_FAILURES):
+                was_paused = self._launch.purpose == "visit" and self._saved
+                if was_paused or (self._run.stopping and self._lifespan.pauses):
+                    with suppress(*FAILURES):
                         await self._save(Save(None))
                         return
                 await self._stop()
@@ -172,26 +179,26 @@ class Supervisor:
             if lifetime == self._saved.config.lifetime:
                 lifetime = waking.lifetime
         if is_in_use:
-            self._run.ports = await publishing.publish(launch.config.ports, picked)
+            self._run.ports = await self._settings.ports.publish(launch.config.ports, picked)
         await self._vmm.start()
         # A restored guest that has had a gateway still leads its connections here.
         wanted = launch.config.has_gateway or (self._saved and folder.ca_file.exists())
         if wanted and launch.purpose == "use":
-            self._make_egress()
+            self._settings.make_egress()
         if self._saved:
             await booting.run_restored(folder, self._vmm)
         else:
             await booting.wait_for_boot(folder, self._listening)
         async with endpoint.connect_directly() as guest:
-            if self._egress:
+            if self._settings.egress:
                 try:
-                    await self._egress.join(guest)
+                    await self._settings.egress.join(guest)
                 except OSError as error:  # A full disk or a taken port must not cost the guest.
                     console.add(folder, f"the gateway is not set up: {error}")
-            if launch.purpose != "bare":
-                await booting.configure(guest, folder, launch, self._saved)
-        self._remember_options()
-        folder.renew_lease()  # A term begins once its owner can use it.
+            await booting.set_up(guest, folder, launch, self._saved)
+        if launch.purpose != "visit":
+            self._remember_options()
+            folder.renew_lease()  # A term begins once its owner can use it.
         endpoint.admit_clients()
         if is_in_use:
             self._lifespan.begin(launch.config, lifetime)
@@ -209,15 +216,8 @@ class Supervisor:
     async def _pause_again(self) -> None:
         """After a resume has failed late, when this VMM has the only copy of the memory."""
         if self._saved and not self._saved.forked and not self._folder.paused.exists():
-            with suppress(*_FAILURES):
+            with suppress(*FAILURES):
                 await self._save(Save(None))
-
-    def _make_egress(self) -> "Egress":
-        from .egress import Egress
-
-        self._egress = self._egress or Egress(self._folder, self._launch)
-        self._refusals.on_refusal = self._egress.tell_of_refusal
-        return self._egress
 
     async def _answer(self, stream: ByteStream) -> None:
         with suppress(anyio.IncompleteRead, anyio.DelimiterNotFound, anyio.BrokenResourceError):
@@ -225,11 +225,11 @@ class Supervisor:
                 line = await BufferedByteReceiveStream(stream).receive_until(b"\n", _MAX_REQUEST)
                 request: ControlRequest = msgspec.json.decode(line, type=ControlRequest)
                 # A request for more time must not wait behind a snapshot while the time runs out.
-                is_exclusive = isinstance(request, Save | ChangeRules | AddLabels | Assign)
+                is_exclusive = isinstance(request, Save | ChangeRules | Update | Assign)
                 async with self._exclusive if is_exclusive else nullcontext():
                     try:
                         result = await self._handle(request)
-                    except (*_FAILURES, ImportError) as error:
+                    except (*FAILURES, ImportError) as error:
                         try:
                             await stream.send(str(error).encode(errors="replace"))
                         finally:
@@ -246,27 +246,32 @@ class Supervisor:
 
     async def _handle(self, request: ControlRequest) -> object:
         if isinstance(request, GatewayRequest):
-            if isinstance(request, NextRefusal) and not self._egress:  # It has no rule yet.
+            if (
+                isinstance(request, NextRefusal) and not self._settings.egress
+            ):  # It has no rule yet.
                 async with self._exclusive:
-                    await self._change_rules(ChangeRules([], []))
+                    await self._settings.change_rules(ChangeRules([], []))
             # With no gateway it has no secret, so a provider is not needed.
-            return await self._egress.handle(request) if self._egress else "replaced"
+            return (
+                await self._settings.egress.handle(request) if self._settings.egress else "replaced"
+            )
         if isinstance(request, Save):
             await self._save(request)
         elif isinstance(request, ChangeRules):
-            await self._change_rules(request)
-        elif isinstance(request, AddLabels):
-            self._launch.config = self._folder.add_labels(self._launch.config, request.labels)
+            await self._settings.change_rules(request)
         elif isinstance(request, UpdateLog):
             if not self._run.saving:  # It caught up before the guest was frozen.
-                await self._refusals.catch_up()
+                await self._catch_up()
         elif self._run.stopping is not None:
             raise SandboxError("it is stopping")
         elif isinstance(request, ReadLease):
             self._lifespan.read_lease()
-        elif isinstance(request, Assign):
+        elif isinstance(request, Assign | Update):
             try:
-                await self._assign(request)
+                if isinstance(request, Update):
+                    await self._settings.update(request)
+                else:
+                    await self._settings.assign(request)
             finally:  # A restore goes on after a failure here, with its time limit in force.
                 self._run.ends_at = self._lifespan.ends_at
                 await insist(self._save_run_state)
@@ -276,70 +281,39 @@ class Supervisor:
             self._save_run_state()
         return None
 
-    async def _assign(self, request: Assign) -> None:
-        launch, config = self._launch, request.config
-        launch.on_hold, self._run.origin = False, request.origin
-        self._lifespan.begin(config, request.lifetime)
-        is_renamed = request.name != launch.name
-        is_rerouted = (config.allow, config.secrets) != (launch.config.allow, launch.config.secrets)
-        launch.name, launch.config, launch.secrets = request.name, config, request.secrets
-        self._folder = Folder(Path(), launch.name)
-        if self._egress or is_rerouted:
-            self._make_egress().update(launch)
-        self._run.ports = await publishing.publish(request.ports)
-        if is_renamed or is_rerouted:
-            async with endpoint.connect_directly() as guest:
-                if is_renamed:
-                    await guest.configure(hostname=self._folder.hostname)
-                if is_rerouted:
-                    await self._make_egress().join(guest)
-        # Last, so that a full disk costs a restored sandbox neither its rules nor its ports.
-        records.save(self._folder.config_file, config, durable=not self._folder.is_throwaway)
-
     async def _save(self, request: Save) -> None:
         if self._launch.folder_servers:
             raise mounts.cannot("have a snapshot, a fork or a pause")
         saver = Saver(self._folder, self._launch, self._vmm, self._set_saving)
-        await self._refusals.catch_up()
-        if self._egress:
-            await self._egress.stop()
+        await self._catch_up()
+        if self._settings.egress:
+            await self._settings.egress.stop()
         try:
             if request.into:
                 await saver.snapshot(Path(os.fsdecode(request.into)))
             else:
                 await saver.pause(wakes=self._waking())
         finally:
-            if self._egress and not self._folder.paused.exists():
-                self._egress.start()
+            if self._settings.egress and not self._folder.paused.exists():
+                self._settings.egress.start()
+
+    async def _catch_up(self) -> None:
+        if self._launch.purpose != "bare":
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._settings.refusals.catch_up)
+                group.start_soon(self._jobs.catch_up)
 
     def _waking(self) -> Waking | None:
+        if self._launch.purpose == "visit" and self._saved:
+            return self._saved.wakes
         if not self._lifespan.wakes:
             return None
         origin = self._run.origin or os.getpid()
         return Waking(lifetime=self._lifespan.left, ports=self._run.ports, origin=origin)
 
-    async def _change_rules(self, request: ChangeRules) -> None:
-        def adopt(allow: list[Rule]) -> None:
-            config = structs.replace(self._launch.config, allow=allow)
-            records.save(self._folder.config_file, config, durable=True)
-            self._launch.config = config
-            if self._launch.purpose == "use":
-                self._make_egress().set_rules(allow)
-
-        before, offered = self._launch.config.allow, request.offered
-        # Our side first, so that a guest cannot keep a name by not answering.
-        adopt(rulesets.changed(before, request.add, request.remove, offered))
-        if self._egress:
-            try:
-                async with endpoint.connect_directly() as guest:
-                    await self._egress.join(guest)
-            except _FAILURES:
-                adopt(rulesets.changed(before, [], request.remove, offered))
-                raise
-
     async def _stop(self) -> None:
         with anyio.move_on_after(STOP_TIMEOUT), suppress(vsock_rpc.GuestError):
-            await self._refusals.catch_up()
+            await self._catch_up()
             with suppress(vsock_rpc.GuestLost):  # It may be on its way down already.
                 async with vsock_rpc.AsyncGuest(endpoint.DIRECT) as guest:
                     await guest.shutdown()
@@ -351,7 +325,10 @@ class Supervisor:
     async def _die_with(self, owner: int) -> None:
         await anyio.wait_readable(owner)
         launch = self._launch
-        with suppress(*_FAILURES):
+        if launch.purpose == "visit":
+            signal.raise_signal(signal.SIGTERM)
+            return
+        with suppress(*FAILURES):
             if launch.purpose != "bare" and not Folder(Path.cwd()).is_throwaway:
                 # It has been given a name since. A restore may have been killed just after that.
                 if launch.on_hold and (config := self._folder.config()):

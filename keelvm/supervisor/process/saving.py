@@ -3,7 +3,7 @@
 Invariants:
 - Memory and disk are saved as of one instant: the guest is frozen for both.
 - No client is served between the freeze and the correction of the guest's clock.
-- In a snapshot the jobs are frozen, so that no copy's job runs before it has entropy of its own.
+- The jobs are saved frozen, so that no copy's job runs before it has entropy of its own.
 - A save that fails at any step leaves the guest running, and nothing of the save behind. Only if
   the VMM will not go on does the VM end.
 - Once `paused/` exists, the guest never runs again in this VMM, or its disk would move on from the
@@ -15,7 +15,6 @@ thaws, the clock is set and clients are admitted.
 """
 
 import errno
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -31,9 +30,9 @@ from vsock_rpc.internal import in_thread
 from ...errors import SandboxError
 from ...home import records, snapshots
 from ...home.folders import SAVED, Folder
-from ...home.records import SavedMachine, Waking
+from ...home.records import Waking
 from ...vmm import layers
-from ...vmm.machine import MEMORY, ROOT_DISK, STATE, Vmm, VmmError, VmmRefused
+from ...vmm.machine import ROOT_DISK, Vmm, VmmError, VmmRefused
 from ..protocol import Launch
 from . import endpoint
 
@@ -105,25 +104,15 @@ class Saver:
         self, into: Path, disk: Sequence[Path] = (), *, wakes: Waking | None = None
     ) -> None:
         await self._vmm.save(into)
-        files = [into / MEMORY, into / STATE, *map(Path, self._launch.machine.read_only_files)]
-        sizes = {file.name: file.stat().st_size for file in files}
-        sizes |= {layers.name_of(file): file.stat().st_size for file in disk[1:]}
-        saved = SavedMachine(
-            config=self._launch.config,
-            machine=self._launch.machine,
-            sandbox=self._folder.name,
-            created=time.time(),
-            sizes=sizes,
-            wakes=wakes,
-        )
+        launch = self._launch
+        saved = snapshots.describe_files(into, self._folder, launch.config, launch.machine, disk)
+        saved.wakes = wakes
         records.save(into / SAVED, saved)
 
     @asynccontextmanager
     async def _frozen(self, *, is_pause: bool) -> AsyncIterator[None]:
         """The guest runs again afterwards, unless it is a pause and the block succeeds."""
-        is_copied = (
-            not is_pause and self._launch.purpose != "bare"
-        )  # With jobs, and on a used disk.
+        has_jobs = self._launch.purpose != "bare"
         preloaded: list[str] = []
         if self._launch.purpose == "bare":
             from . import preloading  # No other supervisor needs what it imports.
@@ -133,13 +122,13 @@ class Saver:
             # So that the disk alone is whole, too.
             untouched = self._launch.machine.memory - self._vmm.resident_memory()
             await internal.sync(guest, untouched, preloaded)
-            if is_copied:
+            if has_jobs and not is_pause:
                 await self._check_disk(guest)
         saved = False
         with endpoint.hold_clients():
             try:
                 self._set_saving(True)
-                if is_copied:
+                if has_jobs:
                     async with endpoint.connect_directly() as guest:
                         await internal.freeze_jobs(guest)
                 await self._vmm.freeze()
@@ -169,7 +158,7 @@ class Saver:
             raise CannotContinue(f"the guest could not go on, so {lost}: {error}") from None
         try:
             async with endpoint.connect_directly() as guest:
-                if self._launch.purpose != "bare":
+                if self._launch.purpose in ("use", "stop"):
                     await guest.configure()  # Its clock has stood still.
         finally:
             await insist(endpoint.admit_clients)

@@ -157,6 +157,7 @@ class Files:
         parents: bool = True,
         follow: bool = True,
         sync: bool = True,
+        owner: User = None,
         progress: Progress | None = None,
         user: User = None,
     ) -> None:
@@ -165,7 +166,8 @@ class Files:
         If `destination` is a folder, a file goes into it. A folder merges with it or, with
         `into`, goes into it too. `exclude` has shell patterns to leave out, `parents` makes
         missing folders, and `follow` resolves `source` if it is a symlink. `progress` is called
-        with the bytes sent so far. With `sync`, all is on disk when this returns.
+        with the bytes sent so far. With `sync`, all is on disk when this returns. `owner`, as
+        USER[:GROUP], gets all that is made.
 
         After a failure or a cancel, some files may have been copied, each of them whole.
         """
@@ -178,6 +180,7 @@ class Files:
                 parents=parents,
                 follow=follow,
                 sync=sync,
+                owner=owner,
                 progress=progress,
                 user=user,
             )

@@ -7,7 +7,7 @@ from typing import TypedDict
 from ...disk.pack import pack
 from ...disk.unpack import Destination
 from ...wire import files as wire
-from ...wire.errors import LimitExceeded
+from ...wire.errors import LimitExceeded, Unsupported
 from ...wire.units import parse_size
 from ..arguments import Text, User
 from ..sources import Content, Source
@@ -112,6 +112,7 @@ class AsyncFiles:
         parents: bool = True,
         follow: bool = True,
         sync: bool = True,
+        owner: User = None,
         progress: Progress | None = None,
         user: User = None,
     ) -> None:
@@ -120,7 +121,8 @@ class AsyncFiles:
         If `destination` is a folder, a file goes into it. A folder merges with it or, with
         `into`, goes into it too. `exclude` has shell patterns to leave out, `parents` makes
         missing folders, and `follow` resolves `source` if it is a symlink. `progress` is called
-        with the bytes sent so far. With `sync`, all is on disk when this returns.
+        with the bytes sent so far. With `sync`, all is on disk when this returns. `owner`, as
+        USER[:GROUP], gets all that is made.
 
         After a failure or a cancel, some files may have been copied, each of them whole.
         """
@@ -135,9 +137,12 @@ class AsyncFiles:
             name=name,
             into=into and bool(name),
             parents=parents,
+            chown=_name(owner),
         )
-        holes = await transfers.takes_holes(self._link)
-        pieces = pack(path, _patterns(exclude), follow=follow, holes=holes)
+        capabilities = await transfers.capabilities_now(self._link)
+        if owner is not None and "chown" not in capabilities:
+            raise Unsupported("this guest was booted by an older keelvm, and takes no owner here")
+        pieces = pack(path, _patterns(exclude), follow=follow, holes="holes" in capabilities)
         await transfers.upload_tree(self._link, call, pieces, progress)
 
     async def download(

@@ -21,7 +21,7 @@ from ...disk.unpack import Destination, Unpacker
 from ...wire import frames
 from ...wire.base import Call, Empty
 from ...wire.errors import GuestError, GuestLost, LimitExceeded, ProtocolError
-from ...wire.files import Abort, Export, Opened, Pack, Read, Unpack, Upload
+from ...wire.files import Abort, Changes, Export, Opened, Pack, Read, Unpack, Upload
 from ...wire.frames import Frame, Kind
 from ...wire.system import Ping
 from ...wire.units import format_size
@@ -40,6 +40,7 @@ _ABORT_TIMEOUT = 5.0
 _PART = frames.MAX_BODY
 _WRITE_BATCH = 4 << 20
 _MAX_EMPTY = 1000
+_MAX_CHANGES = 256 << 20  # Some three million paths.
 
 
 async def upload(link: Link, call: Upload, source: Source, progress: Progress | None) -> None:
@@ -165,7 +166,7 @@ class FileStream(Download[bytes]):
 
 
 class _TreeStream(Download[bytes]):
-    def __init__(self, link: Link, call: Pack | Export) -> None:
+    def __init__(self, link: Link, call: Pack | Export | Changes) -> None:
         super().__init__(link, call)
         self._call = call
 
@@ -234,8 +235,19 @@ async def export(link: Link, path: os.PathLike[str]) -> None:
             await file.write(piece)
 
 
-async def takes_holes(link: Link) -> bool:
-    """Asked each time, since a restore may have brought back a guest that does not."""
+async def changes(link: Link) -> list[bytes]:
+    """Each is a letter and a path."""
+    data = bytearray()
+    async with _TreeStream(link, Changes()) as stream:
+        async for piece in stream:
+            data += piece
+            if len(data) > _MAX_CHANGES:
+                raise LimitExceeded(f"the list of changes is over {format_size(_MAX_CHANGES)}")
+    return bytes(data).split(b"\0")[:-1]
+
+
+async def capabilities_now(link: Link) -> list[str]:
+    """Asked each time, since a restore may have brought back an older guest."""
     capabilities: list[str] = []
 
     def request(age: float) -> list[bytes]:
@@ -244,7 +256,7 @@ async def takes_holes(link: Link) -> bool:
 
     exchange = Exchange(link, Ping(), request=request)
     await exchange.result()
-    return "holes" in capabilities
+    return capabilities
 
 
 async def upload_tree(

@@ -1,5 +1,6 @@
 """What a job gives back."""
 
+import re
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -79,7 +80,15 @@ class CommandFailed(GuestError):
         result, tail = self.result, self.result.stderr[-500:]
         tail = (tail if isinstance(tail, str) else tail.decode(errors="replace")).strip()
         summary = f"job {result.job} {result.outcome.replace('_', ' ')}, code {result.exit_code}"
-        return printable_lines(f"{summary}: {tail}" if tail else summary)
+        advice = f"\n{hint}" if (hint := seal_hint(tail)) else ""
+        return printable_lines(f"{summary}: {tail}{advice}" if tail else summary)
+
+
+def seal_hint(output: str) -> str | None:
+    """What to do about a command whose words show that it was refused a mount namespace."""
+    if re.search(r"max_\*_namespaces exceeded|unshare.{0,40}No space left", output):
+        return "under the seal no program can mount, as bubblewrap does: start with --privileged"
+    return None
 
 
 class OutputTooLong(LimitExceeded):

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,12 +24,14 @@ from ..jobs.results import (
     Result,
     StreamName,
 )
-from ..tasks import uninterrupted
-from ..transport.link import Link
+from ..tasks import helper_tasks, uninterrupted
+from ..transport.link import Link, new_id
 from . import jobs
 from .command import TIMED_OUT, Command
 from .jobs import ShellJob
 from .relay import End, Relay
+
+_RECORDED_AFTER = 0.5  # A shorter command is recorded only once, at its end.
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -128,7 +131,12 @@ class AsyncShell:
             try:
                 sent = await self._send(encoded)
                 began = anyio.current_time()
-                end = await sent.follow(output.add, timeout, shared=self.id is not None)
+                record = wire.Record(
+                    sent.shell.job.id, new_id(), encoded[: wire.MAX_TITLE], time.time()
+                )
+                async with helper_tasks() as helpers:
+                    helpers.start_soon(self._record, record, _RECORDED_AFTER)
+                    end = await sent.follow(output.add, timeout, shared=self.id is not None)
             except GuestLost:
                 raise  # The next command tidies up, if the guest comes back.
             except BaseException:
@@ -141,6 +149,8 @@ class AsyncShell:
                 await uninterrupted(self._retire_relay)
         await output.finish()
         result = output.result(sent, end, wall_time)
+        record.outcome = wire.Outcome(result.outcome, result.exit_code, wall_time, result.signal)
+        await self._record(record, 0)
         if check and result.exit_code:
             raise CommandFailed(result)
         if output.is_cut_unasked:
@@ -160,6 +170,12 @@ class AsyncShell:
         self._closed = True
         with suppress(GuestError, OSError):  # The guest ends a lost client's jobs by itself.
             await uninterrupted(self._leave)
+
+    async def _record(self, record: wire.Record, delay: float) -> None:
+        """For the history on the host. The command's own result matters more."""
+        await anyio.sleep(delay)
+        with suppress(GuestError, OSError):  # An older guest lacks the call.
+            await self._link.call(record)
 
     async def _leave(self) -> None:
         if self.id is None:
