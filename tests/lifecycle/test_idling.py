@@ -28,16 +28,17 @@ def test_calls_wake_it_once(host, name):
     assert states() == ({"dev": "stopped"} if name else {})
 
 
-def test_a_new_handle_a_start_and_a_snapshot_wake_it():
+def test_a_new_handle_and_a_start_wake_it_and_a_snapshot_does_not():
     with used("dev", **OPTIONS) as box:
         go_idle(box)
         with Sandbox.connect("dev") as other:
             assert states() == {"dev": "paused"}
             assert contents(other) == BOTH
-        for wake in (lambda: Sandbox.start("dev").close(), box.snapshot):
-            go_idle(box)
-            wake()
-            assert states() == {"dev": "running"}
+        go_idle(box)
+        box.snapshot()
+        assert states() == {"dev": "paused"}
+        Sandbox.start("dev").close()
+        assert states() == {"dev": "running"}
 
 
 @pytest.mark.parametrize("was_idle", [False, True])

@@ -40,9 +40,9 @@ def test_ls_and_stats_filter_by_label(three, call):
     assert call("ls", "-q", "-l", "task=a") == (0, "one\ntwo\n")
     assert call("ls", "-q", "-l", "task", "-l", "team") == (0, "")
     header, row = (line.split() for line in call("ls", "-l", "team")[1].splitlines())
-    assert header[5:] == ["IMAGE", "AGE", "DISK", "PORTS", "LABELS"]
+    assert header[5:] == ["IMAGE", "PARENT", "AGE", "USED", "DISK", "PORTS", "LABELS"]
     assert row[-2:] == [Sandbox.list()[0].ports[0], "team=,note=x=y"]
-    assert (row[6], row[7][-1]) == (Sandbox.list()[0].source, "s")
+    assert (row[6], row[8][-1]) == (Sandbox.list()[0].source, "s")
     call("stop", "two")
     [found] = json.loads(call("stats", "-l", "task=a", "--json")[1])
     assert (found["name"], found["memory_used"] > 0, found["disk_used"] > 0) == ("one", True, True)

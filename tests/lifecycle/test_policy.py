@@ -32,7 +32,7 @@ ACCESS = [
 FILES = ["image", "root_disk", "harnesses", "kernel"]
 HARMLESS = """
     arch cpus memory disk_size vmm accel privileged docker guest_init run_entrypoint lifetime
-    idle_timeout on_idle labels harness_env pull wait warm cold
+    idle_timeout on_idle user labels harness_env pull wait warm cold
 """
 
 

@@ -74,7 +74,7 @@ def test_what_cannot_change_is_refused(options, reason):
 def test_a_client_gains_nothing_by_an_update():
     with remote.serving() as server, start("a", host=server.url) as box:
         for options in ({"ports": ["0:80"]}, {"net": "nat"}, {"allow": ["*"]}):
-            with pytest.raises(SandboxError, match=r"not allowed|not cover"):
+            with pytest.raises(SandboxError, match=r"not (allowed|cover|offer)"):
                 box.update(**options)
 
 

@@ -17,7 +17,7 @@ from msgspec import Struct
 from .. import architectures, cache, results
 from ..architectures import Arch
 from ..host import locks
-from ..host.files import DRAFT, atomic_write, home_subfolder
+from ..host.files import DRAFT, atomic_write, home_folder, home_subfolder
 from ..host.tools import BuildError
 
 Pull = Literal["always", "missing", "never"]
@@ -88,7 +88,8 @@ def forget(tag: Tag, arch: Arch) -> None:
 def drop_drafts() -> None:
     """Remove those whose writers were killed."""
     for arch in architectures.ALL:
-        locks.drop_unheld(_notes(arch), DRAFT)
+        if (folder := home_folder() / arch.entry("tags")).exists():
+            locks.drop_unheld(folder, DRAFT)
 
 
 def _read(note: Path) -> Tag | None:

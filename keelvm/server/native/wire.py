@@ -6,7 +6,7 @@ HTTP server, before any route sees it.
 
 import asyncio
 import re
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from urllib.parse import parse_qs, unquote
 
@@ -70,22 +70,20 @@ async def _open(request: h11.Request, verbs: Verbs) -> Socket:
     asked = _TARGET.fullmatch(request.target)
     assert asked
     identity = parse_qs((asked[2] or b"").decode()).get("identity", [None])[0]
-    guest, frozen = None, list[bool]()
+    frozen = list[bool]()
     try:
         handle = await verbs.find(unquote(asked[1]), identity)
-        if not handle.is_saving():
-            await dial(
-                guest := new_socket(handle.address), handle.address, lambda: frozen.append(True)
-            )
-            return guest
-        status = 423
+        if handle.is_saving():
+            raise ApiError(423, "")
+        with ExitStack() as unless_dialled:
+            guest = unless_dialled.enter_context(new_socket(handle.address))
+            await dial(guest, handle.address, lambda: frozen.append(True))
+            unless_dialled.pop_all()
     except (NoSuchSandbox, NotListening):
-        status = 409
+        raise ApiError(409, "") from None
     except (Disconnected, SandboxError, GuestError, OSError):
-        status = 423 if frozen else 502
-    if guest:
-        guest.close()
-    raise ApiError(status, "")
+        raise ApiError(423 if frozen else 502, "") from None
+    return guest
 
 
 async def _splice(
