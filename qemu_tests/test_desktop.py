@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from contextlib import suppress
 from urllib.parse import parse_qs
 
 import httpx
@@ -157,7 +158,9 @@ def test_each_action_on_a_remote_host_as_playwright_sees_it(image, playwright):
         desktop.wait_until_still(3)
 
         def sees(expression, expected):
-            eventually(lambda: page.evaluate(expression) == expected, 120)
+            with suppress(AssertionError):
+                eventually(lambda: page.evaluate(expression) == expected, 60)
+            assert page.evaluate(expression) == expected
 
         desktop.click(900, 500, "right", hold="ctrl")
         desktop.drag((900, 600), (1000, 700))

@@ -84,7 +84,8 @@ def test_files_and_snapshots_of_a_sandbox_that_does_not_run(state, tmp_path):
     assert (saved["labels"], saved["has_memory"]) == ({"note": "a\u00a0b"}, state == "paused")
     keelvm("snapshot", "export", state, "--without-image", "-o", tmp_path / "saved", check=True)
     keelvm("snapshot", "import", tmp_path / "saved", "--name", f"{state}2", check=True)
-    with Sandbox.start(state), Sandbox.start(snapshot=f"{state}2") as copy:
+    box.close()
+    with Sandbox.start(state) as box, Sandbox.start(snapshot=f"{state}2") as copy:
         sh(box, "touch ~/later")
         for one in (box, copy):
             assert sh(one, "stat -c %u:%g /srv/in /srv/in/*; pgrep -c tick") == "7:8\n" * 3 + "1\n"

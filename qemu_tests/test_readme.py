@@ -14,8 +14,8 @@ _, FIRST, PYTHON, NAMED = re.findall(
 )
 
 
-def run(*words):
-    options = {"cwd": ROOT, "env": manual.environment(), "stdin": subprocess.DEVNULL}
+def run(*words, folder=ROOT):
+    options = {"cwd": folder, "env": manual.environment(), "stdin": subprocess.DEVNULL}
     return subprocess.check_output(words, text=True, **options)
 
 
@@ -29,5 +29,7 @@ def test_the_python():
     assert run(sys.executable, "-c", PYTHON).startswith("0 b'42\\n'\napp\nbin\n")
 
 
-def test_the_named_sandbox():
-    assert "sandboxes.md\n" in run("sh", "-ec", NAMED)
+def test_the_named_sandbox(tmp_path):
+    said = run("sh", "-ec", NAMED, folder=tmp_path)
+    assert re.search(r"(?s)exited 0 .*echo hello.*\nA /root/note.txt\n", said)
+    assert (tmp_path / "note.txt").read_text() == "hello\n"

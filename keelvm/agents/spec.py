@@ -1,4 +1,4 @@
-"""An agent's data file. docs/agents.md has the meaning of each key."""
+"""An agent's data file. docs/reference.md has the meaning of each key."""
 
 import os
 import re

@@ -191,9 +191,9 @@ def _warm_path(plan: Plan, owner: str | None) -> Path:
     """Each key has its own, since pages that two guests share let one time the other."""
     config = plan.config
     root_disk = None if config.has_image else stamp(Path(config.source or ""))
-    return warm.path_for(
-        records.FORMAT, plan.machine, plan.files, config.disk_size, root_disk, owner or ""
-    )
+    has_desktop = config.source == bases.DESKTOP.name
+    sameness = plan.machine, plan.files, config.disk_size, root_disk, has_desktop
+    return warm.path_for(records.FORMAT, *sameness, owner or "")
 
 
 async def _keep_warm(plan: Plan, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The messages of keelvm's own HTTP API. docs/remote.md has its routes."""
+"""The messages of keelvm's own HTTP API. docs/reference.md has its routes."""
 
 import errno
 import re

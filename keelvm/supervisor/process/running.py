@@ -298,10 +298,9 @@ class Supervisor:
                 self._settings.egress.start()
 
     async def _catch_up(self) -> None:
-        if self._launch.purpose != "bare":
-            async with anyio.create_task_group() as group:
-                group.start_soon(self._settings.refusals.catch_up)
-                group.start_soon(self._jobs.catch_up)
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._settings.refusals.catch_up)
+            group.start_soon(self._jobs.catch_up)
 
     def _waking(self) -> Waking | None:
         if self._launch.purpose == "visit" and self._saved:
