@@ -163,7 +163,7 @@ async def _is_listening(port: int) -> bool:
 
 
 async def _version(path: str) -> object:
-    """So that a file from an earlier run, or an earlier boot, does not count."""
+    """Identify a file's state, so that one from an earlier run or boot does not count."""
     try:
         status = await trio.to_thread.run_sync(os.stat, path, abandon_on_cancel=True)
     except OSError:

@@ -49,7 +49,7 @@ class _LoopTurns(trio.abc.Instrument):
 
 @asynccontextmanager
 async def taking_turns() -> AsyncIterator[None]:
-    """For the loop. Afterwards it keeps the turn, so the threads do nothing more."""
+    """Have the loop share the turn with the call threads. After the block, it keeps the turn."""
     _State.loop = trio.lowlevel.current_trio_token()
     take_turn()
     trio.lowlevel.add_instrument(turns := _LoopTurns())

@@ -4,6 +4,7 @@ import io
 import socket
 import struct
 import threading
+from unittest import mock
 
 import httpx
 import pytest
@@ -32,6 +33,7 @@ def update(*area, encoding=0):
 def answers(sockets, monkeypatch):
     """What the server says to each client in turn, before it stops sending."""
     monkeypatch.setattr(session, "FOLDER", str(sockets))
+    monkeypatch.setattr(session, "catch_up", mock.AsyncMock())
     queued = []
 
     def serve():

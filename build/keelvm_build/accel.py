@@ -51,7 +51,7 @@ def way_to_kvm(status: os.stat_result) -> str:
 
 
 def cpu_features() -> list[str]:
-    """Those whose instructions a guest's programs may have chosen to use."""
+    """The host CPU's features that a guest's programs may have chosen to use."""
     found = re.search(r"(?m)^(flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text())
     words = found[2].split() if found else []
     return sorted(word for word in words if not HOST.kvm_flags or _INSTRUCTIONS.fullmatch(word))

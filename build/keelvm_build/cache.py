@@ -56,7 +56,7 @@ def find(name: str, inputs: Iterable[str | Path]) -> Path | None:
 
 
 def entries() -> dict[str, list[Path]]:
-    """By their names. An entry's time is that of its last use."""
+    """The cache's folders, by their entries' names. A folder's time is that of its last use."""
     found: dict[str, list[Path]] = {}
     for path in folder().glob("[!.]*-" + "[0-9a-f]" * 16):
         found.setdefault(path.name[:-17], []).append(path)

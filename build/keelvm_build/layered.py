@@ -53,7 +53,7 @@ def layers(path: Path) -> list[str]:
 
 
 def parts(path: Path) -> list[Part]:
-    """Those that make up the squashfs, in their order. Empty for any other kind of file."""
+    """The parts that make up a layered squashfs, in order. Empty for any other file."""
     if not (found := _read(path)):
         return []
     tables = (superblock := found[1]) + ALIGNMENT

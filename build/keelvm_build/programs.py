@@ -124,7 +124,7 @@ def works(command: Sequence[Argument]) -> bool:
 
 
 def root_can_mount() -> bool:
-    """In a container, it often cannot."""
+    """Whether root may mount here. In a container, it often may not."""
     options = ["--mount-proc", "--pid", "--uts", "--ipc", "--fork"]
     return works([unshare := find("unshare"), *options, unshare, "--version"])
 

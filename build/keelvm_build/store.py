@@ -84,7 +84,7 @@ def has(digest: str) -> bool:
 
 
 def use(digest: str, *, ahead: float = 0) -> bool:
-    """As `has`, and it counts as used now, or so many seconds `ahead`."""
+    """Whether the store has the file, which then counts as used now or `ahead` seconds later."""
     with locks.locked(_uses(), mode=fcntl.LOCK_SH):
         if is_there := has(digest):
             with suppress(OSError):  # The disk may be full.
@@ -177,7 +177,7 @@ def _note(source: Path) -> Path:
 
 
 def _note_use(digest: str, ahead: float = 0) -> None:
-    """By the clock that `busy_since` reads. A file's own time lags behind that."""
+    """Mark a use by the clock that `busy_since` reads, which a file's own time lags behind."""
     when = max(last_use(digest), time.time() + ahead)
     (_uses() / digest).touch()
     os.utime(_uses() / digest, (when, when))

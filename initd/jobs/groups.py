@@ -111,7 +111,7 @@ class Cgroups:
             write_setting(name, value, dir_fd=self._fd)
 
     async def freeze(self) -> None:
-        """One that is stuck in the kernel is not waited for. It freezes on its way out."""
+        """Freeze all jobs. A process that is stuck in the kernel freezes on its way out."""
         write_setting("cgroup.freeze", 1, dir_fd=self._fd)
         with trio.move_on_after(_FREEZE_TIMEOUT):
             while b"frozen 1" not in read_file("cgroup.events", dir_fd=self._fd):  # noqa: ASYNC110
@@ -121,7 +121,7 @@ class Cgroups:
         write_setting("cgroup.freeze", 0, dir_fd=self._fd)
 
     def for_guest_init(self) -> int:
-        """It counts among the jobs, so that PID 1's reserve holds against its services too."""
+        """Open a cgroup for systemd among the jobs', so that PID 1's reserve holds against it."""
         os.mkdir("init", dir_fd=self._fd)
         return os.open("init", os.O_RDONLY, dir_fd=self._fd)
 

@@ -72,7 +72,7 @@ def set_default_user(user: str | None) -> None:
 
 
 def image_user() -> str | None:
-    """As a call names it."""
+    """What a call has to give as its user to get the image's, whatever the default is."""
     is_default = _Defaults.user == _Defaults.image_user
     return None if is_default else _Defaults.image_user or str(os.geteuid())
 

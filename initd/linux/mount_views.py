@@ -32,7 +32,7 @@ def as_jobs_see_it() -> AbstractContextManager[None]:
 
 @contextmanager
 def rooted_at(folder: int) -> Iterator[None]:
-    """For this thread alone, so that its child inherits that root."""
+    """Change the root of this thread alone, so that a child of it inherits that root."""
     syscalls.unshare(syscalls.CLONE_FS)
     before = os.open("/", os.O_PATH)
     try:

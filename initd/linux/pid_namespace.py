@@ -17,7 +17,7 @@ def enter(theirs: int, ours: int, proc: int) -> None:
 
 @contextmanager
 def for_children() -> Iterator[None]:
-    """For this thread alone, and only meanwhile: it can start no thread until then."""
+    """Put this thread's children into the jobs' namespace. Meanwhile it can start no thread."""
     if not _open:
         yield
         return

@@ -14,7 +14,7 @@ Step = Callable[[], object]
 
 
 class Steps:
-    """Each has a subject, and replaces an unfinished one of that subject. They run in a thread."""
+    """Set-up steps that run in a thread. Each replaces an unfinished one of the same subject."""
 
     def __init__(self, tasks: Tasks) -> None:
         self._tasks = tasks

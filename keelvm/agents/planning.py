@@ -54,7 +54,7 @@ class Plan:
             self._apply_flags(member, name)
 
     def variables(self) -> Mapping[str, str]:
-        """Those that an earlier command gave are taken from ours now."""
+        """The agent's variables. Those that an earlier command named are read from ours now."""
         names = [name for name in self.record.variables if name not in self._task.env]
         if lost := [name for name in names if name not in os.environ]:
             raise SandboxError(f"{self.record.name} was given {lost[0]}: give it again, with -e")

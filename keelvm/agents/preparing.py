@@ -39,7 +39,7 @@ _IGNORE_NEW = _UNTRACKED + (
 
 
 async def provide(box: AsyncSandbox, arch: Arch) -> tuple[str, str]:
-    """For an image with the toolbox. Returns the agent's user, and that user's home."""
+    """Set up an image that has the toolbox. Returns the agent's user, and that user's home."""
     script = Path(__file__).with_name("provide.sh").read_text()
     try:
         own = await box.run(["sh", "-c", "id -u"], workdir="/", text=True, max_output=100)

@@ -100,7 +100,7 @@ def load(name: str) -> Record | None:
 
 @contextmanager
 def held(name: str) -> Iterator[None]:
-    """One process at a time drives a run. A folder that gets no record is removed again."""
+    """Lock a run's folder for this process. A folder that gets no record is removed again."""
     (folder := folder_of(name)).mkdir(exist_ok=True)
     with ExitStack() as stack:
         try:

@@ -11,7 +11,7 @@ _MOST = 20
 
 
 def missing(records: Sequence[EgressRecord]) -> list[str]:
-    """For a name that has no rule, the name. For one that has, the route or `private`."""
+    """The rules that refused requests lack: a name or, if it has a rule, a route or `private`."""
     found = recording.missing_rules(records)
     for record in filter(recording.is_refusal, records):
         if not (record.upstream and (name := rules.as_name(record.host))):

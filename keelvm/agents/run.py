@@ -194,7 +194,10 @@ class Run:
             room.release()
 
     async def _boot_when_room(self, worker: Worker) -> AsyncSandbox:
-        """Only a server knows how many it takes."""
+        """Boot, and wait while there is no room.
+
+        Only a server knows how many sandboxes it takes.
+        """
         while True:
             busy = [other for other in self.workers if other is not worker and other.is_busy]
             try:
@@ -222,7 +225,10 @@ class Run:
         return bool(is_wanted) and worker.name in self.plan.sandboxes
 
     async def _options_again(self, info: SandboxInfo) -> VmOptions:
-        """It keeps its rules, and gains those that are new."""
+        """The options to start an earlier sandbox with.
+
+        It keeps its rules, and gains the new ones.
+        """
         options = self.task.options | VmOptions(secrets=self.access.secrets)
         has = {rule.partition(",")[0].partition("=")[0] for rule in info.allow}
         new = [rule for host, rule in self.access.rules.items() if host not in has]

@@ -14,7 +14,7 @@ ABSENT = (SandboxError, OSError)
 
 
 async def call(function: Callable[..., object], *arguments: object) -> Any:
-    """It runs in a thread, where it may block or call us. What it returns may be awaitable."""
+    """Run a user's function in a thread, where it may block, and await any awaitable result."""
     # In a list, since trio refuses a coroutine as a thread's result.
     [result] = await anyio.to_thread.run_sync(
         lambda: [function(*arguments)], abandon_on_cancel=True

@@ -38,7 +38,7 @@ option = click.option(
 
 
 class Command(msgspec.Struct):
-    """It prints the value and, on a second line if it likes, how long that lasts."""
+    """A shell command that prints a secret's value and, on a second line, how long it lasts."""
 
     name: str
     text: str
@@ -53,7 +53,7 @@ class Command(msgspec.Struct):
         return self.last
 
     def _run(self) -> secrets.Fresh:
-        """No error shows what it has printed."""
+        """Run the command. Its output is secret, so no error shows it."""
         subject = f"the command for the secret {self.name}"
         try:
             done = subprocess.run(

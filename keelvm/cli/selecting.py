@@ -92,7 +92,7 @@ def _labels(texts: Sequence[str]) -> dict[str, str | None]:
 
 
 def is_running(handle: Handle) -> bool:
-    """For a command that stays while the sandbox runs. A host that is away may come back."""
+    """Whether the sandbox runs. A host that does not answer may come back, so that counts too."""
     try:
         return run_blocking(handle.is_running)
     except HostLost:

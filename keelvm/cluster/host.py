@@ -238,7 +238,7 @@ class ClusterHost(Host):
         return node if is_reserved else None
 
     async def _join(self, node: str, request: Start, encoded: Encoded) -> Handle:
-        """For a sandbox that has its reservation, so that its node alone answers the start."""
+        """Start a sandbox that has its reservation already, so that only its node is asked."""
         return self._adopt(await (await self._host(node)).start(request, encoded), node)
 
     async def _if_running(
@@ -355,7 +355,10 @@ class ClusterHandle(RemoteHandle):
     async def fork(
         self, names: Sequence[str | None], leases: Mapping[str, Lease] = {}
     ) -> builtins.list[Handle]:
-        """By a snapshot, which only this node has. So copies go elsewhere only if it is full."""
+        """Fork by way of a snapshot.
+
+        Only this node has that, so copies stay here unless it is full.
+        """
         copies: list[Handle] = []
 
         async def start(name: str | None) -> None:

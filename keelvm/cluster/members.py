@@ -52,7 +52,7 @@ class Members:
         self._submit(node, method, arguments)
 
     def ask_all(self, method: str, *arguments: object) -> dict[str, Any]:
-        """By the nodes that have answered."""
+        """Call every node. Returns the answers that came, by their nodes."""
         return self._ask(self.alive(), method, arguments)
 
     def host(self, node: str) -> RemoteHost:

@@ -44,7 +44,7 @@ class Wanted(NamedTuple):
 
 
 class Holding(NamedTuple):
-    """What of that a node has."""
+    """What a node has of the things that a start wants."""
 
     sandbox: tuple[int, int] | None  # Its CPUs and its memory.
     snapshot: tuple[float, int, int, str] | None  # Its time, CPUs, memory and architecture.
@@ -86,7 +86,7 @@ class Node:
         raise SandboxError(f"keelvm's server did not start on {self._address}: {said}")
 
     def arch(self) -> str:
-        """That of its sandboxes, unless a start names one."""
+        """The architecture of this node's sandboxes, unless a start names one."""
         return architectures.choose().name
 
     def holding(self, wanted: Wanted) -> Holding:
@@ -123,7 +123,7 @@ class Node:
             os.utime(path, (0, time.time() + _MAX_PREPARING))
 
     def note_start(self, group: str) -> None:
-        """Its sandbox has started, so any group of that one's earlier run is spent."""
+        """Record that a sandbox has started, which frees any group of its earlier run."""
         with self._lock, suppress(FileNotFoundError):
             os.utime(own := self._reserved / group, (0, 0))
             for path in self._groups_of(own.read_text().split()[0]):
@@ -131,7 +131,7 @@ class Node:
                     self._release(path)
 
     def alias(self, sandbox: str, name: str) -> None:
-        """That running sandbox is about to get this name."""
+        """Record that a running sandbox is about to get another name."""
         with self._lock:
             for path in self._groups_of(sandbox):
                 path.write_text(f"{sandbox} {name}")
@@ -152,7 +152,7 @@ class Node:
                 archives.add(scratch / "archive", name, trust=True, replace=True)
 
     def fetch_file(self, digest: str, peer: Server) -> None:
-        """With the layers that it names, and that this node lacks."""
+        """Fetch a file of the store from a peer, with those of its layers that this node lacks."""
         with store.using():
             self._fetch_one(digest, peer)
             for layer in store.layers(digest):

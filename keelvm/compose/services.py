@@ -21,7 +21,7 @@ _WITH_TIMEOUT = 'exec "$(PATH=/usr/bin:/bin command -v timeout)" -s KILL "$@"'
 
 
 class Service(NamedTuple):
-    """It holds for any copy of the sandbox that it was set up in."""
+    """How to run commands in one service. It fits any copy of the sandbox that was set up."""
 
     workdir: str
     container: str | None = None  # Its id.

@@ -71,7 +71,7 @@ def whole_number(low: int, high: int) -> Kind:
 
 
 def size(low: int, high: int) -> Kind:
-    """It is rounded up to whole MiB."""
+    """The kind of a size between two bounds, which is rounded up to whole MiB."""
 
     def check(name: str, value: object) -> int:
         size = parse_size(value) if isinstance(value, str) else value

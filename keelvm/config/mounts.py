@@ -22,7 +22,7 @@ class Mount(NamedTuple):
     host: str
     guest: str
     access: str | None = None  # "ro" or "rw", if it says. Only "rw" lets the guest write.
-    uid: int | None = None  # Whose the files are in the guest. None is the image's user.
+    uid: int | None = None  # The owner that the guest sees. None is the sandbox's user.
     gid: int | None = None
 
     @property
@@ -51,7 +51,7 @@ def parse(text: str) -> Mount:
 
 
 def to_stored(texts: Iterable[str]) -> list[str]:
-    """With real paths on the host, and each mount before those inside it."""
+    """The mounts as stored: with real paths on the host, and each before those inside it."""
     mounts = sorted((_checked(parse(text)) for text in texts), key=lambda mount: mount.guest)
     targets = [mount.guest for mount in mounts]
     if len(mounts) > MAX_MOUNTS:
@@ -64,7 +64,7 @@ def to_stored(texts: Iterable[str]) -> list[str]:
 
 
 def within(wanted: list[str], offered: list[str]) -> list[str]:
-    """Only the very folder: a guest that can write in it could put a link below it."""
+    """Allow only the very folders on offer: a guest could put a link below one of them."""
     for mount in map(parse, wanted):
         own = [one for one in map(parse, offered) if Path(one.host) == Path(mount.host)]
         if not any(one.is_writable or not mount.is_writable for one in own):

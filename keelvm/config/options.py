@@ -283,7 +283,7 @@ def to_stored(given: Mapping[str, object]) -> dict[str, object]:
 
 
 def anchored(given: M) -> M:
-    """With absolute paths, for options that are used after the working folder may have changed."""
+    """The options with absolute paths, for use after the working folder may have changed."""
 
     def locate(name: str) -> Path:
         if not (found := Path(name).expanduser().absolute()).exists():

@@ -54,12 +54,12 @@ def within(wanted: list[str], offered: list[str]) -> list[str]:
 
 
 def not_fixed(stored: Iterable[str]) -> list[str]:
-    """Those that several sandboxes can have at once."""
+    """The published ports that are picked anew, and so suit several sandboxes at once."""
     return [text for text in stored if not parse(text).host]
 
 
 def check_shareable(texts: Iterable[str]) -> None:
-    """For options that are to start many sandboxes."""
+    """Raise for a fixed port among options that are to start many sandboxes."""
     if fixed := next((port for port in map(parse, texts) if port.host), None):
         raise SandboxError(f"sandboxes cannot share the port {fixed.host}: give 0, to pick any")
 

@@ -52,7 +52,7 @@ def from_environment() -> Proxy | None:
 
 
 def _variable(name: str) -> str:
-    """As in curl and Python, the one in lower case wins."""
+    """Read a proxy's variable. As in curl and Python, the lower-case one wins."""
     return (os.environ.get(name) or os.environ.get(name.upper(), "")).strip()
 
 

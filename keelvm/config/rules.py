@@ -108,7 +108,7 @@ def is_name(text: str) -> bool:
 
 
 def is_well_formed(rule: Rule) -> bool:
-    """For one that comes as a record, and not as text. This reads no file."""
+    """Check a rule that has come as a record, and not as text. This reads no file."""
     with suppress(SandboxError):
         return parse_without_ca(rule.name).name == rule.name
     return False

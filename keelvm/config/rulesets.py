@@ -74,7 +74,7 @@ def narrowed(rules: Sequence[Rule], patterns: Iterable[str]) -> list[Rule]:
 
 
 def within(wanted: Sequence[Rule], offered: Sequence[Rule]) -> list[Rule]:
-    """Each takes the route and the reach of the offered rule that covers it."""
+    """The rules that a client gets. Each takes the route and reach of the offer that covers it."""
     fitted = []
     for rule in wanted:
         own = find(offered, rule.pattern, rule.port)
@@ -88,7 +88,7 @@ def within(wanted: Sequence[Rule], offered: Sequence[Rule]) -> list[Rule]:
 
 
 def _limited(rules: Sequence[Rule], offered: Sequence[Rule]) -> list[Rule]:
-    """With each offered rule for some paths that a wildcard in `rules` would otherwise widen."""
+    """Add each offered rule for some paths that a wildcard in `rules` would otherwise widen."""
     limits = []
     for limit in (rule for rule in offered if rule.only):
         found = (find(rules, limit.pattern, port) for port in (limit.port, HTTP_PORT))

@@ -21,7 +21,7 @@ News = Literal["nothing", "refused", "replaced"]
 
 
 class Complete(dict[str, str]):
-    """Values to which our environment adds none, since a server's client has named them."""
+    """A remote client's secret values. A missing one is never taken from our environment."""
 
 
 def bindings(given: Given) -> dict[str, list[str]]:
@@ -90,7 +90,7 @@ def passed(given: Given | None) -> dict[str, str | SecretFunction]:
 
 
 def values(names: Iterable[str], known: Mapping[str, str]) -> dict[str, str]:
-    """Those that the caller has not passed come from our environment."""
+    """The secrets' values. Any that the caller has not passed comes from our environment."""
     ours = {} if isinstance(known, Complete) else os.environ
     found = {name: known.get(name, ours.get(name, "")) for name in names}
     if name := next((name for name, value in found.items() if not value.strip()), None):

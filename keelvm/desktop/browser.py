@@ -26,7 +26,7 @@ done
 
 
 async def open_url(guest: AsyncGuest, url: str) -> None:
-    """In a new tab. The browser is started if it does not run."""
+    """Open a URL in a new tab. The browser is started if it does not run."""
     if not re.match(r"(https?|file|about|data|chrome):", url, re.IGNORECASE):
         raise ValueError(f"{url[:200]!r} is not a URL: begin it with https://, http:// or file://")
     try:
@@ -36,7 +36,7 @@ async def open_url(guest: AsyncGuest, url: str) -> None:
 
 
 async def devtools_path(guest: AsyncGuest) -> str:
-    """That of its WebSocket, which is new at each start. It is started if it does not run."""
+    """The path of the browser's WebSocket, which is new at each start. This starts the browser."""
     try:
         answer = await _ask(guest, "GET", "/json/version")
     except ConnectionRefusedError:

@@ -106,12 +106,13 @@ class AsyncDesktop:
         """Press the left button at `start`, move to `end` in steps, and let go."""
         async with rfb.connect(self._guest) as screen:
             (x, y), (to_x, to_y) = self._point(screen, *start), self._point(screen, *end)
+            await session.catch_up(self._guest)
             await screen.send([rfb.pointer(x, y)])
             for step in range(_DRAG_STEPS + 1):
                 share = step / _DRAG_STEPS
                 place = round(x + (to_x - x) * share), round(y + (to_y - y) * share)
                 await screen.send([rfb.pointer(*place, _BUTTONS["left"])])
-                await anyio.sleep(0.05)  # A program has to see the drag begin.
+                await session.catch_up(self._guest, program=step < 2)  # It has to see it begin.
             await screen.send([rfb.pointer(to_x, to_y)])
 
     async def type(self, text: str) -> None:
@@ -201,6 +202,7 @@ class AsyncDesktop:
         async with rfb.connect(self._guest) as screen:
             place = self._point(screen, x, y)
             clicks = [rfb.pointer(*place, mask), rfb.pointer(*place)] * count
+            await session.catch_up(self._guest)
             await screen.send([rfb.pointer(*place), *keyboard.holding(held, clicks)])
 
     def _shown(self, area: rfb.Area) -> tuple[int, int]:

@@ -38,7 +38,10 @@ def wait_for(is_answer: Callable[[Any], bool], timeout: float) -> bool:
 
 
 def wait_for_manager() -> None:
-    """It holds each click back until it has moved the focus, and keys would overtake that."""
+    """The window manager holds each click back until it has moved the focus.
+
+    Meanwhile keys would overtake the click, and a move would change where the button goes up.
+    """
     kind = atom("_NET_REQUEST_FRAME_EXTENTS")  # It answers this after all that came before.
     for _ in range(3):  # As many as a triple click has.
         message = ClientMessage(window=own, client_type=kind, data=(32, [0] * 5))
@@ -48,7 +51,7 @@ def wait_for_manager() -> None:
 
 
 def wait_for_program() -> bool:
-    """It answers a ping only after all the events that came before it."""
+    """Ping the focused program, which answers only after all the events that came before."""
 
     def is_answer(event: Any) -> bool:
         if event.type == X.ClientMessage:

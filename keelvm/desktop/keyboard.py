@@ -7,8 +7,6 @@ meanings. So text goes in parts that fit the spare keys, each once the program h
 
 from collections.abc import Iterator, Sequence
 
-import anyio
-
 from vsock_rpc import AsyncGuest
 
 from ..errors import DesktopError
@@ -22,7 +20,7 @@ async def type_keysyms(guest: AsyncGuest, keysyms: Sequence[int]) -> None:
     async with rfb.connect(guest) as screen:
         typed = 0
         for part in _parts(keysyms):
-            if not await _catch_up(guest, part):
+            if not await session.catch_up(guest, program=not all(map(_has_key, part))):
                 raise DesktopError(f"the focused program hangs, after {typed} typed characters")
             await screen.send(event for keysym in part for event in holding([keysym]))
             typed += len(part)
@@ -31,17 +29,8 @@ async def type_keysyms(guest: AsyncGuest, keysyms: Sequence[int]) -> None:
 async def press(guest: AsyncGuest, combinations: Sequence[Sequence[int]]) -> None:
     async with rfb.connect(guest) as screen:
         for keysyms in combinations:
-            await _catch_up(guest, keysyms)
+            await session.catch_up(guest, program=not all(map(_has_key, keysyms)))
             await screen.send(holding(keysyms))
-
-
-async def _catch_up(guest: AsyncGuest, keysyms: Sequence[int]) -> bool:
-    """Wait until these keys would go where, and mean what, they should. See helper.py."""
-    with anyio.move_on_after(session.TIMEOUT):
-        async with guest.open_tunnel(f"{session.FOLDER}/helper") as tunnel:
-            await tunnel.send(b"w" if all(map(_has_key, keysyms)) else b"p")
-            return await tunnel.receive(1) == b"."
-    return False
 
 
 def holding(keysyms: Sequence[int], events: Sequence[bytes] = ()) -> list[bytes]:

@@ -46,7 +46,7 @@ def for_text(text: str) -> list[int]:
 
 
 def for_combination(keys: str) -> list[int]:
-    """Those of a text such as "ctrl+shift+t", in the order in which they go down."""
+    """The keysyms of a text such as "ctrl+shift+t", in the order in which they go down."""
     *held, last = map(_for_name, re.split(r"(?<=[^+])\+", keys))
     if held and last < 0x7F:
         # The server presses or lifts Shift to get the very character that it is asked for.

@@ -103,7 +103,7 @@ class Screen:
 
 @asynccontextmanager
 async def connect(guest: AsyncGuest) -> AsyncIterator[Screen]:
-    """One for each action, so that no state has to outlast a fork, a restore or a pause."""
+    """Connect for one action, so that no state has to outlast a fork, a restore or a pause."""
     async with await session.open_vnc(guest) as tunnel:
         await (screen := Screen(tunnel)).greet()
         yield screen

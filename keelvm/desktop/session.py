@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import anyio
+
 from vsock_rpc import AsyncGuest, AsyncTunnel, UnknownUser
 from vsock_rpc.internal import printable_lines
 
@@ -30,6 +32,18 @@ async def open_vnc(guest: AsyncGuest) -> AsyncTunnel:
     except (FileNotFoundError, ConnectionRefusedError):
         await start(guest)
     return await guest.open_tunnel(f"{FOLDER}/vnc")
+
+
+async def catch_up(guest: AsyncGuest, *, program: bool = False) -> bool:
+    """Wait until the window manager, and perhaps the focused program, have had all earlier input.
+
+    Returns False if the program hangs. helper.py has the other end.
+    """
+    with anyio.move_on_after(TIMEOUT):
+        async with guest.open_tunnel(f"{FOLDER}/helper") as tunnel:
+            await tunnel.send(b"p" if program else b"w")
+            return await tunnel.receive(1) == b"."
+    return False
 
 
 async def run_script(guest: AsyncGuest, purpose: str, script: str, *arguments: str) -> str:

@@ -17,7 +17,10 @@ class Bases(NamedTuple):
     registries: Sequence[str] = ()  # Only these get the user's credentials.
 
     def get(self, name: str) -> str:
-        """Its digest in the store. The name is a stranger's, so it is never taken for a file's."""
+        """A base's digest in the store.
+
+        Its name is a stranger's, so it is never taken for a file.
+        """
         if not references.is_reference(reference := f"docker://{name}"):
             raise SandboxError(f"{name[:200]!r} is no image's name")
         with store.using():

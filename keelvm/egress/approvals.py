@@ -53,7 +53,7 @@ class Approvals:
         return await self._inbox.ask(_Question(numbered, is_allowed), WAIT) or []
 
     def tell(self, name: str | None, port: int | None) -> None:
-        """Of a connection that the guest has refused, since nothing listens on that port."""
+        """Report a connection that the guest has refused, since nothing listens on that port."""
         host = rules.as_name(name)
         if not (host and port and self._inbox.is_attended) or len(self._notices) >= _MAX_NOTICES:
             return

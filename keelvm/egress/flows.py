@@ -149,7 +149,7 @@ class LogEntry:
         self._upstream = rule.transport if self._is_passed_on else opened
 
     def note_echo(self) -> None:
-        """One in a body comes after the request's line, and so gets a line of its own."""
+        """Log a masked secret. One in a body comes after the request's line, and gets its own."""
         self.note = f"{self._flow.name} sent back what looks like a secret, which was starred out"
         if self.written:
             self.written = False

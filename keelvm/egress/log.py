@@ -56,7 +56,7 @@ def read(path: Path) -> list[EgressRecord]:
 
 
 def read_since(path: Path, since: float) -> list[EgressRecord]:
-    """Those that came at that Unix time or later, for which only the log's end is read."""
+    """The records from that Unix time on. Only the log's end is read."""
     size = _FIRST_READ
     while True:
         records = parse(lines := logfiles.read_end(path, size))

@@ -25,7 +25,7 @@ _NO_NAME = "keelvm.invalid"
 
 
 class HttpServer:
-    """For one connection."""
+    """Serves the requests on one connection from the guest."""
 
     _group: TaskGroup
 

@@ -53,7 +53,7 @@ def every() -> dict[str, Path]:
 
 
 def digests() -> set[str]:
-    """Of all that have a name."""
+    """The digests of all images that have a name."""
     found = set()
     for link in every().values():
         with suppress(FileNotFoundError):

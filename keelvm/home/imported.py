@@ -67,7 +67,7 @@ def check_layers(folder: Path, machine: Machine, digests: Mapping[str, str]) -> 
 
 
 def without_the_hosts(saved: SavedMachine) -> SavedMachine:
-    """Without the options that name something of the host's, which `dropped` then lists."""
+    """The record without the options that name something of the host's. `dropped` lists them."""
     config, machine, dropped = saved.config, saved.machine, [*saved.dropped]
     for option in OPTIONS:
         is_whole = option.names == "access" and option.name != "allow"  # Rules go one by one.

@@ -22,7 +22,7 @@ FORMAT = 1
 
 
 class Key(Struct, kw_only=True, frozen=True):
-    """Its things are stored as NAME+THING, which only it and the operator's key can name."""
+    """An API key. What it makes is stored as KEY+NAME, which only it and the operator can name."""
 
     format: int = FORMAT
     name: str  # Empty for the operator's.
@@ -46,7 +46,7 @@ OPERATOR = Key(name="")
 
 
 def new_secret() -> str:
-    """In the form that older SDKs of E2B's insist on."""
+    """A key's secret, in the form that E2B's older SDKs insist on."""
     return f"e2b_{os.urandom(20).hex()}"
 
 

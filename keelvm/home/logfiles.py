@@ -29,7 +29,7 @@ def read_end(path: Path, size: int) -> bytes:
 
 
 def follow(path: Path) -> Generator[bytes, None, None]:
-    """Without end or wait, the whole lines that have been added since the last item."""
+    """Yield the whole lines that were added since the last item. This never waits or ends."""
     file, partial = None, b""
     try:
         while True:

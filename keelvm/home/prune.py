@@ -130,7 +130,7 @@ def refresh_cache() -> None:
 
 
 def _remove(going: Sequence[Spare], before: float) -> int:
-    """Those that have been used since `before` stay. Returns the bytes freed."""
+    """Remove them, but for any that was used since `before`. Returns the bytes freed."""
     for kind, path, *_ in going:
         with suppress(FileNotFoundError):
             if path == cache.folder() / cache.DOWNLOADS:

@@ -32,7 +32,7 @@ class Config(StoredOptions, kw_only=True):
     pending: dict[str, Any] = {}  # Fields, as in JSON, that take these values at its next boot.
 
     def with_fields(self, fields: Mapping[str, object]) -> "Config":
-        """They are as in JSON."""
+        """A copy with these fields replaced, which are given in their JSON form."""
         return msgspec.convert(msgspec.to_builtins(self) | {**fields}, Config)
 
     @property

@@ -81,7 +81,7 @@ def draft(folder: Folder | None = None) -> AbstractContextManager[Path]:
 
 
 def publish(draft: Path, target: Path, *, replace: bool = False) -> None:
-    """With `replace`, one that is there swaps places with the draft, in one step."""
+    """Move a draft to `target`. With `replace`, a snapshot there swaps places with the draft."""
     for path in (*draft.rglob("*"), draft):
         sync(path)
     try:
@@ -118,7 +118,7 @@ def drop_drafts(folder: Folder | None = None) -> None:
 
 
 def link_fixed_files(source: Path, machine: Machine, target: Path) -> None:
-    """Those that a sandbox, its snapshots and their copies all have, and that none changes."""
+    """Link the read-only files that a sandbox, its snapshots and their copies all share."""
     _link(source, machine.read_only_files, target)
     if (source / CA).exists():  # Programs that are running have read it already.
         _link(source, [CA], target)

@@ -96,7 +96,7 @@ def _unused_files(
 
 
 def _replaced_parts() -> Iterator[Path]:
-    """Of each part in the cache, the one last used stays."""
+    """The cache's old versions of each part: all but the one that was used last."""
     for name, entries in (cache.entries() | {"blobs": [*cache.folder().glob("blobs")]}).items():
         with suppress(FileNotFoundError):
             by_use = sorted(entries, key=os.path.getmtime)

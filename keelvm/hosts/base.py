@@ -11,9 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import anyio
+
 from keelvm_build.host.tools import BuildError
 from vsock_rpc import AsyncGuest, InvalidArgument
-from vsock_rpc.internal import Address, uninterrupted
+from vsock_rpc.internal import Address, helper_tasks, uninterrupted
 
 from ..config.generated import VmOptions
 from ..config.policy import Policy
@@ -25,6 +27,7 @@ from ..history import HistoryRecord
 from ..home.listing import SandboxInfo, SnapshotInfo
 from ..home.records import Lease
 from ..home.snapshots import LeftOut
+from ..supervisor.protocol import VISIT_TERM
 from .verbs import Labels, Names, Rules, Seconds, Text, Values, verb
 
 
@@ -82,11 +85,19 @@ class Handle(ABC):
 
     @asynccontextmanager
     async def visit(self) -> AsyncIterator[AsyncGuest]:
-        """Its guest, for file calls. One that is stopped or paused is so again afterwards."""
+        """Yield a client for file calls. A stopped or paused sandbox is so again afterwards."""
+
+        async def renew() -> None:
+            while True:
+                await anyio.sleep(VISIT_TERM / 4)
+                with suppress(SandboxError):  # The calls on the guest then say what is wrong.
+                    await self.renew_visit(visitor)
+
         visitor = os.urandom(8).hex()
         try:
             await self.begin_visit(visitor)
-            async with AsyncGuest(self.address) as guest:
+            async with helper_tasks() as helpers, AsyncGuest(self.address) as guest:
+                helpers.start_soon(renew)
                 self.prepare_client(guest)
                 yield guest
         finally:
@@ -101,7 +112,7 @@ class Handle(ABC):
 
     @verb(reads=True)
     async def is_running(self) -> bool:
-        """After waiting out a start or a stop that is under way."""
+        """Whether it runs, once any start or stop that is under way has ended."""
 
     @verb(reads=True)
     async def egress_log(self, since: float | None = None) -> builtins.list[EgressRecord]:
@@ -112,6 +123,9 @@ class Handle(ABC):
 
     @verb(starts=True)
     async def begin_visit(self, visitor: Text) -> None: ...
+
+    @verb(reads=True)
+    async def renew_visit(self, visitor: Text) -> None: ...
 
     @verb(reads=True)
     async def end_visit(self, visitor: Text) -> None: ...

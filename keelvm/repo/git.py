@@ -53,7 +53,7 @@ class Repository:
         env: Mapping[str, str] = {},
         limit: int = MAX_OUTPUT,
     ) -> bytes:
-        """Its output. A guest's small pack can unfold without end, so that has a `limit`."""
+        """Run git and return its output, up to `limit`: a guest's pack can unfold without end."""
         command = ["git", *(word for setting in _SETTINGS for word in ("-c", setting)), *words]
         with tempfile.TemporaryFile() as fed, tempfile.TemporaryFile() as messages:
             if isinstance(feed, bytes):
@@ -93,14 +93,14 @@ class Repository:
         return self.text("config", *words, fine=(0, 1))
 
     def path(self, name: str) -> Path:
-        """Of one of git's own files, wherever a worktree or a submodule keeps it."""
+        """The path of one of git's own files, wherever a worktree or a submodule keeps it."""
         return self.top / self.text("rev-parse", "--git-path", name)
 
     def commit(self, name: str) -> str | None:
         return self.text("rev-parse", "-q", "--verify", f"{name}^{{commit}}", fine=(0, 1)) or None
 
     def current_branch(self) -> str | None:
-        """As a full ref. It may have no commit yet."""
+        """The full ref of the current branch, which may have no commit yet."""
         return self.text("symbolic-ref", "-q", "HEAD", fine=(0, 1)) or None
 
     @contextmanager

@@ -112,7 +112,7 @@ def _shallow_ends(source: Repository) -> list[str]:
 
 
 def _merged_refs(source: Repository, head: str | None) -> dict[str, str]:
-    """They add no history, and `git describe` and `git diff main` need them."""
+    """The refs within HEAD's history. `git describe` and `git diff main` need them."""
     if not head:
         return {}
     kinds, form = ("refs/heads", "refs/remotes", "refs/tags"), "--format=%(refname) %(objectname)"

@@ -31,7 +31,7 @@ class Admission:
         self._admitted: dict[str, int] = {}  # With the memory of each, if its key has a limit.
 
     async def count_running(self) -> None:
-        """Those that an earlier server has admitted."""
+        """Count the sandboxes that an earlier server has admitted."""
         self._admitted = {i.name: i.memory for i in await self._host.list({})} | self._admitted
 
     def rename(self, name: str, new: str) -> None:

@@ -36,7 +36,7 @@ class Offer(NamedTuple):
 
 
 class Service:
-    """With no `offer` it is a node's, whose clients could run programs on this machine anyway."""
+    """Starts sandboxes for both APIs. With no `offer`, as on a Ray node, clients get anything."""
 
     def __init__(self, host: Host, offer: Offer | None) -> None:
         self.host = host

@@ -68,7 +68,7 @@ def _literal(text: str) -> str:
 
 
 def _for_shell(path: Path | str) -> str:
-    """With backslashes, since ssh checks the line's quotes by rules that are not the shell's."""
+    """Quote a word with backslashes, since ssh checks quotes by other rules than the shell."""
     return re.sub(r"[^\w%/.\x80-\U0010ffff-]", r"\\\g<0>", _literal(str(path)))
 
 

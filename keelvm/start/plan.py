@@ -146,7 +146,7 @@ def _check_room_to_pause_again(folder: Folder) -> None:
 
 
 def _check_arch(asked: str | None, stored: Config, title: str) -> None:
-    """Not even a cold boot could change it, since the disk holds programs."""
+    """Refuse another architecture, even for a cold boot: the disk holds programs."""
     if asked and asked != stored.arch:
         raise SandboxError(f"{title} is for {stored.arch}, and cannot run as {asked}")
 
@@ -235,7 +235,7 @@ def _image_layers(disks: dict[str, str], holder: Path | None) -> list[str]:
 
 
 def _note_emulation() -> None:
-    """Once for each KEELVM_HOME, since on such a host it holds for every boot."""
+    """Warn of emulation once for each KEELVM_HOME, since it holds for every boot there."""
     with suppress(OSError):
         (home.root() / ".emulation-noted").touch(exist_ok=False)
         problem = accel.kvm_problem()
@@ -302,7 +302,7 @@ def _check_ports(config: Config) -> None:
 
 
 def _check_tap(machine: Machine) -> None:
-    """As root, a VMM would make a missing one, which would lead nowhere."""
+    """Refuse a missing tap. As root, a VMM would make one that leads nowhere."""
     if machine.nic and machine.nic.startswith("tap:"):
         name = machine.nic.removeprefix("tap:")
         if name not in (known for _, known in socket.if_nameindex()):

@@ -188,7 +188,7 @@ def _is_safe_to_warm(plan: Plan) -> bool:
 
 
 def _warm_path(plan: Plan, owner: str | None) -> Path:
-    """Each key has its own, since pages that two guests share let one time the other."""
+    """Where its warm guest is. Each key has its own, since shared pages leak timing."""
     config = plan.config
     root_disk = None if config.has_image else stamp(Path(config.source or ""))
     has_desktop = config.source == bases.DESKTOP.name
@@ -219,7 +219,7 @@ async def _make_warm_guest(plan: Plan, path: Path) -> None:
 
 
 async def _start_desktop(folder: Folder, plan: Plan) -> None:
-    """Not the browser: a warm guest's copies would all draw the same random numbers in it."""
+    """Start any desktop, but no browser: its copies would all draw the same random numbers."""
     if plan.config.source == bases.DESKTOP.name:
         async with AsyncGuest(folder.address) as guest:
             await session.start(guest)

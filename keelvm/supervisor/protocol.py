@@ -15,6 +15,8 @@ from ..vmm.machine import Machine
 
 VERSION = 1  # Raise it when a request, or a record that a supervisor writes, changes its meaning.
 
+VISIT_TERM = 60
+
 READY = b"ready\n"  # On the supervisor's stdout. Anything else there says why the boot failed.
 DONE = b"done\n"  # On the control socket, before any result. Another answer says why it failed.
 
@@ -23,8 +25,8 @@ DONE = b"done\n"  # On the control socket, before any result. Another answer say
 # "bare": a guest that is not configured, so it has no name, gateway or service. No one else may
 # join it, and it ends with the process that started it.
 # "visit": a stopped or paused sandbox that runs only for someone's file calls. It is not configured
-# either, so its jobs stay frozen. It is stopped or paused again at a signal, when it is idle, or
-# when the process that started it ends.
+# either, so its jobs stay frozen. It is stopped or paused again at a signal, when it has not
+# been extended for a `VISIT_TERM`, or when the process that started it ends.
 Purpose = Literal["use", "stop", "bare", "visit"]
 
 

@@ -53,7 +53,7 @@ class Choice(NamedTuple):
 
 
 def choose(vmm: str, asked: str, arch: Arch = HOST, saved_by: str | None = None) -> Choice:
-    """It fetches what the supervisor will run. `saved_by` is the version that memory is from."""
+    """Pick a VMM, and fetch it if need be. `saved_by` is the version that saved the memory."""
     programs.find("setpriv")
     if arch.is_foreign:
         if vmm == "firecracker" or asked == "kvm":

@@ -151,7 +151,7 @@ def flatten(folder: Path) -> None:
 
 
 def base_for_merge(folder: Path) -> Path | None:
-    """If the disk has no room for another layer, the one above which all should go into the top.
+    """The highest layer to keep when those above it are merged. None while another still fits.
 
     A layer far larger than all above it stays, so the same data is not copied again and again.
     """

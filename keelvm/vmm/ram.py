@@ -74,7 +74,7 @@ class Ram:
 
 
 def _largest_holes(fd: int) -> list[tuple[int, int]]:
-    """Those that data follows. A file can have thousands of extents, so it is only sampled."""
+    """The largest holes before data. A file can have thousands of extents, so it is sampled."""
     holes, start = [], _LEAST_HOLE // 2
     with suppress(OSError):  # There is no more data.
         while True:

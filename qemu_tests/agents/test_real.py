@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import subprocess
 import termios
 from contextlib import suppress
@@ -42,6 +43,20 @@ def found_in(path, words):
     return found
 
 
+def found_in_changed_pages(pid, words):
+    """Those of a copy's RAM that only its QEMU has."""
+    found = set()
+    with open(f"/proc/{pid}/pagemap", "rb") as table, open(f"/proc/{pid}/mem", "rb") as memory:
+        for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+            start, end = (int(word, 16) for word in line.split()[0].split("-"))
+            if " rw-p " in line and end - start >= 1 << 20:
+                marks = os.pread(table.fileno(), (end - start) // 512, start // 512)[7::8]
+                for run in re.finditer(rb"[\x80-\x9f]+", marks):  # Present, and no file's.
+                    data = os.pread(memory.fileno(), len(run[0]) << 12, start + (run.start() << 12))
+                    found |= {word for word in words if word.encode() in data}
+    return found
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_the_readmes_command(tmp_path):
@@ -53,9 +68,11 @@ def test_the_readmes_command(tmp_path):
             with suppress(OSError):  # It has just ended.
                 if info.name.startswith("codex-") and info.vmm_pid:
                     fds = Path(f"/proc/{info.vmm_pid}/fd").iterdir()
-                    ram = next(fd for fd in fds if "-ram" in os.readlink(fd))
-                    for file in (ram, *layers.chain(Path(info.folder))):
-                        seen.setdefault(info.name, set()).update(found_in(file, words))
+                    rams = [fd for fd in fds if re.search("-ram|/memory", os.readlink(fd))]
+                    found = seen.setdefault(info.name, set())
+                    found |= found_in_changed_pages(info.vmm_pid, words)
+                    for file in (*rams, *layers.chain(Path(info.folder))):
+                        found |= found_in(file, words)
 
     with example(tmp_path) as run:
         run.api.on_result = look_into_guests
@@ -93,6 +110,12 @@ def test_each_agent_works_and_goes_on_with_its_conversation(name, tmp_path):
             assert (done.returncode, "refused" in done.stderr) == (0, False), done.stderr
     shown = [git(app, "show", f"keelvm/{name}.2:{file}") for file in ("first", "second")]
     assert (shown, api.keys) == (["0", "user"], {KEY})
+    history, changes, log = (
+        subprocess.check_output(["keelvm", *words, name], env=env, text=True)
+        for words in (["history"], ["diff"], ["egress", "log"])
+    )
+    assert re.search(r"exited 0 .* run the agent: it is still flaky\n", history)
+    assert ("A /home/user/app/second\n" in changes, host in log) == (True, True)
     if instructions:
         assert "Tuesday" in api.seen[-1]
         assert "Always rhyme." in api.seen[-1]

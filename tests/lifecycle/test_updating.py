@@ -1,15 +1,20 @@
 """`update`, labels and the history's events, on the fake driver, here and through a server."""
 
+import os
+import signal
 import socket
+from functools import partial
 
 import pytest
 
 from keelvm import Sandbox, SandboxError, history
 from keelvm.home.folders import Folder
+from keelvm.sandbox import handle_of
 from tests import remote
 from tests.lifecycle.support import BOTH, contents, start, states, used
-from tests.support import keelvm
+from tests.support import eventually, keelvm
 from vsock_rpc import JobInfo, Outcome
+from vsock_rpc.internal import run_blocking
 
 
 @pytest.fixture(params=["local", "remote"])
@@ -119,3 +124,15 @@ def test_a_guest_cannot_rewrite_a_job_and_a_torn_line_costs_only_itself(tmp_path
         ("rm -r /", "exited", 1),
         ("a\ufffd", "interrupted", None),
     ]
+
+
+def test_a_paused_sandbox_whose_visitor_has_gone_pauses_again():
+    with used("a") as box:
+        box.pause()
+        handle = handle_of(box)
+        run_blocking(partial(handle.begin_visit, "gone"))
+        assert states() == {"a": "starting"}
+        os.kill(handle.folder.supervisor_pid(), signal.SIGTERM)  # As at the end of its term.
+        eventually(lambda: states() == {"a": "paused"})
+        box.resume()
+        assert contents(box) == BOTH

@@ -22,7 +22,7 @@ def data_frames(call: bytes, data: bytes | memoryview) -> list[bytes | memoryvie
 
 
 class Source:
-    """With `gather`, a read waits for all that it asks for. Without, it returns what is there."""
+    """Content to send. With `gather`, a read waits for all that it asks for."""
 
     def __init__(self, content: Content, *, gather: bool) -> None:
         self._gather = gather

@@ -58,7 +58,7 @@ class Package(NamedTuple):
         return Wanted(url, int(self.field("Size")), self.field("SHA256"))
 
     def needs(self) -> list[list[str]]:
-        """Each as its alternatives. Within one release, the newest versions suit each other."""
+        """The package's dependencies, each as a list of alternatives. Versions are ignored."""
         groups = f"{self.field('Pre-Depends')},{self.field('Depends')}".split(",")
         return [re.findall(rf"(?:^|\|)\s*({_NAME})", group) for group in groups if group]
 
@@ -84,7 +84,7 @@ class Index:
         return any(line.split()[2].endswith("-security") for line in self.lines)
 
     def get(self, wanted: str) -> Package:
-        """By NAME or NAME=VERSION. A name that only one package provides stands for that."""
+        """Find a package by NAME or NAME=VERSION, or by a name that only one package provides."""
         name, _, version = wanted.partition("=")
         found = self._versions.get(name) or self._providers(name)
         if len(names := sorted({one.name for one in found})) > 1:

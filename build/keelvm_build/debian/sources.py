@@ -39,7 +39,7 @@ def without_login(url: str) -> str:
 
 
 def _debians_own() -> str:
-    """By plain HTTP, as apt does: all is signed, and a company's proxy can then cache it."""
+    """Debian's archive by plain HTTP, as apt has it: all is signed, and a proxy can cache it."""
     from packageurl.contrib.purl2url import get_download_url
 
     example = urlsplit(get_download_url("pkg:deb/debian/apt@1?arch=all"))  # type: ignore[no-untyped-call]

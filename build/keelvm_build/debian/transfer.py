@@ -107,7 +107,7 @@ def fetch(files: Iterable[Wanted], title: str) -> list[Path]:
 
 
 def proxy_for(url: str) -> str | None:
-    """By the usual variables or, if they name none, by apt's configuration."""
+    """The proxy for a URL, from the usual variables or else from apt's configuration."""
     parts = urlsplit(url)
     if proxy := urllib.request.getproxies().get(parts.scheme):
         return None if urllib.request.proxy_bypass(parts.netloc.rpartition("@")[2]) else proxy

@@ -11,7 +11,7 @@ class HollowError(RuntimeError):
 
 
 class Hollow:
-    """It can be imported, stored and compared by identity. Any other use raises `HollowError`."""
+    """A stand-in that can be imported, stored and compared. Any other use raises `HollowError`."""
 
     __slots__ = ("__name",)
 

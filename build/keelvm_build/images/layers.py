@@ -85,7 +85,7 @@ class Packer:
 
 
 class Layer:
-    """One in the store, as a source for a tree."""
+    """A layer in the store, as a source of a tree's files."""
 
     def __init__(self, digest: str) -> None:
         self.digest = digest

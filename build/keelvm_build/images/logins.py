@@ -30,7 +30,7 @@ class _Login(msgspec.Struct):
 
 @contextmanager
 def options(reference: str, prefix: str) -> Iterator[list[str]]:
-    """For skopeo. The login is in a file that has no name, and on no command line."""
+    """skopeo's options for a login, which is in a nameless file and on no command line."""
     registry = references.full_name(reference).partition("/")[0]
     if not (login := _stored(registry)):
         yield []

@@ -59,7 +59,7 @@ def decode(data: bytes, kind: type[T]) -> T:
 
 
 def choose(data: bytes, arch: Arch) -> str | None:
-    """If that is an index, the digest of its manifest for the architecture's oldest CPUs."""
+    """Given an index, the digest of its manifest for the architecture's oldest CPUs."""
     if (listed := decode(data, _Index).manifests) is None:
         return None
     platforms = [(one.platform or Platform(arch.name, "linux"), one) for one in listed]

@@ -92,7 +92,7 @@ def native_problem() -> str:
 
 
 def _mmdebstrap() -> list[str]:
-    """Its mounts are in a namespace, so that none is left if it is killed."""
+    """The command for mmdebstrap. It mounts in a namespace, so that a kill leaves no mount."""
     program = str(programs.on_host("mmdebstrap"))
     if os.geteuid():
         return [program, "--skip=chroot/mount/sys"]

@@ -21,7 +21,7 @@ _IMAGE, _LAYER = "pulled image", "pulled layer"
 
 class Repository(Protocol):
     def manifest(self, version: str) -> bytes:
-        """That of a tag or a digest, which may be an index."""
+        """The manifest or the index that a tag or a digest names."""
 
     def download(self, digest: str, manifest: Manifest, known: Collection[str], into: Path) -> Path:
         """Get that manifest's config, and its layers but for the `known`, and check them.

@@ -29,7 +29,7 @@ def split(reference: str) -> tuple[str, str]:
 
 
 def full_name(reference: str) -> str:
-    """With its registry, as Docker reads it."""
+    """An image's name with its registry in front, as Docker reads it."""
     first, slash, rest = reference.removeprefix("docker://").partition("/")
     if not (slash and (first == "localhost" or set(first) & set(".:"))):
         first, rest = "docker.io", first + slash + rest

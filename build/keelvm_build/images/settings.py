@@ -56,7 +56,7 @@ def apply(tree: Tree, settings: Settings) -> Defaults:
 
 
 def read(disk: Path) -> Settings:
-    """Those of one of our images, as a container image would have them."""
+    """The settings of one of our images, in the form that a container image has."""
     try:
         defaults = msgspec.json.decode(disks.read_file(disk, image.PATH) or b"{}", type=Defaults)
         settings = msgspec.json.decode(disks.read_file(disk, COMMANDS) or b"{}", type=Settings)

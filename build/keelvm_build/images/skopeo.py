@@ -21,7 +21,7 @@ _POLICIES = ("~/.config/containers/policy.json", "/etc/containers/policy.json")
 
 
 class Repository:
-    """One that is reached with the user's credentials and mirrors, at any address."""
+    """A repository that is reached with the user's credentials and mirrors, at any address."""
 
     def __init__(self, name: str) -> None:
         self._name = name

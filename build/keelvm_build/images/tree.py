@@ -79,7 +79,7 @@ class Node(Struct, eq=False, gc=False):
 
 
 def clean(path: str | bytes) -> bytes:
-    """With no slash at either end and no `.`. Raises unless a file in a tree can have that path."""
+    """The path without `.` and outer slashes. Raises if no file in a tree can have it."""
     given = os.fsencode(path)
     names = _names(given[: _MAX_PATH + 1])
     if b".." in names:

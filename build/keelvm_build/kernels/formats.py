@@ -52,7 +52,7 @@ def _end_of_elf(kernel: bytes) -> int:
 
 
 def _end_of_image(kernel: bytes) -> int:
-    """Only one that is also an EFI program says where it ends, in its last section's header."""
+    """Where an arm64 kernel ends. Only an EFI program says so, in its last section's header."""
     if not kernel.startswith(b"MZ"):
         return 0
     header = _number(kernel, 0x3C, 4)

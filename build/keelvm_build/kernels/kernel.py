@@ -86,7 +86,7 @@ def debian_kernel(arch: Arch = HOST) -> Kernel:
 
 
 def modules(root: Path, wanted: Sequence[str]) -> dict[str, bytes]:
-    """From an unpacked kernel package, with what they depend on, in the order to load them."""
+    """Find modules and their dependencies in an unpacked kernel package, in loading order."""
     paths = {_name(path.name): path for path in root.rglob("*.ko.xz")}
     built_in = {_name(line) for line in next(root.rglob("modules.builtin")).read_text().split()}
     ordered: dict[str, bytes] = {}

@@ -60,5 +60,5 @@ class Reserve:
 
 
 def _spare(number: int) -> str:
-    """They have no folder, which would itself take an inode."""
+    """The names of the spare inodes' files. They have no folder, which would take an inode."""
     return f"reserve.{number}"

@@ -39,7 +39,7 @@ class Refusals:
         self._recent_until = 0.0
 
     def watch_queries(self, is_allowed: Callable[[str], bool]) -> None:
-        """Those for an address, sent to a port 53 on which nothing listens."""
+        """Note the look-ups of addresses that go to a port 53 on which nothing listens."""
 
         def read(_: str, icmp: bytes) -> Refusal | None:
             udp = icmp[8 + 20 :]  # It quotes the datagram.
@@ -51,7 +51,7 @@ class Refusals:
         self._watch(socket.IPPROTO_ICMP, read, at=0, mask=0xFFFF, value=_PORT_UNREACHABLE)
 
     def watch_connections(self, names: dict[str, str], ports: Callable[[], set[int]]) -> None:
-        """Those into this thread's network namespace, for any but the open `ports`."""
+        """Note the connections into this thread's network namespace to any but the open `ports`."""
 
         def read(address: str, tcp: bytes) -> Refusal | None:
             port = int.from_bytes(tcp[2:4])

@@ -40,7 +40,7 @@ class Addresses:
         return address
 
     def pin(self, names: Iterable[str]) -> None:
-        """In place of those before. No name's address changes."""
+        """Replace the names that are never forgotten. No name's address changes."""
         self._recent |= self.pinned
         self.pinned = {name: self._take(name) for name in dict.fromkeys(names)}
 

@@ -107,5 +107,5 @@ class Route:
         return any(wire.matches(pattern, name) for pattern in self._names)
 
     def _leads_to_gateway(self, name: str) -> bool:
-        """With no other way out, every name does, so that the gateway can say what is missing."""
+        """Whether a name resolves to the gateway. With no NIC all do, so that it can explain."""
         return not self._has_nic or self._is_allowed(name)

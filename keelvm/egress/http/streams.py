@@ -41,7 +41,7 @@ class _Transport(ByteStream):
 
 
 class Connection:
-    """It is plain until `start_tls`. `peer` is how error messages name the other end."""
+    """A byte stream, plain until `start_tls`. `peer` is how messages name the other end."""
 
     def __init__(
         self,

@@ -69,7 +69,7 @@ class Mask:
         return bytes(hidden)
 
     def last_word(self, data: bytes) -> bytes:
-        """As much of the end of `data` as a secret that goes on after it could have begun in."""
+        """The end of `data` in which a secret could have begun that goes on after it."""
         data = data[-self._reach :]
         return data[len(data.rstrip(self._word + _IN_ESCAPES)) :]
 
@@ -112,7 +112,7 @@ class MaskedStream:
 
 
 def _needles(secret: bytes) -> Iterator[tuple[bytes, int, int]]:
-    """Each block, plain and in base64, with the lengths of what stands before and after it."""
+    """What to search for: each block, plain and in base64, with the lengths of its surroundings."""
     # Eight hex digits would turn up by chance in a list of hashes, and so would a part of a word.
     is_one_case = (end := secret[-_RUN:]) in (end.lower(), end.upper())
     size = 12 if is_one_case and len(secret) >= 2 * 12 - 1 else 8  # Any split leaves one whole.

@@ -14,7 +14,7 @@ _OF_THE_BODY = (b"content-length", b"content-md5", b"content-digest")
 
 
 class Filter:
-    """For one exchange with a host that has no secret. It changes nothing."""
+    """The filter for an exchange with a host that has no secret. It changes nothing."""
 
     def request(self, request: Request) -> Request:
         return request

@@ -38,7 +38,7 @@ from ..verbs import Labels
 
 
 class LocalHandle(Handle):
-    """Its `run` is the pid of the supervisor that began the run."""
+    """A sandbox on this machine. `run` is the pid of the supervisor that began the run."""
 
     def __init__(self, folder: Folder, run: int | None = None) -> None:
         self.folder, self.run = folder, run
@@ -241,16 +241,23 @@ class LocalHandle(Handle):
 
     async def begin_visit(self, visitor: str) -> None:
         request = Request({}, purpose="visit", visitor=visitor)
-        while not await client.wait_until_ready(self.folder):
+        while not (self._is_visited_by(visitor) or await client.wait_until_ready(self.folder)):
             self._require_own()
             with explained(), suppress(AlreadyRunning):
                 await start_in(self.folder, request)
                 return
 
+    async def renew_visit(self, visitor: str) -> None:
+        if self._is_visited_by(visitor):
+            await client.send(self.folder, protocol.Extend(protocol.VISIT_TERM, None), "has ended")
+
     async def end_visit(self, visitor: str) -> None:
-        pid = self.folder.supervisor_pid()
-        if pid and (run := self.folder.run_state()) and run.visitor == visitor:
+        if (pid := self.folder.supervisor_pid()) and self._is_visited_by(visitor):
             await client.stop(self.folder, force=False, only=pid)
+
+    def _is_visited_by(self, visitor: str) -> bool:
+        run = self.folder.run_state()
+        return bool(run and run.visitor == visitor and self.folder.in_use())
 
     async def egress_log(self, since: float | None = None) -> builtins.list[EgressRecord]:
         path = self.folder.egress_log
@@ -345,13 +352,16 @@ class LocalHandle(Handle):
         await client.require_running(self.folder)
 
     def _require_own(self) -> None:
-        """For one that does not run. A throwaway is then its owner's alone."""
+        """Raise unless we may start this sandbox. A throwaway is its owner's alone."""
         self.folder.require()
         if (self.is_throwaway and not self.run) or not self.folder.config():
             raise self.folder.not_running()
 
     def _check_not_replaced(self) -> None:
-        """For the calls that have nothing to do, and so succeed, if the sandbox is simply gone."""
+        """Raise if another sandbox has the name by now.
+
+        It is no error if this one is simply gone.
+        """
         if self.folder.path.exists():
             self.folder.require()
 
@@ -376,5 +386,5 @@ async def start_in(folder: Folder, request: Request) -> int:
 
 
 async def _import_start() -> None:
-    """It brings in the builder, which takes long to import, and which joining does not need."""
+    """Import the builder in a thread. That takes long, and joining a sandbox does not need it."""
     await in_thread(partial(import_module, "keelvm.start.handover"))

@@ -144,7 +144,7 @@ class RemoteHost(Host):
                 await self.call("GET", source, into=draft)
 
     async def upload(self, digest: str, path: Path) -> None:
-        """Unless the server has it. Of a layered image, it gets the layers that it lacks."""
+        """Send a file that the server lacks. Of a layered image, only its missing layers go."""
         if not await self._has(digest):
             for layer in await in_own_thread(partial(store.layers, digest)):
                 await self.upload(layer, store.path(layer))

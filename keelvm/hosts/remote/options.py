@@ -74,7 +74,7 @@ def encode(given: VmOptions) -> Encoded:
 
 
 def secret_values(given: VmOptions, known: Mapping[str, str]) -> Mapping[str, str]:
-    """With those in our environment. The server may have a value for one that is in neither."""
+    """The known values, and those in our environment. The server may have the rest."""
     if isinstance(known, secrets.Complete):
         return known
     names = secrets.bindings(given.get("secrets") or ())

@@ -88,7 +88,7 @@ _KINDS: dict[type[Exception], int] = {
 
 
 def to_failure(error: Exception) -> tuple[int, Failure] | None:
-    """With its status. None for an error that no caller expects."""
+    """An error's status and body. None for an error that no caller expects."""
     for kind, status in _KINDS.items():
         if isinstance(error, kind):
             text = (error.strerror if isinstance(error, OSError) else None) or str(error)

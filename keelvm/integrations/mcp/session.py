@@ -49,7 +49,7 @@ class Session:
             return self._box
 
     async def shell(self) -> AsyncShell:
-        """It has an id, so that it is found again in a checkpoint."""
+        """The session's shell. It has an id, so that it is found again in a checkpoint."""
         box = await self.box()
         self._shell = self._shell or await box.shell("mcp")
         return self._shell

@@ -40,7 +40,7 @@ class Network(Message, omit_defaults=True):
 
 
 def narrowed(widest: Sequence[Rule], network: Network, *, offline: bool) -> list[Rule] | None:
-    """Of the operator's rules, what the client has asked for. None if it asks for no less."""
+    """The part of the operator's rules that a client asks for. None if it asks for all."""
     denied = [_addresses(text) for text in network.deny_out or ()]
     if None in denied:
         raise ApiError(400, "deny_out takes addresses. To allow only some names, deny 0.0.0.0/0")

@@ -39,7 +39,7 @@ Options = dict[str, Any]
 
 
 class Starter:
-    """It gives each sandbox the operator's options."""
+    """Starts sandboxes, each with the operator's options."""
 
     def __init__(self, service: Service) -> None:
         assert service.policy

@@ -20,7 +20,7 @@ Answer = tuple[int, bytes]  # A status and a body.
 
 
 class Answers:
-    """In files, so that they outlast a restart. An empty one is that of a call that has begun."""
+    """Recent answers, in files that outlast a restart. An empty one marks a call under way."""
 
     def __init__(self, folder: Path, group: TaskGroup) -> None:
         folder.mkdir(exist_ok=True)

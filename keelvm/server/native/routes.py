@@ -46,7 +46,7 @@ Handler = Callable[[Request, Key], Awaitable[object]]
 
 
 class Api:
-    """It keeps its answers in `folder`, and its tasks run in `group`."""
+    """The routes of our own API. Answers are kept in `folder`, and tasks run in `group`."""
 
     def __init__(self, service: Service, folder: Path, group: TaskGroup) -> None:
         self._host, self._service, self._folder = service.host, service, folder
@@ -201,7 +201,7 @@ class Api:
 
 
 def monitoring(host: Host, keyring: Keyring) -> list[Route]:
-    """These are served with either API."""
+    """The routes for health and metrics, which are served with either API."""
 
     async def health(request: Request) -> Response:
         return _response((200, _encode({"version": __version__})))

@@ -12,7 +12,7 @@ _KEPT = 600  # Seconds.
 
 
 def has(key: Key, digest: str) -> bool:
-    """With the layers that it names. They then stay until the key has had time for its start."""
+    """Whether the key has uploaded a file and its layers. They are then kept for its start."""
     is_own = not key.name or all(_note(key, d).exists() for d in (digest, *store.layers(digest)))
     return is_own and store.use(digest, ahead=_KEPT)
 

@@ -28,7 +28,7 @@ from . import uploads
 
 
 class Verbs:
-    """For one key. Names come and go as that key knows them."""
+    """The calls of one key. It gives and gets names without its own prefix."""
 
     def __init__(self, service: Service, key: Key) -> None:
         self._service, self._host, self._key = service, service.host, key
@@ -150,7 +150,7 @@ class Verbs:
         )
 
     def _options(self, given: Options | None) -> VmOptions:
-        """As a start takes them, with no path of the server's for it to read."""
+        """A request's options as a start takes them. None names a path of the server's."""
         given = given or Options()
         found: dict[str, Any] = check(given.plain)
         for name, value in found.items():

@@ -72,7 +72,7 @@ async def set_user(guest: AsyncGuest, user: str | None) -> None:
 async def set_up(
     guest: AsyncGuest, folder: Folder, launch: Launch, saved: SavedMachine | None
 ) -> None:
-    """As far as its purpose asks. Until it is configured, no service starts and no job thaws."""
+    """Configure the guest if its purpose asks for that. Only then do services and jobs run."""
     if launch.purpose == "bare":
         return
     if launch.purpose == "visit":

@@ -13,6 +13,7 @@ import anyio
 import msgspec
 from anyio.abc import ByteStream, SocketListener
 from anyio.streams.buffered import BufferedByteReceiveStream
+from msgspec import structs
 
 import vsock_rpc
 from vsock_rpc.internal import helper_tasks
@@ -30,6 +31,7 @@ from ..protocol import (
     DONE,
     READY,
     VERSION,
+    VISIT_TERM,
     Assign,
     ChangeRules,
     ControlRequest,
@@ -49,7 +51,6 @@ from .space import SpaceCheck
 
 STOP_TIMEOUT = 60
 _MAX_REQUEST = 64 << 20
-_VISIT_IDLE_TIMEOUT = 60  # A remote visitor may have gone.
 
 
 async def main() -> None:
@@ -157,7 +158,9 @@ class Supervisor:
                 group.start_soon(self._jobs.follow)
                 group.start_soon(self._lifespan.watch_lease, self._folder, end)
             elif self._launch.purpose == "visit":
-                self._lifespan.idle_timeout = _VISIT_IDLE_TIMEOUT
+                self._lifespan.begin(
+                    structs.replace(self._launch.config, idle_timeout=None), VISIT_TERM
+                )
                 group.start_soon(self._lifespan.watch, lambda _: end(""))
             elif self._launch.purpose == "stop":
                 end("")

@@ -167,7 +167,7 @@ class Saver:
 
 
 async def insist(step: Callable[[], Awaitable[None] | None]) -> None:
-    """For a step without which the guest is of no use. What it lacks may soon be there."""
+    """Try a step again for a while, if the guest is of no use without it."""
     for delay in (*_RETRY_DELAYS, None):
         try:
             if waiting := step():

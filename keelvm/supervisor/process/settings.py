@@ -26,7 +26,7 @@ FAILURES = (GuestError, SandboxError, BuildError, OSError)
 
 
 class Settings:
-    """It keeps `launch`, `run` and the sandbox's record up to date."""
+    """Applies changes, and keeps `launch`, `run` and the sandbox's record up to date."""
 
     def __init__(self, launch: Launch, run: RunState, lifespan: Lifespan) -> None:
         self._launch, self._run, self._lifespan = launch, run, lifespan

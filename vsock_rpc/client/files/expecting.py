@@ -26,7 +26,7 @@ _LINKS = (
 
 
 class Expectation(Screen):
-    """For one download. What it leaves out, `check_complete` reports once the rest is there."""
+    """Screens one download. `check_complete` reports what was left out, once the rest is there."""
 
     def __init__(
         self, expect: Expect | None, source: bytes, to: Destination, *, outside_links: bool

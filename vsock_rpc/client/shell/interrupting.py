@@ -108,7 +108,7 @@ async def _signal(shell: ShellJob, name: str, pids: Iterable[int]) -> None:
 
 
 async def _run(shell: ShellJob, argv: Sequence[str]) -> bytes:
-    """As root if the guest allows that, since a command may have used sudo."""
+    """Run a helper, as root if the guest allows that, since a command may have used sudo."""
     try:
         return await shell.run(argv, "0")
     except (PermissionError, Unsupported):

@@ -74,7 +74,7 @@ class Relay:
 
     @classmethod
     async def start(cls, shell: ShellJob) -> Self:
-        """It runs as the shell's user, since only then may either open the other's pipes."""
+        """Start a relay as the shell's user, since only then may each open the other's pipes."""
         env = {"KEELVM_SCRIPT": script("relay"), "KEELVM_SHELL_PID": str(shell.job.pid)}
         options = JobOptions(env=env | {"BASH_ENV": ""}, user=shell.user, workdir="/")
         command = commands.build(RUN_SCRIPT, options, stdin=True)

@@ -49,7 +49,7 @@ def firefox_policies(before: bytes, folder: str, certificates: list[bytes]) -> b
 
 
 def nss_database(certificates: list[bytes]) -> bytes:
-    """One that trusts them for servers. NSS adds the columns that it lacks."""
+    """An NSS database that trusts these CAs for servers. NSS adds the columns that it lacks."""
     import sqlite3  # Here, since some builds of Python lack it.
 
     rows = [row for one in certificates for row in _nss_objects(one)]

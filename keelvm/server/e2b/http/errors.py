@@ -47,7 +47,7 @@ _BY_KIND: dict[type[Exception], int] = {
 
 
 def code_of(error: ApiError) -> str:
-    """As the Connect protocol names it."""
+    """An error's code in the Connect protocol."""
     return _CODES.get(error.status, "internal")
 
 

@@ -68,7 +68,7 @@ def with_key(
 
 
 def key_of(request: Request) -> Key:
-    """For a handler that is behind `with_key`."""
+    """The caller's key, in a handler that is behind `with_key`."""
     key: Key = request.state.key
     return key
 

@@ -124,7 +124,7 @@ class Builds:
         return False
 
     async def drop_unused_snapshots(self) -> None:
-        """Those of builds that have failed, or that the catalog has let go."""
+        """Remove the snapshots of builds that have failed, or that the catalog has let go."""
         try:
             for info in await self._starter.host.list_snapshots():
                 builds = (b for t in self.catalog.templates.values() for b in t.builds)
@@ -265,5 +265,5 @@ class Builds:
 
 
 async def _in_own_thread(work: Callable[[], None]) -> None:
-    """It may take minutes, and a server that stops does not wait for it."""
+    """Do work that may take minutes. A server that stops does not wait for it."""
     await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))

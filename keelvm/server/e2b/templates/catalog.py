@@ -53,7 +53,7 @@ class Build(Struct, kw_only=True):
 
     @property
     def snapshot(self) -> str:
-        """It has one if it has a start command."""
+        """The name of its snapshot, which exists only if it has a start command."""
         return SNAPSHOTS + self.id
 
     def end(self, reason: Reason | None) -> None:
@@ -155,7 +155,7 @@ def check_name(text: str, title: str) -> str:
 
 
 def drop_results(build: Build) -> None:
-    """Its snapshot is on the host, and `Builds` removes that."""
+    """Remove a build's image. `Builds` removes its snapshot, which is on the host."""
     with suppress(FileNotFoundError):
         images.remove(build.image)
 

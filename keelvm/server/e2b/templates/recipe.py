@@ -155,7 +155,7 @@ class Dockerfile:
         self.steps.append(self._number)
 
     def _quoted(self, text: str) -> str:
-        """As one word, in which only variables are replaced."""
+        """The text as one word of a Dockerfile, in which only variables are replaced."""
         if "\n" in text or "\r" in text:
             raise self._refusal("a path has a line break")
         return '"' + re.sub(r'["\\]', r"\\\g<0>", text) + '"'

@@ -38,7 +38,7 @@ async def receive(path: Path, pieces: AsyncIterable[bytes]) -> None:
 
 
 def unpack(template: Template, hashes: Collection[str], context: Path) -> None:
-    """Each into the folder that its hash names. bsdtar lets nothing land outside of that."""
+    """Unpack each upload into the folder that its hash names. bsdtar lets nothing out of that."""
     for name in hashes:
         (top := context / name).mkdir()
         path_of(template, name).touch()
