@@ -4,6 +4,7 @@ import os
 import signal
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from threading import Thread
 
 import httpx
@@ -54,6 +55,10 @@ def test_a_restore_keeps_forwards_and_ports_even_if_the_guest_hangs(busybox_imag
             assert fetch(forward.port) == fetch(port) == "saved"
             said = sh(box, "hostname; cat /run/in-memory; wget -qO- http://127.0.0.1:81/f")
             assert said == "undone\nkept\nthe host's"
+        box.snapshot()  # It cuts the supervisor's own connections.
+        sh(box, "echo logged unasked")
+        log = Path(describe("undone").folder, "history.log")
+        eventually(lambda: "logged unasked" in log.read_text())
     box.remove()
 
 

@@ -102,6 +102,7 @@ def test_a_snapshot_or_an_export_leaves_a_sandbox_as_it_is(anywhere, state, tmp_
     for number in range(17):  # Past the most layers that a disk may have.
         box.snapshot(f"s{number}", labels={"number": str(number)})
     box.export(tmp_path / "root.tar")
+    box.close()
     assert states() == {"a": state}
     listed = keelvm("snapshot", "ls", "-l", "number=3").stdout.splitlines()
     assert [line.split()[0] for line in listed] == [b"NAME", b"s3"]

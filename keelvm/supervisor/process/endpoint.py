@@ -16,7 +16,9 @@ import vsock_rpc
 from ...home.folders import CLIENT_SOCKET
 from ...vmm.machine import SOCKET
 
-DIRECT = f"firecracker:{SOCKET}"
+# By the working folder itself, since a restore or a pool renames it while clients last.
+DIRECT = f"firecracker:/proc/self/cwd/{SOCKET}"
+AS_CLIENT = f"firecracker:/proc/self/cwd/{CLIENT_SOCKET}"
 
 _NEXT = ".next.sock"
 _TIMEOUT = 120

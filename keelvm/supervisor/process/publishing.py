@@ -7,7 +7,7 @@ from functools import partial
 from vsock_rpc import AsyncForward, internal
 
 from ...config import ports
-from ...home.folders import CLIENT_SOCKET
+from . import endpoint
 
 
 class Publisher:
@@ -15,7 +15,7 @@ class Publisher:
         # Each connection that the guest refuses would be a line in a log that has no limit.
         logging.getLogger("vsock_rpc").setLevel(logging.ERROR)
         # As a client, so that a connection waits while the guest is being saved.
-        self._guest = internal.without_pings(f"firecracker:{CLIENT_SOCKET}")
+        self._guest = internal.without_pings(endpoint.AS_CLIENT)
         self._open: list[tuple[ports.Port, AsyncForward]] = []
 
     async def publish(self, wanted: Sequence[str], before: Sequence[str] = ()) -> list[str]:

@@ -249,9 +249,8 @@ class Supervisor:
 
     async def _handle(self, request: ControlRequest) -> object:
         if isinstance(request, GatewayRequest):
-            if (
-                isinstance(request, NextRefusal) and not self._settings.egress
-            ):  # It has no rule yet.
+            # Someone may ask for refusals before it has any rule.
+            if isinstance(request, NextRefusal) and not self._settings.egress:
                 async with self._exclusive:
                     await self._settings.change_rules(ChangeRules([], []))
             # With no gateway it has no secret, so a provider is not needed.
