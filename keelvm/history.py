@@ -16,6 +16,7 @@ from .egress import log as egress_log
 from .egress.log import EgressRecord
 from .home import logfiles
 from .home.folders import Folder
+from .login import LOGIN_BASH, LOGIN_SHELL
 
 STOPPED, BOOTED, RESTORED = "stopped", "booted", "restored"
 
@@ -82,6 +83,8 @@ def _append(folder: Folder, records: list[HistoryRecord]) -> None:
 def _of_job(job: JobInfo, secrets: list[str]) -> HistoryRecord:
     text = job.command[:_MAX_TEXT].decode(errors="replace")
     text = "keelvm: serve a shell" if text.endswith(RUN_SCRIPT) else text
+    text = text.replace(LOGIN_SHELL, "keelvm: open a login shell")
+    text = text.replace(" ".join(LOGIN_BASH), "bash -lc")
     for value in secrets:
         text = text.replace(value, "***")
     outcome = job.outcome

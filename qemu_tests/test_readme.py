@@ -31,5 +31,5 @@ def test_the_python():
 
 def test_the_named_sandbox(tmp_path):
     said = run("sh", "-ec", NAMED, folder=tmp_path)
-    assert re.search(r"(?s)exited 0 .*echo hello.*\nA /root/note.txt\n", said)
+    assert re.search(r"(?s)exited 0 .*echo hello.*open a login shell.*\nA /root/note.txt\n", said)
     assert (tmp_path / "note.txt").read_text() == "hello\n"
