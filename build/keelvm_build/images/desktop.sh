@@ -34,11 +34,12 @@ cat > etc/chromium/policies/managed/desktop.json <<'END'
 END
 # In place of Debian's flags, which turn on the GPU and the download of extensions.
 rm -f etc/chromium.d/* etc/chromium/master_preferences usr/share/chromium/initial_bookmarks.html
+# On a busy host, a process of Chromium's would give up on its parent after 15 s, and lose a page.
 cat > etc/chromium.d/desktop <<'END'
 nowhere=http://127.0.0.1:1/
 export CHROMIUM_FLAGS="$CHROMIUM_FLAGS --remote-debugging-port=9222 --start-maximized
     --no-first-run --hide-crash-restore-bubble --password-store=basic
-    --disable-gpu --disable-smooth-scrolling --disable-hang-monitor
+    --disable-gpu --disable-smooth-scrolling --disable-hang-monitor --ipc-connection-timeout=600
     --disable-background-networking --disable-breakpad --disable-component-update --no-pings
     --disable-features=AutofillServerCommunication,MediaRouter,OptimizationHints
     --gaia-url=$nowhere --gcm-checkin-url=$nowhere --component-updater=url-source=$nowhere"
