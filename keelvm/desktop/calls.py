@@ -203,7 +203,10 @@ class AsyncDesktop:
             place = self._point(screen, x, y)
             clicks = [rfb.pointer(*place, mask), rfb.pointer(*place)] * count
             await session.catch_up(self._guest)
-            await screen.send([rfb.pointer(*place), *keyboard.holding(held, clicks)])
+            await screen.send([rfb.pointer(*place), *keyboard.down(held), *clicks])
+            if held:
+                await session.catch_up(self._guest)  # Or the keys would go up before the button.
+                await screen.send(keyboard.up(held))
 
     def _shown(self, area: rfb.Area) -> tuple[int, int]:
         return max(1, round(area.width * self._scale)), max(1, round(area.height * self._scale))

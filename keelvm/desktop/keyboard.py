@@ -22,7 +22,7 @@ async def type_keysyms(guest: AsyncGuest, keysyms: Sequence[int]) -> None:
         for part in _parts(keysyms):
             if not await session.catch_up(guest, program=not all(map(_has_key, part))):
                 raise DesktopError(f"the focused program hangs, after {typed} typed characters")
-            await screen.send(event for keysym in part for event in holding([keysym]))
+            await screen.send(event for keysym in part for event in _tap([keysym]))
             typed += len(part)
 
 
@@ -30,13 +30,19 @@ async def press(guest: AsyncGuest, combinations: Sequence[Sequence[int]]) -> Non
     async with rfb.connect(guest) as screen:
         for keysyms in combinations:
             await session.catch_up(guest, program=not all(map(_has_key, keysyms)))
-            await screen.send(holding(keysyms))
+            await screen.send(_tap(keysyms))
 
 
-def holding(keysyms: Sequence[int], events: Sequence[bytes] = ()) -> list[bytes]:
-    """The events, with these keys down."""
-    down = [rfb.key(keysym, down=True) for keysym in keysyms]
-    return [*down, *events, *(rfb.key(keysym, down=False) for keysym in reversed(keysyms))]
+def down(keysyms: Sequence[int]) -> list[bytes]:
+    return [rfb.key(keysym, down=True) for keysym in keysyms]
+
+
+def up(keysyms: Sequence[int]) -> list[bytes]:
+    return [rfb.key(keysym, down=False) for keysym in reversed(keysyms)]
+
+
+def _tap(keysyms: Sequence[int]) -> list[bytes]:
+    return down(keysyms) + up(keysyms)
 
 
 def _has_key(keysym: int) -> bool:
