@@ -14,6 +14,7 @@ from . import rfb, session
 
 _SPARE_KEYS = 16  # Of 19.
 _MAX_PART = 500
+_SHIFT = 0xFFE1
 
 
 async def type_keysyms(guest: AsyncGuest, keysyms: Sequence[int]) -> None:
@@ -22,7 +23,8 @@ async def type_keysyms(guest: AsyncGuest, keysyms: Sequence[int]) -> None:
         for part in _parts(keysyms):
             if not await session.catch_up(guest, program=not all(map(_has_key, part))):
                 raise DesktopError(f"the focused program hangs, after {typed} typed characters")
-            await screen.send(event for keysym in part for event in _tap([keysym]))
+            taps = [event for keysym in part for event in _tap([keysym])]
+            await screen.send(_lead_in(part) + taps)
             typed += len(part)
 
 
@@ -30,7 +32,7 @@ async def press(guest: AsyncGuest, combinations: Sequence[Sequence[int]]) -> Non
     async with rfb.connect(guest) as screen:
         for keysyms in combinations:
             await session.catch_up(guest, program=not all(map(_has_key, keysyms)))
-            await screen.send(_tap(keysyms))
+            await screen.send(_lead_in(keysyms) + _tap(keysyms))
 
 
 def down(keysyms: Sequence[int]) -> list[bytes]:
@@ -43,6 +45,11 @@ def up(keysyms: Sequence[int]) -> list[bytes]:
 
 def _tap(keysyms: Sequence[int]) -> list[bytes]:
     return down(keysyms) + up(keysyms)
+
+
+def _lead_in(keysyms: Sequence[int]) -> list[bytes]:
+    """Shift, before a spare key. The X server forgets those at this keyboard's first event."""
+    return _tap([_SHIFT]) * (not all(map(_has_key, keysyms[:1])))
 
 
 def _has_key(keysym: int) -> bool:
