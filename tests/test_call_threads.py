@@ -54,13 +54,25 @@ def test_short_calls_do_not_wake_the_loop(sockets):
 
     with serving(sockets, PATIENT) as guest:
         pid, path, rounds = guest.info().pid, sockets / "file", 100
+        reader = guest.spawn("cat >/dev/null", stdin=True)
         before = wakeups()
         for number in range(rounds):
             guest.files.write(path, b"%d" % number, sync=False)
             assert guest.files.read(path) == guest.run(["cat", path]).stdout == b"%d" % number
             guest.files.remove(path)
+            reader.stdin.write("line\n")
             guest.ping()
         assert wakeups() - before < rounds / 2  # It does accept the connections.
+
+
+def test_a_shells_answer_is_not_held_back_for_more_output(sockets):
+    """Its command goes to one job, and its output comes from another."""
+    script = PATIENT.replace("runpy.run", "job._BATCHING_DELAY = 3600; runpy.run")
+    with serving(sockets, script) as guest:
+        guest.run(["cat"], input="x")  # Or the relay's greeting would start a wait.
+        with guest.shell() as shell:
+            said = [shell.run(f"echo {number}", timeout=30).stdout for number in range(3)]
+    assert said == [b"0\n", b"1\n", b"2\n"]
 
 
 @pytest.mark.parametrize("count", [1, threads.COUNT + 2])

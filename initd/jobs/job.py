@@ -12,6 +12,7 @@ from vsock_rpc.wire.jobs import JobInfo, Outcome, Start
 
 from .. import threads
 from ..linux import pid_namespace
+from ..rpc.ledger import InFlight
 from ..rpc.resumable import ResumableInput
 from ..tasks import helper_tasks
 from . import launch
@@ -51,7 +52,7 @@ class Job:
         self.stdio = Stdio(call.command)
         self.outcome: Outcome | None = None
         self.gone = trio.Event()  # No process is left.
-        self.input_lock = trio.StrictFIFOLock()
+        self.writing = InFlight()  # It has our id while a call writes to the input.
         self._group = group
         self._children = children
         self._timeout = float("inf") if call.command.timeout is None else call.command.timeout
@@ -170,9 +171,8 @@ class Job:
             await trio.lowlevel.wait_readable(self.stdio.ready)
             moved = sum(self._move(fd) for fd, _ in self.stdio.ready.poll(0))
             # A pass of this loop costs far more than a line of output, so small writes are left
-            # to accumulate. An answer to input is not delayed.
-            answered, self.stdio.was_written = self.stdio.was_written, False
-            if moved < _SMALL_OUTPUT and not answered:
+            # to accumulate. An answer to input is not delayed, and a shell's comes from another job.
+            if moved < _SMALL_OUTPUT and time.monotonic() - Stdio.last_input > _BRIEF_SECONDS:
                 await trio.sleep(_BATCHING_DELAY)
 
     async def _drain(self) -> None:

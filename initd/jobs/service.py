@@ -76,23 +76,18 @@ class JobService:
         job = await self._table.get(call.job)
         incoming = job.input_from(call.writer)
 
-        async def write(data: memoryview) -> int:
-            while True:
-                with trio.move_on_after(1):
-                    return await job.stdio.write(data)
-                connection.check_alive()
-
         async def receive() -> None:
-            async with job.input_lock:
+            await job.writing.wait(job.id)
+            with job.writing.track(job.id):
                 incoming.resume_at(call.offset)
                 while (data := stream_data(await connection.receive())) is not None:
                     left = memoryview(incoming.skip_repeated(data))
                     while left:
-                        count = await write(left)
+                        count = await job.stdio.write(left, connection.check_alive)
                         left = left[count:]
                         incoming.position += count
                 if call.close and not incoming.ended:
-                    await job.stdio.end_input()
+                    await job.stdio.end_input(connection.check_alive)
                     incoming.ended = True
 
         await incoming.attempt(connection, receive)

@@ -2,11 +2,13 @@
 
 import errno
 import fcntl
+import math
 import os
 import select
 import struct
 import termios
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import trio
@@ -26,13 +28,14 @@ _TERMINAL_CAPACITY = 1 << 20
 
 
 class Stdio:
+    last_input = -math.inf  # When any job was last written to.
+
     def __init__(self, command: Command) -> None:
         self.tty = command.tty  # Its first size.
         self._piped_input = command.stdin
         self._input: int | None = None
         self._slave: int | None = None
         self._mid_line = False
-        self.was_written = False
         self.outputs: dict[int, Kind] = {}  # Those not yet at their end.
         self.ready = select.epoll()  # Readable when any of them is, so one task serves all.
 
@@ -112,30 +115,37 @@ class Stdio:
             os.close(fd)
         return data
 
-    async def write(self, data: bytes | memoryview) -> int:
-        """Write some of `data` to the job's input, and return how much."""
+    async def write(self, data: bytes | memoryview, check_alive: Callable[[], None]) -> int:
+        """Write some of `data`, and return how much. `check_alive` is called while that waits."""
         while self._input is not None:
             try:
                 count = os.write(self._input, data)
             except BlockingIOError:
-                with suppress(trio.ClosedResourceError):
-                    await trio.lowlevel.wait_writable(self._input)
+                await self._wait_writable()
+                check_alive()
             except OSError:
                 break
             else:
                 self._mid_line = data[count - 1] not in b"\r\n"
-                self.was_written = True
+                Stdio.last_input = time.monotonic()
                 return count
         raise os_error(errno.EPIPE, "stdin", None, "the job's stdin is closed")
 
-    async def end_input(self) -> None:
+    async def _wait_writable(self) -> None:
+        await threads.to_loop()
+        if self._input is not None:
+            with trio.move_on_after(1), suppress(trio.ClosedResourceError):
+                await trio.lowlevel.wait_writable(self._input)
+
+    async def end_input(self, check_alive: Callable[[], None]) -> None:
+        await threads.to_loop()
         if not self.tty:
             self._close_input()
         elif self._input is not None:
             key = termios.tcgetattr(self._input)[6][termios.VEOF]
             # In the middle of a line, the first end-of-file key only hands the line over.
             for _ in range(2 if self._mid_line else 1):
-                await self.write(key)
+                await self.write(key, check_alive)
             self._mid_line = False
 
     def resize(self, rows: int, columns: int) -> None:

@@ -16,7 +16,7 @@ from vsock_rpc.wire import errors, files, frames
 from vsock_rpc.wire.base import Call, Change, Empty, Hello
 from vsock_rpc.wire.errors import Conflict, GuestError, ProtocolError, Unsupported
 from vsock_rpc.wire.frames import Kind
-from vsock_rpc.wire.jobs import Record, Start
+from vsock_rpc.wire.jobs import Record, Start, Stdin
 from vsock_rpc.wire.system import Ping
 
 from .. import console, threads
@@ -31,7 +31,7 @@ MAX_CONNECTIONS = 1000
 
 # These are written so that a call thread may run them. All others move to the loop first.
 _THREADED = {Ping, Start, files.Read, files.Write, files.Pack, files.Unpack, files.List, files.Stat}
-_THREADED |= {Record}
+_THREADED |= {Record, Stdin}
 _THREADED |= {files.GetXattrs, files.Mkdir, files.Remove, files.Symlink, files.SetAttributes}
 _QUIET_SECONDS = 1
 _EMPTY_REPLY = frames.encode(Kind.REPLY, Empty())
