@@ -8,6 +8,7 @@ import socket
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from pyroute2 import IPRoute
@@ -73,9 +74,10 @@ def test_ten_copies_take_little_memory_each(busybox_image):
     assert each < 40e6
 
 
-def test_a_layered_image_is_joined_and_its_sandbox_keeps_its_disk(busybox_image):
-    layers = stacking.layers_of(store.add(busybox_image))
-    named.add("layered", stacking.make_image(layers, Settings(), HOST, "layered"))
+def test_a_layered_image_is_joined_and_its_sandbox_keeps_its_disk(busybox_image, tmp_path):
+    with mock.patch.dict(os.environ, KEELVM_CACHE=str(tmp_path)):  # The suite's is read-only.
+        layers = stacking.layers_of(store.add(busybox_image))
+        named.add("layered", stacking.make_image(layers, Settings(), HOST, "layered"))
     for vmm in ("qemu", "firecracker", "qemu"):
         with Sandbox.start("moved", image="layered", memory="256M", kernel=KERNEL, vmm=vmm) as box:
             said = sh(box, f"echo {vmm} >> /log; cat /log")
