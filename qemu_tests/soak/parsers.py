@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 TARGETS = ("guest_frames", "host_frames", "folder_stream", "vsock_device", "dns_queries")
+# A process inherits its parent's peak of memory, so a small one has to stand in between.
+BETWEEN = ["sh", "-c", '"$@"; exit', "sh"]
 
 
 def parsers(seed, scratch, runs):
@@ -15,7 +17,7 @@ def parsers(seed, scratch, runs):
         (scratch / target).mkdir()
         flags = [f"-seed={seed + 1}", f"-runs={runs}", "-rss_limit_mb=400", "-timeout=60"]
         done = subprocess.run(
-            [sys.executable, "-m", "qemu_tests.soak.fuzz", target, *flags],
+            [*BETWEEN, sys.executable, "-m", "qemu_tests.soak.fuzz", target, *flags],
             cwd=scratch / target,
             env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])},
             stdout=subprocess.PIPE,

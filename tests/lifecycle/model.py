@@ -31,7 +31,7 @@ OPTIONS = {"lifetime": 1000, "allow": RULES, "exist_ok": True}
 VERBS = {
     "start": "running",
     "warm": "running",
-    "snapshot": "running",
+    "snapshot": "as before",
     "fork": "running",
     "pause": "paused",
     "resume": "running",
@@ -123,7 +123,7 @@ class Lifecycle(RuleBasedStateMachine):
         before, self.state = self.state, settle().get(NAME)
         assert_no_leftovers(self.host.home)
         if len(verbs) == 1 and outcomes == [None] and (before or verbs[0] in ("start", "warm")):
-            assert self.state == VERBS[verbs[0]]
+            assert self.state == (before if verbs == ["snapshot"] else VERBS[verbs[0]])
         if self.handle and not handle_of(self.handle).folder.exists():
             assert "remove" in verbs
             self.removed.append(self.handle)
