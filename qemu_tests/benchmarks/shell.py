@@ -15,8 +15,8 @@ def shell(report, scratch):
 
         def race(title, command, rounds):
             contenders = {
-                "box.run": clocked(partial(box.run, command, check=True)),
-                "shell.run": clocked(partial(lasting.run, command, check=True)),
+                "box.run": clocked(partial(box.run, command, check=True, max_output=0)),
+                "shell.run": clocked(partial(lasting.run, command, check=True, max_output=0)),
             }
             return report.race(title, contenders, rounds, partial(time.sleep, 0.03))
 
