@@ -27,7 +27,7 @@ def growth(report, scratch):
             (folder := scratch / "trip").mkdir()
             source, place = make(folder / "source", size), f"/trip{next(names)}"
             seconds = timed(lambda: box.files.upload(source, place))
-            seconds += timed(lambda: box.files.download(place, folder / "back", expect="dir"))
+            seconds += timed(lambda: box.files.download(place, folder / "back"))
             shutil.rmtree(folder)
             return seconds
 

@@ -1,5 +1,7 @@
 """A mounted folder of the host, beside the guest's own disk."""
 
+import tempfile
+
 from keelvm import Sandbox
 from qemu_tests.benchmarks.report import clocked
 
@@ -17,7 +19,11 @@ def mounts(report, scratch):
     def run(script, folder):
         return clocked(lambda: box.run(script, workdir=folder, check=True))
 
-    with Sandbox.start(mounts=[f"{scratch}:/mounted:rw"]) as box:
+    # `scratch` lies in KEELVM_HOME, which no guest may write to.
+    with (
+        tempfile.TemporaryDirectory(dir="/var/tmp") as shared,
+        Sandbox.start(mounts=[f"{shared}:/mounted:rw"]) as box,
+    ):
         box.files.mkdir("/own")
         for title, script in JOBS.items():
             report.race(title, {name: run(script, folder) for name, folder in PLACES.items()})
