@@ -23,7 +23,9 @@ with keelvm.Sandbox.connect("grown") as box:
     put = time.perf_counter()
     box.run("echo more >> 0/0.py", workdir=path, user="user", check=True)
     assert box.repo.fetch("back").added == 1
-    peaks = [resource.getrusage(who).ru_maxrss for who in (0, -1)]
+    # Its own ru_maxrss would be its parent's.
+    own = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
+    peaks = own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
     print(put - began, time.perf_counter() - put, *peaks)
 """
 
