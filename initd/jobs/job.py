@@ -171,7 +171,7 @@ class Job:
             await trio.lowlevel.wait_readable(self.stdio.ready)
             moved = sum(self._move(fd) for fd, _ in self.stdio.ready.poll(0))
             # A pass of this loop costs far more than a line of output, so small writes are left
-            # to accumulate. An answer to input is not delayed, and a shell's comes from another job.
+            # to accumulate. Not just after input to any job: a shell answers through another.
             if moved < _SMALL_OUTPUT and time.monotonic() - Stdio.last_input > _BRIEF_SECONDS:
                 await trio.sleep(_BATCHING_DELAY)
 
