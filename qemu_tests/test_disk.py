@@ -64,6 +64,15 @@ def test_a_damaged_disk_is_checked_and_grown_and_gives_space_back(busybox_image)
         Sandbox.start("mended", disk_size="1G")
 
 
+@pytest.mark.slow
+def test_a_large_disk_takes_no_more_of_the_guests_memory(busybox_image):
+    with Sandbox.start(image=busybox_image, disk_size="1T", warm=False) as box:
+        # That thread of ext4's would read the bitmaps, seconds after the mount, and then end.
+        eventually(lambda: "ext4lazyinit" not in sh(box, "cat /proc/[0-9]*/comm; true"), 120)
+        cached = int(sh(box, "busybox grep 'Inactive(file)' /proc/meminfo").split()[1]) << 10
+        assert cached < 48 << 20
+
+
 def test_a_flush_in_the_guest_is_one_on_the_host(busybox_image, tmp_path):
     with Sandbox.start(image=busybox_image, warm=True) as box:
         command = ["strace", "-fye", "trace=fsync,fdatasync", "-o", tmp_path / "calls"]

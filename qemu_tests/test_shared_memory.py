@@ -42,6 +42,7 @@ def test_copies_hold_only_what_they_change_and_change_nothing_of_each_other():
     before = checksum(saved)
     with Sandbox.start(snapshot=name) as first, Sandbox.start(snapshot=name) as second:
         assert mapped_file(first) == mapped_file(second) == str(saved.stat().st_ino)
+        sh(second, "cat /dev/null")  # The first job reads its programs from the disk.
         held = memory_held(second.name)
         sh(second, "cat /dev/shm/data > /dev/null")
         assert memory_held(second.name) < held + HELD // 2

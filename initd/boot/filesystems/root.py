@@ -26,7 +26,8 @@ from .reserve import Reserve
 # Part of the stored format. Without these, renaming a folder fails and hard links split.
 _OVERLAY = "redirect_dir=on,index=on,xino=on"
 # After an error the disk takes no more writes, and is marked for a check at the next boot.
-_EXT4 = "discard,errors=remount-ro"
+# To prefetch the bitmaps would take 96 MB of RAM for each TB, from each copy of a saved guest.
+_EXT4 = "discard,errors=remount-ro,no_prefetch_block_bitmaps"
 _IN_MEMORY = (0x858458F6, 0x01021994)  # ramfs and tmpfs.
 _FIFREEZE = 0xC0045877
 _RESIZE = 0x40086610
