@@ -30,7 +30,7 @@ runpy.run_module("initd", run_name="__main__")
 # However busy this machine is, a command has the time to end.
 PATIENT = """
 import runpy
-from initd.jobs import children, job
+from initd.jobs import batching, children, job
 job._BRIEF_SECONDS, children._AFTER_OUTPUT_MS = 60, 60_000
 runpy.run_module("initd", run_name="__main__")
 """
@@ -67,7 +67,7 @@ def test_short_calls_do_not_wake_the_loop(sockets):
 
 def test_a_shells_answer_is_not_held_back_for_more_output(sockets):
     """Its command goes to one job, and its output comes from another."""
-    script = PATIENT.replace("runpy.run", "job._BATCHING_DELAY = 3600; runpy.run")
+    script = PATIENT.replace("runpy.run", "batching._DELAY = 3600; runpy.run")
     with serving(sockets, script) as guest:
         guest.run(["cat"], input="x")  # Or the relay's greeting would start a wait.
         with guest.shell() as shell:

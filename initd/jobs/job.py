@@ -16,6 +16,7 @@ from ..rpc.ledger import InFlight
 from ..rpc.resumable import ResumableInput
 from ..tasks import helper_tasks
 from . import launch
+from .batching import Batching
 from .children import Child, Children
 from .groups import Group
 from .journal import Journal
@@ -24,8 +25,6 @@ from .stdio import Stdio
 
 KILL_GRACE = 2.0
 _MAX_WRITERS = 64
-_SMALL_OUTPUT = 4000
-_BATCHING_DELAY = 0.01
 _BRIEF_SECONDS = 0.1
 
 
@@ -43,6 +42,7 @@ class Job:
         group: Group,
         children: Children,
         journal: Journal,
+        batching: Batching,
     ) -> None:
         self.id = call.id
         self.fingerprint = fingerprint
@@ -58,6 +58,7 @@ class Job:
         self._timeout = float("inf") if call.command.timeout is None else call.command.timeout
         self._title = _title(call.command)
         self._journal = journal
+        self._batching = batching
         self._inputs: dict[str, ResumableInput] = {}  # Least recently used first.
         self._ending = False
         self._timed_out = False
@@ -170,10 +171,7 @@ class Job:
             await self.log.wait_for_room()
             await trio.lowlevel.wait_readable(self.stdio.ready)
             moved = sum(self._move(fd) for fd, _ in self.stdio.ready.poll(0))
-            # A pass of this loop costs far more than a line of output, so small writes are left
-            # to accumulate. Not just after input to any job: a shell answers through another.
-            if moved < _SMALL_OUTPUT and time.monotonic() - Stdio.last_input > _BRIEF_SECONDS:
-                await trio.sleep(_BATCHING_DELAY)
+            await self._batching.after_output(moved)
 
     async def _drain(self) -> None:
         """Take what is buffered now, without waiting for the end: a daemon may hold the pipe."""

@@ -84,6 +84,7 @@ class JobService:
                     left = memoryview(incoming.skip_repeated(data))
                     while left:
                         count = await job.stdio.write(left, connection.check_alive)
+                        self._table.batching.note_input()
                         left = left[count:]
                         incoming.position += count
                 if call.close and not incoming.ended:

@@ -2,12 +2,10 @@
 
 import errno
 import fcntl
-import math
 import os
 import select
 import struct
 import termios
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -28,8 +26,6 @@ _TERMINAL_CAPACITY = 1 << 20
 
 
 class Stdio:
-    last_input = -math.inf  # When any job was last written to.
-
     def __init__(self, command: Command) -> None:
         self.tty = command.tty  # Its first size.
         self._piped_input = command.stdin
@@ -127,7 +123,6 @@ class Stdio:
                 break
             else:
                 self._mid_line = data[count - 1] not in b"\r\n"
-                Stdio.last_input = time.monotonic()
                 return count
         raise os_error(errno.EPIPE, "stdin", None, "the job's stdin is closed")
 

@@ -12,6 +12,7 @@ from ..rpc.activity import Activity
 from ..rpc.ledger import InFlight, Ledger, check_same_arguments, fingerprint_of
 from ..tasks import Tasks
 from . import launch
+from .batching import Batching
 from .children import Children
 from .groups import Group
 from .job import KILL_GRACE, Job
@@ -59,6 +60,7 @@ class JobTable:
         self._activity = activity
         self._new_group = new_group
         self._pool = Pool()
+        self.batching = Batching()
         self._starting = InFlight()
         self._jobs: dict[str, Job] = {}  # In the order of their starts.
         self._running: set[Job] = set()
@@ -95,7 +97,7 @@ class JobTable:
             for prepare in self.before_start:
                 await prepare()
             log, group = Log(self._pool, held=call.owner is not None), self._new_group(call.command)
-            job = Job(call, fingerprint, log, group, self.children, self.journal)
+            job = Job(call, fingerprint, log, group, self.children, self.journal, self.batching)
             env = {name: value for part in self.env.values() for name, value in part.items()}
             await job.start(call, env)
         self._ledger.record(job.id, fingerprint)
