@@ -27,11 +27,12 @@ from vsock_rpc import GuestLost
 NAME = "dev"
 RULES = ["example.com"]
 OPTIONS = {"lifetime": 1000, "allow": RULES, "exist_ok": True}
+AS_BEFORE = object()
 # The state that each verb leaves if it returns and had no rival.
 VERBS = {
     "start": "running",
     "warm": "running",
-    "snapshot": "as before",
+    "snapshot": AS_BEFORE,
     "fork": "running",
     "pause": "paused",
     "resume": "running",
@@ -123,7 +124,7 @@ class Lifecycle(RuleBasedStateMachine):
         before, self.state = self.state, settle().get(NAME)
         assert_no_leftovers(self.host.home)
         if len(verbs) == 1 and outcomes == [None] and (before or verbs[0] in ("start", "warm")):
-            assert self.state == (before if verbs == ["snapshot"] else VERBS[verbs[0]])
+            assert self.state == (before if (after := VERBS[verbs[0]]) is AS_BEFORE else after)
         if self.handle and not handle_of(self.handle).folder.exists():
             assert "remove" in verbs
             self.removed.append(self.handle)
