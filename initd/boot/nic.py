@@ -1,4 +1,8 @@
-"""Setting up interfaces. This is a program of its own, so that PID 1 never holds pyroute2."""
+"""Setting up interfaces. This is a program of its own, so that PID 1 never holds pyroute2.
+
+A first rule can come after the root has changed. So PID 1 keeps a detached, read-only mount of the
+runtime, which is all that this program then sees.
+"""
 
 import os
 import sys

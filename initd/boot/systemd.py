@@ -1,6 +1,7 @@
 """Running the image's systemd as PID 1 of namespaces of its own, the way a container does.
 
-It shares our mounts, so jobs and file calls see whatever it mounts.
+It shares our mounts, so jobs and file calls see whatever it mounts. Each file call would have to
+enter a mount namespace of its own, which would guard nothing from root.
 """
 
 import os

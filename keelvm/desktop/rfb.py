@@ -1,6 +1,7 @@
 """A client of VNC's protocol, RFB 3.8 (RFC 6143), with raw pixels and no password.
 
-The server is the guest's, so each size that it gives is checked.
+The server is the guest's, so each size that it gives is checked. Each action has a connection of
+its own, so no state has to outlast a fork.
 """
 
 import struct

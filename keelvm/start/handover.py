@@ -1,4 +1,9 @@
-"""Putting to use a throwaway sandbox that was started on hold: for a pool, or for a restore."""
+"""Putting to use a throwaway sandbox that was started on hold: for a pool, or for a restore.
+
+It has no time limits and no ports until its supervisor gets an `Assign`. A restore first exchanges
+the two folders in one step, which is why a supervisor uses only relative paths. When a throwaway's
+owner ends, its supervisor lives on if the folder's name is no longer a throwaway's.
+"""
 
 import fcntl
 import logging

@@ -1,4 +1,7 @@
-"""Debian 13's Docker as a harness disk, with its own libraries, so that it runs on any image."""
+"""Debian 13's Docker as a harness disk, with its own libraries, so that it runs on any image.
+
+Its programs name a loader on that disk, whose search path is overwritten to match.
+"""
 
 import shutil
 from pathlib import Path
