@@ -14,6 +14,7 @@ APT_TESTS += $(if $(shell command -v npm),,npm)
 # Each has an environment of its own, since they are heavy and may conflict.
 FRAMEWORKS := harbor mcp inspect pydantic-ai deepagents ray
 TESTED_WITH_harbor := mini-swe-agent
+EXTRA_harbor := ray
 # Harbor needs a later Python than keelvm does.
 VERSION_harbor := 3.12
 TESTED_WITH_deepagents := langchain-tests
@@ -117,5 +118,5 @@ lock:
 
 lock-%:
 	echo editables hatchling pytest pytest-timeout $(TESTED_WITH_$*) | tr ' ' '\n' | \
-	    uv pip compile --quiet --upgrade --extra $* --extra gateway --no-header \
+	    uv pip compile --quiet --upgrade --extra $* --extra $(or $(EXTRA_$*),gateway) --no-header \
 	    --python-version $(or $(VERSION_$*),3.11) --no-annotate pyproject.toml - --output-file $(LOCKS)/$*.lock

@@ -1,5 +1,6 @@
 """A sandbox's CPUs and memory, held as one of Ray's placement groups. These calls block."""
 
+import logging
 import os
 import threading
 from collections.abc import Collection
@@ -13,7 +14,11 @@ from ray.util.placement_group import (
     remove_placement_group,
 )
 
+from vsock_rpc.internal import format_size
+
 from ..errors import HostLost
+
+log = logging.getLogger("keelvm")
 
 _PREFIX = "keelvm-"
 _POLL = 1.0
@@ -45,7 +50,7 @@ def reserve(
         lifetime="detached" if lasts else None,
         bundle_label_selector=selector,
     )
-    found = None
+    found, has_waited = None, False
     try:
         while not (found or given_up.is_set()):
             if group.wait(_POLL) and (node := _node_of(placement_group_table(group))):
@@ -56,6 +61,9 @@ def reserve(
                 found or any(n["Alive"] for n in ray.nodes() if n["NodeID"] in nodes)
             ):
                 raise HostLost("the node that has the sandbox has been lost")
+            if not (found or has_waited):
+                _warn_if_too_large(resources)
+            has_waited = True
     finally:
         if not found or given_up.is_set():
             remove_placement_group(group)
@@ -73,6 +81,14 @@ def remove(group: str) -> None:
 def on_node(node: str) -> list[str]:
     ours = (g for g in placement_group_table().values() if g["name"].startswith(_PREFIX))
     return [group["placement_group_id"] for group in ours if _node_of(group) == node]
+
+
+def _warn_if_too_large(resources: dict[str, float]) -> None:
+    """It is no error, since an autoscaler may add such a node."""
+    sizes = (node["Resources"] for node in ray.nodes() if node["Alive"])
+    if not any(all(size.get(kind, 0) >= n for kind, n in resources.items()) for size in sizes):
+        wanted = f"{resources['CPU']:g} CPUs and {format_size(int(resources['memory']))} of memory"
+        log.warning("no node of the cluster has %s, so the start waits for one", wanted)
 
 
 def _node_of(group: dict[str, Any]) -> str | None:

@@ -38,6 +38,7 @@ from .node import Holding, Wanted
 T = TypeVar("T")
 
 _RETRIES = 2  # Of a start whose node is lost.
+_joining = threading.Lock()  # Of several threads that call `ray.init` at once, all but one fail.
 
 
 class _Overtaken(Exception):
@@ -53,8 +54,9 @@ class ClusterHost(Host):
     def __init__(self, address: str | None, cpu_share: float = 1.0) -> None:
         if not 0.001 <= cpu_share <= 1:
             raise SandboxError(f"cpu_share is from 0.001 to 1, not {cpu_share!r}")
-        if not ray.is_initialized():
-            ray.init(address=address or "auto", log_to_driver=False)
+        with _joining:
+            if not ray.is_initialized():
+                ray.init(address=address or "auto", log_to_driver=False)
         self._cpu_share = cpu_share
         self._members = Members()
         self._nodes: dict[str, str] = {}  # Where each sandbox was last seen.

@@ -1,12 +1,17 @@
-"""Tasks for Harbor, each with a solution. They are written as for Docker."""
+"""Tasks for Harbor, each with a solution, and running them. They are written as for Docker."""
 
+import json
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 from keelvm.home import images
 from keelvm_build import cache, store
 from keelvm_build.images import making
 
+HARBOR = [Path(sys.executable).with_name("harbor"), "run", "--yes", "--quiet"]
+HARBOR += ["--env", "keelvm.integrations.harbor:KeelvmEnvironment"]
 VERIFY = """#!/bin/bash
 ( set -ex; {} )
 if [ $? = 0 ]; then echo 1; else echo 0; fi > /logs/verifier/reward.txt
@@ -23,6 +28,17 @@ cpus = 1
 memory_mb = 512
 {environment}
 """
+
+
+def run(folder, agent, *flags):
+    """Each trial's task, and its reward or else its error."""
+    command = [*HARBOR, "-p", folder, "-a", agent, "-o", jobs := folder.parent / agent, *flags]
+    subprocess.run(command, check=True)
+    trials = [json.loads(path.read_text()) for path in jobs.glob("*/*/result.json")]
+    return sorted(
+        (trial["task_name"], str(trial["exception_info"] or trial["verifier_result"]["rewards"]))
+        for trial in trials
+    )
 
 
 def write(folder, files, solution, check, top="", environment=""):

@@ -1,14 +1,12 @@
-"""A real Ray cluster on this machine: a head, and three nodes that each have their own home."""
+"""Sandboxes on Ray. `test_ray.py` runs these."""
 
 import os
 import runpy
 import shlex
-import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -16,79 +14,17 @@ from unittest import mock
 import e2b
 import pytest
 import ray
-from ray import cluster_utils
 from ray.util import placement_group_table
+from ray_cluster import ADDRESS, eventually
 
-from keelvm import Pool, Sandbox
+from keelvm import Pool, Sandbox, build_image
 from keelvm.integrations.ray import Cluster
 from keelvm_build.architectures import ALL, HOST
 from vsock_rpc import GuestLost
 
-assert os.environ.get("IS_ISOLATED"), "test_ray.py runs this, in namespaces of its own"
-
-ADDRESS = "10.99.0.1"
 EXAMPLE = Path(__file__).parents[2] / "examples/ray_rollouts/rollouts.py"
 KEELVM = Path(sys.executable).with_name("keelvm")
 SMALL = {"memory": "256M"}
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 180
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it never became true"
-        time.sleep(0.5)
-    return value
-
-
-class Machines:
-    def __init__(self, folders):
-        self._folders, self.homes = folders, {}
-        head = {"num_cpus": 0, "include_dashboard": False, "node_ip_address": ADDRESS}
-        self.ray = cluster_utils.Cluster(initialize_head=True, head_node_args=head)
-        ray.init(address=self.ray.address, _node_ip_address=ADDRESS, log_to_driver=False)
-
-    def add(self, **env):
-        home = self._folders.mktemp("node")
-        with mock.patch.dict(os.environ, KEELVM_HOME=str(home), **env):
-            self.homes[home] = self.ray.add_node(
-                num_cpus=2, node_ip_address=ADDRESS, memory=2 << 30
-            )
-        return home
-
-    def home_of(self, name):
-        [home] = [home for home in self.homes if (home / "sandboxes" / name).exists()]
-        return home
-
-    def lose(self, home):
-        """As if its power had gone: all its processes end at once. /proc has only our own."""
-        node, mark = self.homes.pop(home), f"KEELVM_HOME={home}\0".encode()
-        for process in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                if (
-                    mark in (process / "environ").read_bytes()
-                    and b"keelvm." in (process / "cmdline").read_bytes()
-                ):
-                    os.kill(int(process.name), signal.SIGKILL)
-        self.ray.remove_node(node, allow_graceful=False)
-
-    def are_empty(self):
-        left = [path for home in self.homes for path in home.glob("s[an]*/[!.]*")]
-        return not left and all(g["state"] == "REMOVED" for g in placement_group_table().values())
-
-
-@pytest.fixture(scope="module")
-def cluster_machines(tmp_path_factory):
-    yield (machines := Machines(tmp_path_factory))
-    ray.shutdown()  # First, since a driver that loses its raylet exits with a failure.
-    machines.ray.shutdown()
-
-
-@pytest.fixture(autouse=True)
-def machines(cluster_machines):
-    while len(cluster_machines.homes) < 3:
-        cluster_machines.add()
-    yield cluster_machines
-    eventually(cluster_machines.are_empty)
 
 
 @pytest.fixture
@@ -136,6 +72,35 @@ def test_forks_fill_their_node_and_a_full_cluster_waits_for_a_new_one(machines, 
         for copy in (near, *far):
             with copy:
                 assert copy.files.read("/mark") == b"kept"
+
+
+def test_a_start_that_no_node_could_hold_says_what_it_waits_for(machines, cluster, caplog):
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(cluster.start, cpus=3, **SMALL)
+        try:
+            eventually(lambda: "no node of the cluster has 3 CPUs and 256" in caplog.text)
+        finally:
+            large = machines.add(cpus=3)
+            waiting.result().stop()
+    machines.lose(large)
+
+
+def test_a_node_is_sent_only_the_layers_that_it_lacks(machines, cluster, tmp_path):
+    def traffic():
+        """This network namespace carries nothing but the cluster's."""
+        return int(Path("/proc/net/dev").read_text().split("lo:")[1].split()[0])
+
+    def sent_for(word):
+        (tmp_path / "Dockerfile").write_text(f"FROM minimal\nRUN echo {word} > /word")
+        image, before = build_image(tmp_path, name=word, allow=[]), traffic()
+        with ExitStack() as held:  # Each fills a node. The first is sent to it, and the rest fetch.
+            boxes = [held.enter_context(cluster.start(image=image, cpus=2)) for _ in range(3)]
+            assert len({machines.home_of(box.name) for box in boxes}) == 3
+            assert [box.files.read("/word").decode().strip() for box in boxes] == [word] * 3
+        return traffic() - before
+
+    first, second = sent_for("first"), sent_for("second")
+    assert second < first / 10
 
 
 def test_a_start_and_a_fork_wait_for_a_node_of_their_architecture(machines):

@@ -1,22 +1,17 @@
 """Harbor's own command on tasks with known solutions, and mini-swe-agent's environment."""
 
-import json
 import os
-import runpy
 import shlex
 import subprocess
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
+import harbor_tasks as tasks
 import pytest
+from harbor_tasks import HARBOR, run
 
 from keelvm import Sandbox, build_image
-
-tasks = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("harbor_tasks.py"))))
-HARBOR = [Path(sys.executable).with_name("harbor"), "run", "--yes", "--quiet"]
-HARBOR += ["--env", "keelvm.integrations.harbor:KeelvmEnvironment"]
 
 
 @pytest.fixture(autouse=True)
@@ -24,17 +19,6 @@ def nothing_reaches_out(monkeypatch, tmp_path):
     monkeypatch.setenv("HARBOR_TELEMETRY", "0")
     monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
     monkeypatch.setenv("MSWEA_GLOBAL_CONFIG_DIR", str(tmp_path))
-
-
-def run(folder, agent, *flags):
-    """Each trial's task, and its reward or else its error."""
-    command = [*HARBOR, "-p", folder, "-a", agent, "-o", jobs := folder.parent / agent, *flags]
-    subprocess.run(command, check=True)
-    trials = [json.loads(path.read_text()) for path in jobs.glob("*/*/result.json")]
-    return sorted(
-        (trial["task_name"], str(trial["exception_info"] or trial["verifier_result"]["rewards"]))
-        for trial in trials
-    )
 
 
 def nothing_is_left(**host):
@@ -89,6 +73,11 @@ def test_it_runs_on_a_server_that_has_none_of_the_images(tmp_path, monkeypatch):
             assert nothing_is_left(host=url)
         finally:
             server.terminate()
+
+
+def test_it_runs_on_ray(tmp_path, run_in_a_cluster):
+    assert run(tasks.database(tmp_path / "set").parent, "nop") == [("database", "{'reward': 0.0}")]
+    run_in_a_cluster("harbor_in_a_cluster.py")
 
 
 def test_mini_swe_agent_works_in_an_image_laid_out_as_for_swe_bench(tmp_path):

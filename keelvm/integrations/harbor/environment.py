@@ -157,10 +157,10 @@ class KeelvmEnvironment(BaseEnvironment):
         return await self._run(service, ["sh", "-c", command], cwd, env, timeout_sec, user)
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        await self._services[MAIN].upload(self._running(), Path(source_path), target_path)
+        await self._service(MAIN).upload(self._running(), Path(source_path), target_path)
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        await self._services[MAIN].upload(self._running(), Path(source_dir), target_dir)
+        await self._service(MAIN).upload(self._running(), Path(source_dir), target_dir)
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
         await self._download(MAIN, source_path, target_path, "file")
@@ -289,6 +289,7 @@ class KeelvmEnvironment(BaseEnvironment):
             self.logger.warning("%s", error)
 
     def _service(self, name: str) -> Service:
+        self._running()  # Harbor asks for a trial's logs even after a start that has failed.
         if name not in self._services:
             raise SandboxError(f"the task has no service {name!r}")
         return self._services[name]
