@@ -2,6 +2,7 @@
 
 import io
 import shutil
+import subprocess
 from contextlib import suppress
 from urllib.parse import parse_qs
 
@@ -18,7 +19,7 @@ from keelvm_build.images import bases, making
 from qemu_tests.e2b_api import support as e2b_support
 from qemu_tests.support import ARCH
 from tests import remote
-from tests.support import eventually, sh
+from tests.support import KEELVM, eventually, sh
 from tests.upstream import NAMES, upstream
 
 pytestmark = pytest.mark.timeout(1800)
@@ -198,6 +199,29 @@ def test_each_action_on_a_remote_host_as_playwright_sees_it(image, playwright):
         assert [window.focused for window in desktop.windows()] == [True, False]
         page.evaluate("setInterval(() => document.body.bgColor = Date.now() % 999, 100)")
         assert not desktop.wait_until_still(5, timeout=15)
+
+
+@huge
+def test_the_commands_viewer_takes_a_first_character_that_the_keyboard_lacks(image, tab):
+    with (
+        Sandbox.start(image=image) as box,
+        subprocess.Popen([KEELVM, "desktop", box.name], stdout=subprocess.PIPE, text=True) as cli,
+    ):
+        try:
+            tab.goto(cli.stdout.readline().strip())
+            read = "touch /tmp/ready; head -n 1 > /tmp/line; mv /tmp/line /tmp/typed"
+            box.spawn(["xfce4-terminal", "-x", "sh", "-c", read], user="user")
+            eventually(lambda: box.files.exists("/tmp/ready") and box.desktop.windows(), 120)
+            box.desktop.wait_until_still(3)
+            tab.get_by_text("Watching").wait_for()
+            tab.click("button")
+            for kind in ("keydown", "keyup"):  # As a French keyboard sends it.
+                tab.dispatch_event("canvas", kind, {"key": "é", "code": "Digit2"})
+            tab.keyboard.type("a\n")
+            eventually(lambda: box.files.exists("/tmp/typed"), 120)
+            assert box.files.read_text("/tmp/typed") == "éa\n"
+        finally:
+            cli.terminate()
 
 
 @huge

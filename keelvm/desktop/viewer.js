@@ -1,3 +1,4 @@
+import KeyTable from "./novnc/core/input/keysym.js";
 import RFB from "./novnc/core/rfb.js";
 
 const [state, button, main] = ["#state", "button", "main"].map((s) => document.querySelector(s));
@@ -6,6 +7,8 @@ let screen, isConnected = false, hasControl = false;
 function show() {
   screen.viewOnly = !hasControl;
   screen.focusOnClick = hasControl;
+  // The X server would lose a first character that its keyboard lacks: see keyboard.py.
+  if (hasControl && isConnected) screen.sendKey(KeyTable.XK_Shift_L, "ShiftLeft");
   button.textContent = hasControl ? "Only watch" : "Take over";
   button.setAttribute("aria-pressed", hasControl);
   state.textContent = !isConnected ? "Reconnecting" : hasControl ? "You have control" : "Watching";
