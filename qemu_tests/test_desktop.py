@@ -25,6 +25,7 @@ from tests.upstream import NAMES, upstream
 pytestmark = pytest.mark.timeout(1800)
 huge = pytest.mark.huge
 
+TERMINAL_BUTTON = 146, 14
 RED, GREEN, BLUE, PINK, YELLOW = "#c81e1e", "#1ec81e", "#1e1ec8", "#c81ec8", "#c8c81e"
 STYLE = "<meta charset=utf-8><style>input, button { font-size: 40px; display: block }</style>"
 LOGIN = f"""{STYLE}<form method=post><input name=user style="background: {RED}">
@@ -222,6 +223,19 @@ def test_the_commands_viewer_takes_a_first_character_that_the_keyboard_lacks(ima
             assert box.files.read_text("/tmp/typed") == "éa\n"
         finally:
             cli.terminate()
+
+
+@huge
+def test_the_panels_terminal_has_the_variables_of_a_gateway_that_came_after_the_desktop(image):
+    say = 'echo "$KEY $REQUESTS_CA_BUNDLE $SHELL"'
+    with Sandbox.start(image=image, allow=[NAMES[0]], secrets={f"KEY@{NAMES[0]}": "x" * 20}) as box:
+        box.desktop.click(*TERMINAL_BUTTON)
+        eventually(box.desktop.windows, 120)
+        box.desktop.wait_until_still(3)
+        box.desktop.type(f"{say} > /tmp/line; mv /tmp/line /tmp/said\n")
+        eventually(lambda: box.files.exists("/tmp/said"), 120)
+        said = box.files.read_text("/tmp/said")
+        assert (said, len(said.split())) == (box.run(say, user="user", text=True).stdout, 3)
 
 
 @huge

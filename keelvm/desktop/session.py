@@ -1,6 +1,8 @@
 """The desktop's programs in the guest: starting them, and running one beside them."""
 
-from collections.abc import Sequence
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import anyio
@@ -24,6 +26,13 @@ async def start(guest: AsyncGuest) -> None:
     """Return once the desktop is up. One that is up already is left alone."""
     script, helper = (Path(__file__).with_name(n).read_text() for n in ("session.sh", "helper.py"))
     await run_script(guest, "start the desktop", script, FOLDER, helper)
+
+
+async def set_placeholders(guest: AsyncGuest, placeholders: Mapping[str, str]) -> None:
+    """For the desktop's terminals from now on. A desktop that is not up yet has no need of them."""
+    text = "".join(f"export {shlex.quote(f'{n}={value}')}\n" for n, value in placeholders.items())
+    with suppress(OSError, UnknownUser):
+        await guest.files.write(f"{FOLDER}/placeholders", text, parents=False, user=USER)
 
 
 async def open_vnc(guest: AsyncGuest) -> AsyncTunnel:

@@ -29,9 +29,16 @@ until has_server; do
     sleep 0.2
 done
 /usr/bin/python3 -c "$2" "$run" >> "$run/log" 2>&1 9>&- &
+# The session may be up before the sandbox has rules or secrets, so each terminal reads theirs.
+cat > "$run/shell" <<END
+#!/bin/sh
+for file in /etc/profile.d/keelvm-ca.sh $run/placeholders; do [ ! -f \$file ] || . \$file; done
+SHELL=$SHELL exec $SHELL "\$@"
+END
+chmod +x "$run/shell"
 # A logout is followed by a new session.
 while has_server; do
-    dbus-run-session startxfce4
+    SHELL=$run/shell dbus-run-session startxfce4
     sleep 1
 done >> "$run/log" 2>&1 9>&- &
 

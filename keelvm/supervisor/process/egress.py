@@ -4,10 +4,12 @@ import sys
 
 import anyio
 
+from keelvm_build.images import bases
 from vsock_rpc import AsyncGuest, internal
 from vsock_rpc.internal import Background
 
 from ...config import proxy, rulesets
+from ...desktop import session
 from ...egress.authority import Authority
 from ...egress.gateway import Gateway
 from ...egress.secrets.requests import placeholder
@@ -38,7 +40,7 @@ class Egress:
 
     def update(self, launch: Launch) -> None:
         """Take up its name, rules and secrets. The guest learns of them by `join`."""
-        self._env = {name.encode(): placeholder(name).encode() for name in launch.secrets}
+        self._placeholders = {name: placeholder(name) for name in launch.secrets}
         self._gateway.rename(launch.name)
         self._gateway.secrets.bind(launch.config.secrets, launch.secrets)
         self.set_rules(launch.config.allow)
@@ -63,10 +65,13 @@ class Egress:
 
     async def join(self, guest: AsyncGuest) -> None:
         names, ports = rulesets.names(self._gateway.rules), rulesets.ports(self._gateway.rules)
+        env = {name.encode(): value.encode() for name, value in self._placeholders.items()}
         try:
-            await internal.set_egress(guest, names, ports, self._env, self._gateway.ca.certificate)
+            await internal.set_egress(guest, names, ports, env, self._gateway.ca.certificate)
         finally:
             self.start()  # The guest may be listening, though a later step of its own has failed.
+        if self._launch.config.source == bases.DESKTOP.name:
+            await session.set_placeholders(guest, self._placeholders)
 
     def start(self) -> None:
         self._serving = self._serving or Background(self._serve)
