@@ -47,5 +47,6 @@ def test_it_goes_in_and_out_with_flat_memory_at_both_ends(guest, address, work):
     for _ in range(SIZE >> 20):
         expected = zlib.crc32(bytes(range(256)) * 4096, expected)
     assert transfer("out") == expected
-    assert service_status(guest, "VmHWM") - before < 12 << 20
+    # Holes in its heap take up to about 20 MiB, whatever the file's size.
+    assert service_status(guest, "VmHWM") - before < 32 << 20
     guest.files.remove(f"{work}/f")

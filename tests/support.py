@@ -68,7 +68,8 @@ def dial(address):
         sock = socket.create_connection((server.host, server.port))
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if not server.is_tls:
-            request = f"GET {parsed.target} HTTP/1.1\r\nAuthorization: Bearer {server.key}\r\n\r\n"
+            request = f"GET {parsed.target} HTTP/1.1\r\nHost: a\r\nUpgrade: keelvm-wire\r\n"
+            request += f"Connection: Upgrade\r\nAuthorization: Bearer {server.key}\r\n\r\n"
             sock.sendall(request.encode())
             sock.recv(4096)
         return sock

@@ -27,7 +27,7 @@ try {
   assert.equal(await box.files.read("mark"), "up\n");
   const running = await box.commands.run("sleep 999", { background: true });
   await box.kill();
-  await assert.rejects(running.wait(), /killed/);
+  await assert.rejects(running.wait(), /ended before the stream completed/);
 } finally {
   await box.kill();
 }
