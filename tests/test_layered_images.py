@@ -94,6 +94,16 @@ def test_a_removed_file_is_not_in_the_flattened_image(tmp_path):
     assert secret not in (tmp_path / "flat").read_bytes()
 
 
+def test_folders_are_laid_out_by_name_whichever_layer_has_them(tmp_path):
+    """Or a guest that walks the tree would read a block of the tables for each folder."""
+
+    def tables(*names):
+        digest = make_layered(tmp_path, [[entry(name), entry(f"{name}/in")] for name in names])
+        return one_file(digest).read_bytes()[-layered.parts(store.path(digest))[-1].size :]
+
+    assert tables("c", "a", "b") == tables("a", "b", "c")
+
+
 def test_the_host_reads_settings_and_manifests_from_the_header(tmp_path):
     users = [entry("etc/passwd", b"app:x:7:8::/:/bin/sh")]
     image = store.path(make_layered(tmp_path, [users], User="app"))

@@ -158,7 +158,8 @@ class _Tables:
         pending = [(tree.root, tree.top, 0)]
         while pending:
             folders.append(found := pending.pop())
-            inside = found[1].values()
+            # By name, whichever layer each came from. A guest caches only eight blocks of tables.
+            inside = [found[1][name] for name in sorted(found[1])]
             pending += [(n, n.children, len(folders)) for n in inside if n.children is not None]
         links = Counter(chain.from_iterable(children.values() for _, children, _ in folders))
         self.references += [0] * len(folders)
