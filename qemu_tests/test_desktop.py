@@ -259,7 +259,8 @@ def test_the_e2b_desktop_sdk(image):
         box.left_click(400, 300)
         assert box.get_cursor_position() == (400, 300)
         box.launch("xfce4-terminal")
-        box.commands.run("xdotool search --sync --onlyvisible --class xfce4-terminal", timeout=300)
+        shown = "xdotool search --onlyvisible --class xfce4-terminal"
+        box.commands.run(f"until {shown}; do sleep 1; done", timeout=300)
         eventually(lambda: "Terminal" in box.get_window_title(box.get_current_window_id()), 120)
         box.write("touch typed")
         box.press("enter")

@@ -15,13 +15,17 @@ PORT = 9222  # The image gives it that flag, however it is started.
 
 _MAX_ANSWER = 8 << 20
 _LAUNCH = """
-command -v chromium > /dev/null || { echo "the image lacks chromium" >&2; exit 127; }
+for program in chromium xdotool; do
+    command -v $program > /dev/null || { echo "the image lacks $program" >&2; exit 127; }
+done
 pgrep -x chromium > /dev/null || rm -f ~/.config/chromium/Singleton*  # It names an earlier host.
 chromium -- "$2" >> "$XDG_RUNTIME_DIR/log" 2>&1 &
 until ss -Htln sport = :$1 | grep -q .; do
     kill -0 $! 2> /dev/null || { tail -n 5 "$XDG_RUNTIME_DIR/log" >&2; exit 1; }
     sleep 0.5
 done
+# Not by --sync, since a search fails if any window closes meanwhile.
+until xdotool search --onlyvisible --class chromium > /dev/null 2>&1; do sleep 0.5; done
 """
 
 
@@ -51,8 +55,6 @@ async def _launch(guest: AsyncGuest, url: str) -> None:
     """Returns once it shows a window."""
     await session.start(guest)
     await session.run_script(guest, "start the browser", _LAUNCH, str(PORT), url)
-    shown = ["xdotool", "search", "--sync", "--onlyvisible", "--class", "chromium"]
-    await session.run(guest, "start the browser", shown)
 
 
 async def _ask(guest: AsyncGuest, method: str, path: str) -> bytes:
